@@ -1,0 +1,62 @@
+cmake_minimum_required(VERSION 3.25)
+project(minigrad LANGUAGES CXX)
+
+option(MINIGRAD_PYTHON "Build the Python module" ON)
+option(MINIGRAD_TESTS "Build the C++ tests" ON)
+option(MINIGRAD_WERROR "Treat warnings as errors" OFF)
+set(MINIGRAD_BASELINE_VECTOR_BYTES 16 CACHE STRING
+    "Vector width of the baseline loops; 64 tests the AVX-512 shapes on any processor")
+set(MINIGRAD_MODULE_DIR "${PROJECT_SOURCE_DIR}/minigrad" CACHE PATH "Where the Python module goes")
+
+if(NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
+  set(CMAKE_BUILD_TYPE Release CACHE STRING "Build type" FORCE)
+endif()
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+
+add_compile_options(-Wall -Wextra -Wno-sign-compare -Wno-psabi $<$<BOOL:${MINIGRAD_WERROR}>:-Werror>)
+# Only the vector loops gain from -O3; everything else builds faster without it.
+string(REPLACE "-O3" "-O2" CMAKE_CXX_FLAGS_RELEASE "${CMAKE_CXX_FLAGS_RELEASE}")
+include_directories(csrc)
+find_package(Threads REQUIRED)
+
+function(sources_in variable)
+  list(TRANSFORM ARGN REPLACE "(.+)" "${PROJECT_SOURCE_DIR}/csrc/\\1/*.cpp")
+  file(GLOB found CONFIGURE_DEPENDS ${ARGN})
+  set(${variable} ${found} PARENT_SCOPE)
+endfunction()
+
+sources_in(sources core autograd ops program cpu)
+add_library(minigrad_core STATIC ${sources} csrc/minigrad.cpp)
+target_link_libraries(minigrad_core PUBLIC Threads::Threads)
+
+# The vector loops, once per instruction set. See csrc/cpu/isa.h.
+function(add_instruction_set name vector_bytes)
+  sources_in(sources cpu/simd)
+  add_library(simd_${name} OBJECT ${sources})
+  target_compile_definitions(simd_${name} PRIVATE
+                             MINIGRAD_ISA=${name} MINIGRAD_VECTOR_BYTES=${vector_bytes})
+  target_compile_options(simd_${name} PRIVATE
+                         $<$<CONFIG:Release>:-O3> -ffp-contract=fast -fno-math-errno ${ARGN})
+  target_sources(minigrad_core PRIVATE $<TARGET_OBJECTS:simd_${name}>)
+  set_property(GLOBAL APPEND PROPERTY MINIGRAD_INSTRUCTION_SETS ${name})
+endfunction()
+
+add_instruction_set(baseline ${MINIGRAD_BASELINE_VECTOR_BYTES})
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  add_instruction_set(avx2 32 -mavx2 -mfma)
+  add_instruction_set(avx512 64 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma -mbmi2)
+endif()
+
+if(MINIGRAD_PYTHON)
+  add_subdirectory(csrc/python)
+endif()
+if(MINIGRAD_TESTS)
+  enable_testing()
+  add_subdirectory(csrc/tests)
+endif()

@@ -1,0 +1,43 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <string>
+#include <string_view>
+
+namespace mg {
+
+enum class DeviceType : uint8_t { CPU, CUDA };
+inline constexpr int kDeviceTypeCount = 2;
+
+struct Device {
+  DeviceType type = DeviceType::CPU;
+  int8_t index = -1;  // -1 when the name has none
+
+  static Device parse(std::string_view name);
+  bool operator==(const Device&) const = default;
+};
+
+std::string to_text(Device device);
+
+// What the core needs from a kind of device, besides a kernel per operation (see kernel.h).
+class Backend {
+ public:
+  virtual ~Backend() = default;
+
+  // Memory aligned to kAlignment, or null. Only the caching allocator calls these.
+  virtual void* allocate(size_t bytes) = 0;
+  virtual void release(void* block) = 0;
+
+  // Changes whenever prepared kernels are no longer the best choice, as with the thread count.
+  virtual int64_t configuration() const = 0;
+};
+
+inline constexpr size_t kAlignment = 64;
+
+void register_backend(DeviceType type, Backend& backend);
+
+// Raises, saying what is missing, if this build cannot use the device.
+Backend& backend_of(Device device);
+
+}  // namespace mg

@@ -1,0 +1,65 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <type_traits>
+
+namespace mg {
+
+// Ordered so that promotion is the maximum, but for uint8 with int8.
+enum class DType : uint8_t { Bool, UInt8, Int8, Int16, Int32, Int64, Float32, Float64 };
+inline constexpr int kDTypeCount = 8;
+inline constexpr DType kDefaultFloat = DType::Float32;
+
+constexpr int64_t item_size(DType dtype) {
+  constexpr int8_t sizes[kDTypeCount] = {1, 1, 1, 2, 4, 8, 4, 8};
+  return sizes[static_cast<int>(dtype)];
+}
+
+constexpr bool is_floating(DType dtype) { return dtype >= DType::Float32; }
+
+// 0 for bool, 1 for integers, 2 for floats. An in-place result may not rise in category.
+constexpr int category(DType dtype) { return is_floating(dtype) ? 2 : dtype != DType::Bool; }
+
+constexpr DType promote(DType a, DType b) {
+  if (a > b) return promote(b, a);
+  return a == DType::UInt8 && b == DType::Int8 ? DType::Int16 : b;
+}
+
+inline std::string to_text(DType dtype) {
+  constexpr const char* names[kDTypeCount] = {"bool",  "uint8", "int8",    "int16",
+                                              "int32", "int64", "float32", "float64"};
+  return names[static_cast<int>(dtype)];
+}
+
+// dispatch(dtype, [&]<class T>() { ... }) runs the body with the element type.
+template <class Body>
+decltype(auto) dispatch(DType dtype, Body&& body) {
+  switch (dtype) {
+    case DType::Bool:
+      return body.template operator()<bool>();
+    case DType::UInt8:
+      return body.template operator()<uint8_t>();
+    case DType::Int8:
+      return body.template operator()<int8_t>();
+    case DType::Int16:
+      return body.template operator()<int16_t>();
+    case DType::Int32:
+      return body.template operator()<int32_t>();
+    case DType::Int64:
+      return body.template operator()<int64_t>();
+    case DType::Float32:
+      return body.template operator()<float>();
+    default:
+      return body.template operator()<double>();
+  }
+}
+
+// For kernels whose shape rule admits only floats.
+template <class Body>
+decltype(auto) dispatch_floating(DType dtype, Body&& body) {
+  if (dtype == DType::Float32) return body.template operator()<float>();
+  return body.template operator()<double>();
+}
+
+}  // namespace mg

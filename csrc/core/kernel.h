@@ -1,0 +1,74 @@
+#pragma once
+
+#include <memory>
+#include <span>
+#include <string_view>
+
+#include "core/attrs.h"
+#include "core/device.h"
+
+namespace mg {
+
+// A kernel's view of one operand. Strides count elements and are never negative. An input may have
+// any strides, zero included; the stride of a dimension of size 1 means nothing.
+struct Array {
+  void* data = nullptr;  // aligned to the element, no more
+  DType dtype = DType::Float32;
+  bool defined = false;  // false for an optional input that was left out
+  std::span<const int64_t> shape = {};
+  std::span<const int64_t> strides = {};
+
+  template <class T>
+  T* as() const {
+    return static_cast<T*>(data);
+  }
+  int rank() const { return static_cast<int>(shape.size()); }
+  int64_t numel() const {
+    int64_t count = 1;
+    for (int64_t size : shape) count *= size;
+    return count;
+  }
+  bool is_contiguous() const {
+    int64_t expected = 1;
+    for (int d = rank() - 1; d >= 0; --d) {
+      if (shape[d] != 1 && strides[d] != expected) return numel() == 0;
+      expected *= shape[d];
+    }
+    return true;
+  }
+};
+
+// What a kernel works out from layouts and attributes alone: blocking, offset tables, scratch size.
+// A plan prepares once and eager mode caches. Several threads may run with one Prepared at a time.
+struct Prepared {
+  virtual ~Prepared() = default;
+  size_t scratch_bytes = 0;
+};
+
+// One launch. The shape rule has validated everything but the values. Outputs and scratch start
+// with arbitrary contents. Inputs may be empty; a kernel is skipped when it has outputs and all of
+// them are empty, unless its operation can fail.
+struct Call {
+  std::span<const Array> in;
+  std::span<const Array> out;
+  const Attrs& attrs;
+  const Prepared* prepared = nullptr;
+  std::byte* scratch = nullptr;  // prepared->scratch_bytes of them, aligned to kAlignment
+
+  template <class T>
+  const T& prepared_as() const {
+    return static_cast<const T&>(*prepared);
+  }
+};
+
+// `run` never allocates. It throws only if the operation is tagged kCanFail, and then before it
+// writes any input. `prepare` is optional, and sees no data pointers.
+struct Kernel {
+  void (*run)(const Call&) = nullptr;
+  std::shared_ptr<const Prepared> (*prepare)(const Call&) = nullptr;
+};
+
+// Gives the operation of that name its kernel for one kind of device.
+void register_kernel(std::string_view op, DeviceType device, Kernel kernel);
+
+}  // namespace mg

@@ -1,0 +1,76 @@
+#pragma once
+
+#include <cstdint>
+
+#if defined(__AVX2__)
+#include <immintrin.h>
+#endif
+
+// The vector type that every hot loop is written over. Arithmetic, comparisons, `mask ? a : b` and
+// subscripts come from the compiler's vector extensions; `a * b + c` becomes a fused multiply-add
+// where the instruction set has one.
+namespace mg::cpu::MINIGRAD_ISA {
+
+inline constexpr int kVectorBytes = MINIGRAD_VECTOR_BYTES;
+#if defined(__aarch64__)
+inline constexpr int kVectorRegisters = 32;
+#else
+inline constexpr int kVectorRegisters = kVectorBytes == 64 ? 32 : 16;
+#endif
+
+template <class T>
+struct VectorOf {
+  typedef T type __attribute__((vector_size(kVectorBytes)));
+};
+
+template <class T>
+using Vec = typename VectorOf<T>::type;
+
+template <class T>
+inline constexpr int kLanes = kVectorBytes / sizeof(T);
+
+template <class T>
+inline Vec<T> splat(T value) {
+  return value - Vec<T>{};  // unlike an addition, this keeps the sign of -0.0
+}
+
+template <class T>
+inline Vec<T> load(const T* from) {
+  Vec<T> v;
+  __builtin_memcpy(&v, from, sizeof v);
+  return v;
+}
+
+template <class T>
+inline void store(T* to, Vec<T> v) {
+  __builtin_memcpy(to, &v, sizeof v);
+}
+
+// The first `count` lanes, 0 <= count <= kLanes; the others are zero, and their memory is not read.
+template <class T>
+inline Vec<T> load_first(const T* from, int64_t count) {
+#if defined(__AVX512BW__)
+  const __mmask64 bytes = _bzhi_u64(~uint64_t{0}, count * sizeof(T));
+  return reinterpret_cast<Vec<T>>(_mm512_maskz_loadu_epi8(bytes, from));
+#else
+  Vec<T> v{};
+  for (int i = 0; i < kLanes<T>; ++i) {
+    if (i < count) v[i] = from[i];
+  }
+  return v;
+#endif
+}
+
+template <class T>
+inline void store_first(T* to, Vec<T> v, int64_t count) {
+#if defined(__AVX512BW__)
+  _mm512_mask_storeu_epi8(to, _bzhi_u64(~uint64_t{0}, count * sizeof(T)),
+                          reinterpret_cast<__m512i>(v));
+#else
+  for (int i = 0; i < kLanes<T>; ++i) {
+    if (i < count) to[i] = v[i];
+  }
+#endif
+}
+
+}  // namespace mg::cpu::MINIGRAD_ISA
