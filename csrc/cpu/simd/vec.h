@@ -73,4 +73,11 @@ inline void store_first(T* to, Vec<T> v, int64_t count) {
 #endif
 }
 
+template <class T>
+T by_value(T);
+
+// The element type of a vector type.
+template <class V>
+using LaneOf = decltype(by_value(V{}[0]));
+
 }  // namespace mg::cpu::MINIGRAD_ISA

@@ -1,0 +1,197 @@
+#pragma once
+
+#include "cpu/simd/vec.h"
+
+// Elementary functions of a Vec<float> or a Vec<double>. They treat NaN, infinities, signed zeros
+// and denormals as the C library does, and a lane's result never depends on the other lanes.
+// tests/math_test.cpp holds them to these errors, in units in the last place:
+//
+//   sqrt 0.5    log 1    exp 1.5    erf 2    sigmoid 3    tanh 3
+//
+// The polynomials are minimax fits on the intervals given beside them.
+namespace mg::cpu::MINIGRAD_ISA {
+
+template <class T>
+struct Format;
+
+template <>
+struct Format<float> {
+  using Bits = uint32_t;
+  static constexpr int kFractionBits = 23;
+  static constexpr Bits kBias = 127;
+  static constexpr float kSmallestNormal = 0x1p-126f;
+  // The high part is short, so that its product with any exponent is exact.
+  static constexpr float kLn2High = 0x1.62ep-1f, kLn2Low = 3.19461849e-05f;
+  static constexpr float kExpUnderflow = -104, kExpOverflow = 89;
+  static constexpr float kTanhSaturation = 10, kErfSaturation = 4;
+
+  // (exp(r) - 1 - r) / r^2 for |r| <= ln(2) / 2.
+  static constexpr float kExp[] = {0.49999997f, 0.166665435f, 0.0416672044f, 0.00836658757f,
+                                   0.0013882377f};
+  // (2 atanh(s) / s - 2) / s^2 in powers of s^2, for |s| <= 0.1716.
+  static constexpr float kLog[] = {0.666667759f, 0.399775177f, 0.2987234f};
+  // erf(x) / x - 1 in powers of x^2, for |x| <= 1.
+  static constexpr float kErfNear[] = {0.128379166f,   -0.37612626f,   0.112836003f,
+                                       -0.0268544406f, 0.00518952915f, -0.00080207875f,
+                                       7.88893885e-05f};
+  // log(erfc(1 + t)) for 0 <= t <= kErfSaturation - 1.
+  static constexpr float kErfFar[] = {-1.84960556f,   -2.6389668f,    -0.84311831f,
+                                      -0.0415007919f, 0.00989108533f, -0.00182631833f,
+                                      0.000185617828f};
+};
+
+template <>
+struct Format<double> {
+  using Bits = uint64_t;
+  static constexpr int kFractionBits = 52;
+  static constexpr Bits kBias = 1023;
+  static constexpr double kSmallestNormal = 0x1p-1022;
+  static constexpr double kLn2High = 0x1.62e42feep-1, kLn2Low = 1.9082149292705877e-10;
+  static constexpr double kExpUnderflow = -746, kExpOverflow = 710;
+  static constexpr double kTanhSaturation = 20, kErfSaturation = 6;
+
+  static constexpr double kExp[] = {
+      0.5000000000000006,    0.166666666666666,      0.04166666666657479,    0.00833333333338306,
+      0.0013888888932114493, 0.00019841269733731912, 2.4801504669184974e-05, 2.755739383172827e-06,
+      2.762626554367937e-07, 2.505828382851056e-08};
+  static constexpr double kLog[] = {0.6666666666666735,  0.39999999999413133, 0.2857142874274096,
+                                    0.22222198535597312, 0.18183566356641875, 0.15313996538918095,
+                                    0.14796511134315946};
+  static constexpr double kErfNear[] = {
+      0.12837916709551256,     -0.3761263890318355,     0.1128379167094525,
+      -0.02686617064327554,    0.005223977607418174,    -0.000854832598945797,
+      0.00012055295313797085,  -1.4924744542702305e-05, 1.6447516280029322e-06,
+      -1.6209165832625387e-07, 1.3722935096294678e-08,  -7.801116074550728e-10};
+  static constexpr double kErfFar[] = {
+      -1.8496055099332482,     -2.6389675142347753,     -0.8431072563594265,
+      -0.041561098024865024,   0.010033825177077139,    -0.0019779012036889635,
+      0.0002373163876088356,   2.6296453215989308e-05,  -2.7199212731055687e-05,
+      9.671707467330986e-06,   -2.1322731680736876e-06, 2.0505914916086902e-07,
+      5.787737947194651e-08,   -3.333869519823717e-08,  8.504353686952768e-09,
+      -1.3164809240882446e-09, 1.1904260395916984e-10,  -4.851287326095548e-12};
+};
+
+template <class T>
+inline constexpr T kInfinity = static_cast<T>(__builtin_inf());
+
+// The representation of each lane as an unsigned integer. reinterpret_cast<V> is the way back.
+template <class V, class Bits = typename Format<LaneOf<V>>::Bits>
+inline Vec<Bits> bits_of(V x) {
+  return reinterpret_cast<Vec<Bits>>(x);
+}
+
+template <class V>
+inline V abs(V x) {
+  return reinterpret_cast<V>(bits_of(x) & ~bits_of(-V{}));
+}
+
+template <class V>
+inline V copysign(V magnitude, V sign) {
+  return reinterpret_cast<V>(bits_of(abs(magnitude)) | (bits_of(sign) & bits_of(-V{})));
+}
+
+template <class V>
+inline V sqrt(V x) {
+  // Without errno to set, compilers turn this loop into one instruction.
+  V root = {};
+  for (int i = 0; i < kLanes<LaneOf<V>>; ++i) {
+    root[i] = sizeof x[i] == 4 ? __builtin_sqrtf(x[i]) : __builtin_sqrt(x[i]);
+  }
+  return root;
+}
+
+// The lowest power comes first.
+template <class T, int N>
+inline Vec<T> polynomial(Vec<T> x, const T (&coefficients)[N]) {
+  Vec<T> sum = splat(coefficients[N - 1]);
+#pragma GCC unroll 32
+  for (int i = N - 2; i >= 0; --i) sum = sum * x + coefficients[i];
+  return sum;
+}
+
+// A small number added to this is rounded to an integer, which the low bits of the sum then hold.
+template <class T>
+inline constexpr T kRounder = T(uint64_t{3} << (Format<T>::kFractionBits - 1));
+
+// 2^n, given n + kRounder, for n in the range of normal numbers.
+template <class V, class F = Format<LaneOf<V>>>
+inline V power_of_two(V rounded) {
+  return reinterpret_cast<V>((bits_of(rounded) + F::kBias) << F::kFractionBits);
+}
+
+// exp(x) = 2^n * (1 + excess), for x between the limits of underflow and overflow.
+template <class T>
+struct Exponential {
+  [[gnu::always_inline]] explicit Exponential(Vec<T> x) {
+    rounded = x * T(1.4426950408889634) + kRounder<T>;
+    n = rounded - kRounder<T>;
+    const Vec<T> r = (x - n * Format<T>::kLn2High) - n * Format<T>::kLn2Low;
+    excess = r * r * polynomial(r, Format<T>::kExp) + r;
+  }
+
+  Vec<T> rounded;  // n + kRounder
+  Vec<T> n;
+  Vec<T> excess;
+};
+
+template <class V, class T = LaneOf<V>>
+[[gnu::always_inline]] inline V exp(V x) {
+  // Arithmetic that underflows is slow, and masked logits would do it all the time.
+  const auto vanishes = x < Format<T>::kExpUnderflow;
+  x = x > Format<T>::kExpOverflow ? splat(Format<T>::kExpOverflow) : x;
+  const Exponential<T> e(vanishes ? V{} : x);
+  // 2^n is applied in two halves, since it may be out of range where the result is not.
+  const V half = e.n * T(0.5) + kRounder<T>;
+  const V first = power_of_two(half), second = power_of_two(e.rounded - (half - kRounder<T>));
+  return vanishes ? V{} : (e.excess + 1) * first * second;
+}
+
+template <class V, class T = LaneOf<V>>
+[[gnu::always_inline]] inline V log(V x) {
+  using F = Format<T>;
+  const auto denormal = x < F::kSmallestNormal;
+  const V normal = x * (denormal ? splat(T(0x1p60)) : splat(T(1)));
+
+  // x = 2^n * (1 + f), with 1 + f between sqrt(1/2) and sqrt(2).
+  const auto one = bits_of(splat(T(1)));
+  const auto shift = one - bits_of(splat(T(0.7071067811865476)));
+  const auto biased = (bits_of(normal) + shift) >> F::kFractionBits;
+  const V f = reinterpret_cast<V>(bits_of(normal) - (biased << F::kFractionBits) + one) - 1;
+  const V n = reinterpret_cast<V>(biased | bits_of(splat(kRounder<T>))) -
+              (denormal ? splat(kRounder<T> + F::kBias + 60) : splat(kRounder<T> + F::kBias));
+
+  // log(1 + f) = 2 atanh(s), written as f plus a correction whose rounding errors are small.
+  const V s = f / (f + 2), half_square = f * f * T(0.5);
+  const V tail = s * (s * s * polynomial(s * s, F::kLog) + half_square) + n * F::kLn2Low;
+  V y = n * F::kLn2High + (f - (half_square - tail));
+
+  y = x < kInfinity<T> ? y : x;
+  y = x == 0 ? splat(-kInfinity<T>) : y;
+  return x < 0 ? splat(T(__builtin_nan(""))) : y;
+}
+
+template <class V, class T = LaneOf<V>>
+[[gnu::always_inline]] inline V tanh(V x) {
+  const V size = abs(x) > Format<T>::kTanhSaturation ? splat(Format<T>::kTanhSaturation) : abs(x);
+  const Exponential<T> e(size + size);
+  const V scale = power_of_two(e.rounded);
+  const V expm1 = scale * e.excess + (scale - 1);
+  return copysign(expm1 / (expm1 + 2), x);
+}
+
+template <class V, class T = LaneOf<V>>
+[[gnu::always_inline]] inline V sigmoid(V x) {
+  const V e = exp(-abs(x));
+  return (x < 0 ? e : splat(T(1))) / (e + 1);
+}
+
+template <class V, class T = LaneOf<V>>
+[[gnu::always_inline]] inline V erf(V x) {
+  const V size = abs(x) > Format<T>::kErfSaturation ? splat(Format<T>::kErfSaturation) : abs(x);
+  const V near = size * polynomial(size * size, Format<T>::kErfNear) + size;
+  const Exponential<T> e(polynomial(size - 1, Format<T>::kErfFar));
+  const V far = 1 - (e.excess + 1) * power_of_two(e.rounded);
+  return copysign(size < 1 ? near : far, x);
+}
+
+}  // namespace mg::cpu::MINIGRAD_ISA
