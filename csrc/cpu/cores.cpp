@@ -1,0 +1,51 @@
+#include "cpu/cores.h"
+
+#include <sched.h>
+#include <unistd.h>
+
+#include <cstdint>
+#include <fstream>
+
+namespace mg::cpu {
+namespace {
+
+// Version 2 writes "max" for no quota and version 1 writes -1. Missing files mean the same.
+int within_group_quota(int cores, const std::string& group) {
+  int64_t quota = 0, period = 0;
+  if (!(std::ifstream(group + "/cpu.max") >> quota >> period)) {
+    std::ifstream(group + "/cpu.cfs_quota_us") >> quota;
+    std::ifstream(group + "/cpu.cfs_period_us") >> period;
+  }
+  if (quota <= 0 || period <= 0) return cores;
+  return static_cast<int>(std::min<int64_t>(cores, (quota - 1) / period + 1));
+}
+
+}  // namespace
+
+int visible_cores() {
+#if defined(__linux__)
+  cpu_set_t allowed;
+  if (sched_getaffinity(0, sizeof allowed, &allowed) == 0) return CPU_COUNT(&allowed);
+#endif
+  return static_cast<int>(std::max(sysconf(_SC_NPROCESSORS_ONLN), 1L));
+}
+
+int cores_within_quota(int cores, const std::string& root) {
+  std::ifstream groups(root + "/proc/self/cgroup");
+  // Each line is "id:controllers:path", and version 2 lists no controllers.
+  for (std::string id, controllers, path; std::getline(groups, id, ':') &&
+                                          std::getline(groups, controllers, ':') &&
+                                          std::getline(groups, path);) {
+    const bool version1 = !controllers.empty();
+    if (version1 && ("," + controllers + ",").find(",cpu,") == std::string::npos) continue;
+    const std::string mount = root + (version1 ? "/sys/fs/cgroup/cpu" : "/sys/fs/cgroup");
+    // A container may be told its path on the host, yet have its own group at the mount point.
+    path += '/';
+    for (size_t end = path.find('/'); end != path.npos; end = path.find('/', end + 1)) {
+      cores = within_group_quota(cores, mount + path.substr(0, end));
+    }
+  }
+  return cores;
+}
+
+}  // namespace mg::cpu
