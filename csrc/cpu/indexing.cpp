@@ -1,0 +1,139 @@
+#include <cstring>
+
+#include "core/error.h"
+#include "core/kernel.h"
+#include "cpu/axes.h"
+#include "cpu/kernels.h"
+#include "cpu/strided.h"
+#include "cpu/thread_pool.h"
+
+namespace mg::cpu {
+namespace {
+
+// Elements per task: 5 us if whole rows are copied, and several times that if not.
+constexpr int64_t kGrain = 1 << 15;
+
+// Raises unless every index is in [least, size). Broadcast copies of an index are read once.
+void check_indices(std::string_view prefix, const Array& index, int64_t least, int64_t size,
+                   int64_t dim) {
+  Axes<1> axes;
+  for (int d = index.rank() - 1; d >= 0; --d) {
+    if (index.strides[d] != 0) axes.add(index.shape[d], {index.strides[d]});
+  }
+  axes.for_each_run(0, axes.count(), [&](const auto& offset, int64_t count) {
+    for (int64_t i = 0; i < count; ++i) {
+      const int64_t value = index.as<int64_t>()[offset[0] + i * axes.inner().strides[0]];
+      if (value < least || value >= size) {
+        fail<ErrorKind::Index>(prefix, "index ", value, " is out of range for dimension ", dim,
+                               " of size ", size);
+      }
+    }
+  });
+}
+
+enum class Transfer { Gather, Scatter, ScatterAdd };
+
+template <class T>
+T add(T a, T b) {
+  if constexpr (std::is_floating_point_v<T>) {
+    return a + b;
+  } else {
+    return static_cast<T>(static_cast<uint64_t>(a) + static_cast<uint64_t>(b));
+  }
+}
+
+template <class T>
+void add_row(T* __restrict to, const T* __restrict from, int64_t count) {
+  constexpr int64_t kBlock = 16 / sizeof(T);  // a loop of one vector is vectorized even at -O2
+  int64_t i = 0;
+  for (; i + kBlock <= count; i += kBlock) {
+    for (int64_t j = 0; j < kBlock; ++j) to[i + j] = add(to[i + j], from[i + j]);
+  }
+  for (; i < count; ++i) to[i] = add(to[i], from[i]);
+}
+
+// Moves elements between `table`, which the indices address along `dim`, and `values`, which has
+// the shape of the indices.
+struct Indexing {
+  const Array &index, &table, &values;
+  int64_t dim;
+  Axes<3> axes;
+
+  Indexing(const Array& index, const Array& table, const Array& values, int64_t dim)
+      : index(index), table(table), values(values), dim(dim) {
+    for (int d = index.rank() - 1; d >= 0; --d) {
+      axes.add(index.shape[d],
+               {index.strides[d], d == dim ? 0 : table.strides[d], values.strides[d]});
+    }
+  }
+
+  template <Transfer transfer, class T>
+  void run(int64_t begin, int64_t end) const {
+    const Axes<3>::Offsets steps = axes.inner().strides;
+    const int64_t stride = table.strides[dim];
+    const bool whole_rows = steps[0] == 0 && steps[1] == 1 && steps[2] == 1;
+    axes.for_each_run(begin, end, [&](const auto& offsets, int64_t count) {
+      const int64_t* indices = index.as<int64_t>() + offsets[0];
+      T *base = table.as<T>() + offsets[1], *items = values.as<T>() + offsets[2];
+      if (whole_rows) {
+        T* row = base + *indices * stride;
+        if constexpr (transfer == Transfer::Gather) std::memcpy(items, row, count * sizeof(T));
+        if constexpr (transfer == Transfer::Scatter) std::memcpy(row, items, count * sizeof(T));
+        if constexpr (transfer == Transfer::ScatterAdd) add_row(row, items, count);
+        return;
+      }
+      for (int64_t i = 0; i < count; ++i) {
+        T &entry = base[indices[i * steps[0]] * stride + i * steps[1]], &item = items[i * steps[2]];
+        if constexpr (transfer == Transfer::Gather) item = entry;
+        if constexpr (transfer == Transfer::Scatter) entry = item;
+        if constexpr (transfer == Transfer::ScatterAdd) entry = add(entry, item);
+      }
+    });
+  }
+
+  template <Transfer transfer>
+  void run(int64_t begin, int64_t end) const {
+    dispatch(table.dtype, [&]<class T>() { run<transfer, T>(begin, end); });
+  }
+};
+
+void gather(const Call& call) {
+  const Array &x = call.in[0], &index = call.in[1];
+  const int64_t dim = call.attrs.integer(0);
+  if (index.numel() == 0) return;
+  check_indices("gather: ", index, 0, x.shape[dim], dim);
+  const Indexing indexing(index, x, call.out[0], dim);
+  parallel_for(index.numel(), kGrain,
+               [&](int64_t begin, int64_t end) { indexing.run<Transfer::Gather>(begin, end); });
+}
+
+// One thread writes, in row-major order, since indices may repeat.
+void scatter(const Call& call) {
+  const Array &index = call.in[1], &out = call.out[0];
+  const int64_t dim = call.attrs.integer(0), count = index.numel();
+  if (count > 0) check_indices("scatter: ", index, 0, out.shape[dim], dim);
+  if (out.numel() > 0) copy(out, call.in[0]);
+  if (count == 0) return;
+  const Indexing indexing(index, out, call.in[2], dim);
+  call.attrs.integer(1) ? indexing.run<Transfer::ScatterAdd>(0, count)
+                        : indexing.run<Transfer::Scatter>(0, count);
+}
+
+void wrap_index(const Call& call) {
+  const Array &index = call.in[0], &out = call.out[0];
+  const int64_t size = call.attrs.integer(0), count = index.numel();
+  if (count == 0) return;
+  check_indices("", index, call.attrs.integer(2) ? -size : 0, size, call.attrs.integer(1));
+  copy(out, index);
+  for (int64_t& value : std::span(out.as<int64_t>(), count)) value += value < 0 ? size : 0;
+}
+
+}  // namespace
+
+void register_indexing_kernels() {
+  register_kernel("gather", DeviceType::CPU, {gather});
+  register_kernel("scatter", DeviceType::CPU, {scatter});
+  register_kernel("wrap_index", DeviceType::CPU, {wrap_index});
+}
+
+}  // namespace mg::cpu

@@ -1,0 +1,200 @@
+#include "cpu/simd/normalization.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "core/kernel.h"
+#include "cpu/axes.h"
+#include "cpu/kernels.h"
+#include "cpu/strided.h"
+#include "cpu/thread_pool.h"
+
+namespace mg::cpu {
+namespace {
+
+// Elements per task: about 10 us of work, against 1 us to hand it to another thread.
+constexpr int64_t kGrain = 1 << 15;
+// These two keep the partial sums few and small beside the data.
+constexpr int64_t kMostParts = 64;
+constexpr int64_t kLeastPerPart = 64;
+
+bool same_layout(const Array& a, const Array& b) {
+  for (int d = 0; d < a.rank(); ++d) {
+    if (a.shape[d] != 1 && a.strides[d] != b.strides[d]) return false;
+  }
+  return true;
+}
+
+// The result as a dense [rows, channels, inner] array, cut into tasks of part_rows by width.
+// Scratch holds two sums per part and channel, four coefficients per channel, then a gradient.
+struct Blocking : Prepared {
+  int64_t rows, channels, inner, part_rows, width;
+  size_t coefficients_at, grad_at;
+
+  int64_t parts(int64_t rows_used) const { return divide_up(rows_used, part_rows); }
+
+  // Calls body(part, first channel, offset, block) on the first `rows_used` rows.
+  void for_each_block(int64_t rows_used, const auto& body) const {
+    const int64_t groups = divide_up(channels, width), row_stride = channels * inner;
+    const int workers = rows_used * row_stride > kGrain ? num_threads() : 1;
+    parallel_tasks(parts(rows_used) * groups, workers, [&](int64_t task, int) {
+      const int64_t part = task / groups, row = part * part_rows, c = task % groups * width;
+      body(part, c, row * row_stride + c * inner,
+           ChannelBlock{std::min(part_rows, rows_used - row), row_stride,
+                        std::min(width, channels - c), inner});
+    });
+  }
+};
+
+template <bool backward>
+std::shared_ptr<const Prepared> prepare(const Call& call) {
+  const Array& out = call.out[0];
+  auto b = std::make_shared<Blocking>();
+  b->channels = out.shape[1];
+  const int64_t per_channel = out.numel() / std::max<int64_t>(b->channels, 1);
+  b->inner = per_channel > 0 && out.is_contiguous() ? per_channel / out.shape[0] : 1;
+  b->rows = per_channel / b->inner;
+  const int64_t least_rows =
+      std::max(divide_up(kLeastPerPart, b->inner), divide_up(b->rows, kMostParts));
+  b->width =
+      std::max<int64_t>(std::min(kGrain / std::max(b->inner, kLeastPerPart), b->channels), 1);
+  b->part_rows = std::max(kGrain / (b->width * b->inner), least_rows);
+
+  const int64_t item = item_size(out.dtype);
+  b->coefficients_at = std::max<int64_t>(b->parts(b->rows), 1) * 2 * b->channels * sizeof(double);
+  b->scratch_bytes = b->grad_at = b->coefficients_at + 4 * b->channels * item;
+  if (backward && !same_layout(call.in[0], out)) b->scratch_bytes += out.numel() * item;
+  return b;
+}
+
+template <class T>
+class BatchNorm {
+ public:
+  explicit BatchNorm(const Call& call) : call_(call) {}
+
+  void forward() const {
+    const T* x = in_result_layout(call_.in[0], out_.data);
+    T *mean = call_.out[1].as<T>(), *variance = call_.out[2].as<T>();
+    if (training_) {
+      // Moments about a point near the mean do not cancel. The mean of a sixteenth of the data is
+      // within four standard deviations of it, whatever the data.
+      const int64_t sampled = divide_up(b_.rows, 16);
+      std::fill_n(center_, channels_, T{0});
+      sum_moments(x, nullptr, sampled);
+      for (int64_t c = 0; c < channels_; ++c) {
+        const T estimate = static_cast<T>(first_[c] * reciprocal_count(sampled));
+        center_[c] = std::isfinite(estimate) ? estimate : 0;
+      }
+      sum_moments(x, nullptr, b_.rows);
+      const double share = reciprocal_count(b_.rows);
+      for (int64_t c = 0; c < channels_; ++c) {
+        const double offset = first_[c] * share;
+        mean[c] = static_cast<T>(center_[c] + offset);
+        variance[c] = static_cast<T>(std::max(second_[c] * share - offset * offset, 0.0));
+      }
+    } else {
+      for (int64_t c = 0; c < channels_; ++c) mean[c] = at(3, c, 0), variance[c] = at(4, c, 1);
+    }
+    for (int64_t c = 0; c < channels_; ++c) {
+      center_[c] = mean[c];
+      scale_[c] = at(1, c, 1) / std::sqrt(variance[c] + epsilon_);
+      shift_[c] = at(2, c, 0);
+    }
+    write_affine(x, nullptr);
+  }
+
+  void backward() const {
+    const T* grad = in_result_layout(call_.in[0], call_.scratch + b_.grad_at);
+    const T* x = in_result_layout(call_.in[1], out_.data);
+    for (int64_t c = 0; c < channels_; ++c) center_[c] = at(3, c, 0);
+    sum_moments(x, grad, b_.rows);
+    const double share = reciprocal_count(b_.rows);
+    for (int64_t c = 0; c < channels_; ++c) {
+      const double inverse = 1 / std::sqrt(at(4, c, 1) + epsilon_), gain = at(2, c, 1) * inverse;
+      call_.out[1].as<T>()[c] = static_cast<T>(second_[c] * inverse);
+      call_.out[2].as<T>()[c] = static_cast<T>(first_[c]);
+      if (training_) {
+        scale_[c] = static_cast<T>(-second_[c] * share * inverse * inverse * gain);
+        shift_[c] = static_cast<T>(-first_[c] * share * gain);
+        grad_scale_[c] = static_cast<T>(gain);
+      } else {
+        center_[c] = 0, scale_[c] = static_cast<T>(gain), shift_[c] = T(-0.0);
+      }
+    }
+    training_ ? write_affine(x, grad) : write_affine(grad, nullptr);
+  }
+
+ private:
+  static const ChannelLoops<T>& loops() {
+    if constexpr (std::is_same_v<T, float>) {
+      return normalization_loops().float32;
+    } else {
+      return normalization_loops().float64;
+    }
+  }
+
+  T at(int input, int64_t c, T otherwise) const {
+    const Array& values = call_.in[input];
+    return values.defined ? values.as<T>()[c * values.strides[0]] : otherwise;
+  }
+
+  double reciprocal_count(int64_t rows) const { return rows ? 1.0 / (rows * b_.inner) : 0; }
+
+  const T* in_result_layout(const Array& x, void* spare) const {
+    if (same_layout(x, out_)) return x.as<T>();
+    Array dense = out_;
+    dense.data = spare;
+    copy(dense, x);
+    return dense.as<T>();
+  }
+
+  // Leaves the totals in first_ and second_, which are the sums of the first part.
+  void sum_moments(const T* x, const T* grad, int64_t rows) const {
+    const int64_t per_part = 2 * channels_, parts = b_.parts(rows);
+    std::fill_n(first_, std::max<int64_t>(parts, 1) * per_part, 0.0);
+    b_.for_each_block(rows, [&](int64_t part, int64_t c, int64_t offset, ChannelBlock block) {
+      loops().moments(first_ + part * per_part + c, second_ + part * per_part + c, x + offset,
+                      grad ? grad + offset : nullptr, center_ + c, block);
+    });
+    for (int64_t part = 1; part < parts; ++part) {
+      for (int64_t i = 0; i < per_part; ++i) first_[i] += first_[part * per_part + i];
+    }
+  }
+
+  void write_affine(const T* x, const T* grad) const {
+    b_.for_each_block(b_.rows, [&](int64_t, int64_t c, int64_t offset, ChannelBlock block) {
+      loops().affine(out_.as<T>() + offset, x + offset, grad ? grad + offset : nullptr, center_ + c,
+                     scale_ + c, shift_ + c, grad_scale_ + c, block);
+    });
+  }
+
+  const Call& call_;
+  const Array& out_ = call_.out[0];
+  const Blocking& b_ = call_.prepared_as<Blocking>();
+  const int64_t channels_ = b_.channels;
+  const bool training_ = call_.attrs.integer(0);
+  const T epsilon_ = static_cast<T>(call_.attrs.real(0));
+  double *const first_ = reinterpret_cast<double*>(call_.scratch), *const second_ =
+                                                                       first_ + channels_;
+  T* const center_ = reinterpret_cast<T*>(call_.scratch + b_.coefficients_at);
+  T* const scale_ = center_ + channels_;
+  T* const shift_ = scale_ + channels_;
+  T* const grad_scale_ = shift_ + channels_;
+};
+
+void batch_norm(const Call& call) {
+  dispatch_floating(call.out[0].dtype, [&]<class T>() { BatchNorm<T>(call).forward(); });
+}
+
+void batch_norm_backward(const Call& call) {
+  dispatch_floating(call.out[0].dtype, [&]<class T>() { BatchNorm<T>(call).backward(); });
+}
+
+}  // namespace
+
+void register_normalization_kernels() {
+  register_kernel("batch_norm", DeviceType::CPU, {batch_norm, prepare<false>});
+  register_kernel("batch_norm_backward", DeviceType::CPU, {batch_norm_backward, prepare<true>});
+}
+
+}  // namespace mg::cpu

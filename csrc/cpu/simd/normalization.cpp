@@ -1,0 +1,102 @@
+#include "cpu/simd/normalization.h"
+
+#include "cpu/simd/lanes.h"
+
+// With inner == 1 each lane is a channel; otherwise a vector lies within one channel.
+namespace mg::cpu::MINIGRAD_ISA {
+namespace {
+
+// Vectors summed in the element type before they join the double totals, which bounds the rounding
+// error. It is also how many rows a prefetcher follows at once.
+constexpr int64_t kDepth = 32;
+
+// Calls body(offset, lanes) for the vectors of [0, count), with a constant for the whole ones.
+template <class T>
+void for_vectors(int64_t count, auto body) {
+  int64_t i = 0;
+  for (; i + kLanes<T> <= count; i += kLanes<T>) body(i, kLanes<T>);
+  if (i < count) body(i, count & (kLanes<T> - 1));
+}
+
+template <class T>
+[[gnu::flatten]] void moments(double* first, double* second, const T* x, const T* grad,
+                              const T* center, ChannelBlock block) {
+  Vec<T> sum, products;
+  const auto add = [&](int64_t at, int64_t lanes, Vec<T> middle) {
+    const Vec<T> d = keep_first<T>(load_up_to(x + at, lanes) - middle, lanes, Vec<T>{});
+    const Vec<T> term = grad ? load_up_to(grad + at, lanes) : d;
+    sum += term;
+    products += term * d;
+  };
+  // Short planes are summed over several rows at a time, long ones in several pieces.
+  const int64_t piece = block.inner < kDepth * kLanes<T> ? block.inner : kDepth * kLanes<T>;
+  const int64_t depth = kDepth / ((piece + kLanes<T> - 1) / kLanes<T>);
+  for (int64_t row = 0; row < block.rows; row += depth) {
+    const int64_t end = row + depth < block.rows ? row + depth : block.rows;
+    if (block.inner == 1) {
+      for_vectors<T>(block.channels, [&](int64_t c, int64_t lanes) {
+        const Vec<T> middle = load_up_to(center + c, lanes);
+        sum = products = Vec<T>{};
+        for (int64_t r = row; r < end; ++r) add(r * block.row_stride + c, lanes, middle);
+        T sums[2][kLanes<T>];
+        store(sums[0], sum), store(sums[1], products);
+        for (int64_t l = 0; l < lanes; ++l) first[c + l] += sums[0][l];
+        for (int64_t l = 0; l < lanes; ++l) second[c + l] += sums[1][l];
+      });
+      continue;
+    }
+    for (int64_t c = 0; c < block.channels; ++c) {
+      const Vec<T> middle = splat(center[c]);
+      for (int64_t begin = 0; begin < block.inner; begin += piece) {
+        const int64_t count = block.inner - begin < piece ? block.inner - begin : piece;
+        sum = products = Vec<T>{};
+        for (int64_t r = row; r < end; ++r) {
+          const int64_t at = r * block.row_stride + c * block.inner + begin;
+          for_vectors<T>(count, [&](int64_t i, int64_t lanes) { add(at + i, lanes, middle); });
+        }
+        constexpr auto plus = [](Vec<T> a, Vec<T> b) { return a + b; };
+        first[c] += combine_lanes<T>(sum, plus)[0];
+        second[c] += combine_lanes<T>(products, plus)[0];
+      }
+    }
+  }
+}
+
+template <class T>
+[[gnu::flatten]] void affine(T* out, const T* x, const T* grad, const T* center, const T* scale,
+                             const T* shift, const T* grad_scale, ChannelBlock block) {
+  struct Coefficients {
+    Vec<T> center, scale, shift, grad_scale;
+  };
+  const auto fetch = [&](auto get) {
+    return Coefficients{get(center), get(scale), get(shift), grad ? get(grad_scale) : Vec<T>{}};
+  };
+  const auto write = [&](int64_t at, int64_t lanes, const Coefficients& k) {
+    Vec<T> v = (load_up_to(x + at, lanes) - k.center) * k.scale + k.shift;
+    if (grad) v += load_up_to(grad + at, lanes) * k.grad_scale;
+    store_up_to(out + at, v, lanes);
+  };
+  for (int64_t row = 0; row < block.rows; ++row) {
+    const int64_t at = row * block.row_stride;
+    if (block.inner == 1) {
+      for_vectors<T>(block.channels, [&](int64_t c, int64_t lanes) {
+        write(at + c, lanes, fetch([&](const T* values) { return load_up_to(values + c, lanes); }));
+      });
+      continue;
+    }
+    for (int64_t c = 0; c < block.channels; ++c) {
+      const Coefficients k = fetch([&](const T* values) { return splat(values[c]); });
+      for_vectors<T>(block.inner,
+                     [&](int64_t i, int64_t lanes) { write(at + c * block.inner + i, lanes, k); });
+    }
+  }
+}
+
+}  // namespace
+
+const NormalizationLoops& normalization_loops() {
+  static constexpr NormalizationLoops loops = {{moments, affine}, {moments, affine}};
+  return loops;
+}
+
+}  // namespace mg::cpu::MINIGRAD_ISA

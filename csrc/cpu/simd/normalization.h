@@ -1,0 +1,33 @@
+#pragma once
+
+#include <cstdint>
+
+#include "cpu/isa.h"
+
+namespace mg::cpu {
+
+// A piece of a dense [rows, channels, inner] array, whose rows lie `row_stride` apart. The vectors
+// with a value per channel start at the piece's first channel.
+struct ChannelBlock {
+  int64_t rows, row_stride, channels, inner;
+};
+
+// Below, d is x - center. `grad` has the layout of x, or is null.
+template <class T>
+struct ChannelLoops {
+  // Adds grad to `first` and grad * d to `second`; without `grad`, d and d * d.
+  void (*moments)(double* first, double* second, const T* x, const T* grad, const T* center,
+                  ChannelBlock block);
+  // out = d * scale + shift + grad * grad_scale. `out` may be x or grad.
+  void (*affine)(T* out, const T* x, const T* grad, const T* center, const T* scale, const T* shift,
+                 const T* grad_scale, ChannelBlock block);
+};
+
+struct NormalizationLoops {
+  ChannelLoops<float> float32;
+  ChannelLoops<double> float64;
+};
+
+MINIGRAD_SIMD_TABLE(NormalizationLoops, normalization_loops)
+
+}  // namespace mg::cpu

@@ -1,0 +1,160 @@
+#include "cpu/simd/softmax.h"
+
+#include "cpu/simd/lanes.h"
+#include "cpu/simd/math.h"
+
+// Each formula is written once, over a sequence of vectors: either the pieces of one line (Along),
+// or the elements of several lines with a line in each lane (Across).
+namespace mg::cpu::MINIGRAD_ISA {
+namespace {
+
+// Dense lines up to this length are transposed, so that no lane idles and one logarithm serves a
+// whole vector of lines. A multiple of every kLanes.
+constexpr int64_t kShortLine = 16;
+
+template <class T>
+struct Along {
+  static constexpr int64_t kAdvance = kLanes<T>;
+  T* data;
+  int64_t length;
+
+  Vec<T> get(int64_t j) const { return load_up_to(data + j, length - j); }
+  void set(int64_t j, Vec<T> v) const { store_up_to(data + j, v, length - j); }
+  // Replaces the lanes that lie past the end of the line.
+  Vec<T> pad(int64_t j, Vec<T> v, Vec<T> fill) const { return keep_first<T>(v, length - j, fill); }
+  // Turns results per lane into results per line.
+  static Vec<T> finish(Vec<T> v, auto combine) { return combine_lanes<T>(v, combine); }
+};
+
+template <class T>
+struct Across {
+  static constexpr int64_t kAdvance = 1;
+  T* data;
+  int64_t length, stride = 1, step = kLanes<T>, lines = kLanes<T>;
+
+  Vec<T> get(int64_t j) const {
+    return stride == 1 ? load_up_to(data + j * step, lines)
+                       : gather(data + j * step, stride, lines);
+  }
+  void set(int64_t j, Vec<T> v) const {
+    stride == 1 ? store_up_to(data + j * step, v, lines)
+                : scatter(data + j * step, v, stride, lines);
+  }
+  static Vec<T> pad(int64_t, Vec<T> v, Vec<T>) { return v; }
+  static Vec<T> finish(Vec<T> v, auto) { return v; }
+
+  [[gnu::noinline]] static Vec<T> gather(const T* from, int64_t stride, int64_t lines) {
+    Vec<T> v{};
+    for (int64_t i = 0; i < lines; ++i) v[i] = from[i * stride];
+    return v;
+  }
+  [[gnu::noinline]] static void scatter(T* to, Vec<T> v, int64_t stride, int64_t lines) {
+    for (int64_t i = 0; i < lines; ++i) to[i * stride] = v[i];
+  }
+};
+
+constexpr auto kAdd = [](auto a, auto b) { return a + b; };
+constexpr auto kLarger = [](auto a, auto b) { return a > b ? a : b; };
+
+enum class Formula { Softmax, LogSoftmax, LogSoftmaxBackward };
+
+template <Formula formula, class T, class Line>
+[[gnu::always_inline]] inline void evaluate(Line out, Line x, Line grad) {
+  const auto for_each = [&](auto body) __attribute__((always_inline)) {
+    for (int64_t j = 0; j < out.length; j += Line::kAdvance) body(j);
+  };
+  Vec<T> sum{};
+  if constexpr (formula == Formula::LogSoftmaxBackward) {
+    for_each([&](int64_t j) { sum += grad.get(j); });
+    sum = Line::finish(sum, kAdd);
+    for_each([&](int64_t j) { out.set(j, grad.get(j) - exp(x.get(j)) * sum); });
+  } else {
+    // The maximum may miss a NaN, which reaches the whole line through the sum.
+    Vec<T> top = splat<T>(-__builtin_inf());
+    for_each([&](int64_t j) { top = kLarger(top, x.pad(j, x.get(j), top)); });
+    top = Line::finish(top, kLarger);
+    for_each([&](int64_t j) {
+      const Vec<T> power = exp(x.pad(j, x.get(j) - top, Vec<T>{}));
+      if constexpr (formula == Formula::Softmax) out.set(j, power);
+      sum += x.pad(j, power, Vec<T>{});
+    });
+    sum = Line::finish(sum, kAdd);
+    if constexpr (formula == Formula::Softmax) {
+      const Vec<T> scale = 1 / sum;
+      for_each([&](int64_t j) { out.set(j, out.get(j) * scale); });
+    } else {
+      const Vec<T> shift = log(sum);
+      for_each([&](int64_t j) { out.set(j, x.get(j) - top - shift); });
+    }
+  }
+}
+
+// Lanes without a line repeat the last one.
+template <class T>
+[[gnu::noinline]] void load_transposed(T* to, const T* from, int64_t stride, int64_t lines,
+                                       int64_t length) {
+  for (int64_t j = 0; j < length; j += kLanes<T>) {
+    const int64_t count = lanes_for<T>(length - j);
+    Vec<T> square[kLanes<T>];
+    for (int i = 0; i < kLanes<T>; ++i) {
+      square[i] = load_first(from + (i < lines ? i : lines - 1) * stride + j, count);
+    }
+    transpose_square<T>(square);
+    for (int i = 0; i < kLanes<T>; ++i) store(to + (j + i) * kLanes<T>, square[i]);
+  }
+}
+
+template <class T>
+[[gnu::noinline]] void store_transposed(T* to, const T* from, int64_t stride, int64_t lines,
+                                        int64_t length) {
+  for (int64_t j = 0; j < length; j += kLanes<T>) {
+    const int64_t count = lanes_for<T>(length - j);
+    Vec<T> square[kLanes<T>];
+    for (int i = 0; i < kLanes<T>; ++i) square[i] = load(from + (j + i) * kLanes<T>);
+    transpose_square<T>(square);
+    for (int i = 0; i < kLanes<T>; ++i) {
+      if (i < lines) store_first(to + i * stride + j, square[i], count);
+    }
+  }
+}
+
+template <Formula formula, class T>
+[[gnu::flatten]] void normalize(const Lines& out, const Lines& x, const Lines& grad, int64_t count,
+                                int64_t length) {
+  const bool dense = out.step == 1 && x.step == 1 && grad.step == 1;
+  const int64_t group = dense && length > kShortLine ? 1 : kLanes<T>;
+  for (int64_t i = 0; i < count; i += group) {
+    const int64_t lines = lanes_for<T>(count - i);
+    const auto start = [&](const Lines& a) { return static_cast<T*>(a.data) + i * a.stride; };
+    if (!dense) {
+      const auto across = [&](const Lines& a) {
+        return Across<T>{start(a), length, a.stride, a.step, lines};
+      };
+      evaluate<formula, T>(across(out), across(x), across(grad));
+    } else if (length > kShortLine) {
+      evaluate<formula, T, Along<T>>({start(out), length}, {start(x), length},
+                                     {start(grad), length});
+    } else {
+      alignas(kVectorBytes) T xs[kShortLine * kLanes<T>], grads[kShortLine * kLanes<T>];
+      load_transposed(xs, start(x), x.stride, lines, length);
+      if constexpr (formula == Formula::LogSoftmaxBackward) {
+        load_transposed(grads, start(grad), grad.stride, lines, length);
+      }
+      evaluate<formula, T, Across<T>>({xs, length}, {xs, length}, {grads, length});
+      store_transposed(start(out), xs, out.stride, lines, length);
+    }
+  }
+}
+
+}  // namespace
+
+const SoftmaxLoops& softmax_loops() {
+  using enum Formula;
+  static constexpr SoftmaxLoops loops = {
+      {normalize<Softmax, float>, normalize<Softmax, double>},
+      {normalize<LogSoftmax, float>, normalize<LogSoftmax, double>},
+      {normalize<LogSoftmaxBackward, float>, normalize<LogSoftmaxBackward, double>}};
+  return loops;
+}
+
+}  // namespace mg::cpu::MINIGRAD_ISA
