@@ -1,0 +1,72 @@
+#pragma once
+
+// What the matrix product and the convolutions share to cut their work into blocks.
+
+#include <algorithm>
+
+#include "core/kernel.h"
+#include "cpu/block_copy.h"
+#include "cpu/product.h"
+
+namespace mg::cpu {
+
+inline int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+inline int64_t round_up(int64_t a, int64_t multiple) { return ceil_div(a, multiple) * multiple; }
+
+// An extent cut into pieces of one size, but for a shorter last one. There is always a piece.
+struct Split {
+  int64_t total = 0, size = 1, count = 1;
+
+  // Pieces as even as they can be, of about `limit` at most, and a multiple of `multiple`.
+  static Split at_most(int64_t total, int64_t limit, int64_t multiple = 1) {
+    return into(total, ceil_div(total, std::max<int64_t>(limit, 1)), multiple);
+  }
+  static Split into(int64_t total, int64_t pieces, int64_t multiple = 1) {
+    if (total == 0) return {};
+    const int64_t size = round_up(ceil_div(total, std::max<int64_t>(pieces, 1)), multiple);
+    return {total, size, ceil_div(total, size)};
+  }
+
+  int64_t begin(int64_t piece) const { return piece * size; }
+  int64_t length(int64_t piece) const { return std::min(size, total - piece * size); }
+  int64_t end(int64_t piece) const { return begin(piece) + length(piece); }
+};
+
+// Removes and returns the last digit of a mixed-radix index.
+inline int64_t take_digit(int64_t& index, int64_t radix) {
+  if (radix == 1) return 0;  // spares small calls a division
+  const int64_t digit = index % radix;
+  index /= radix;
+  return digit;
+}
+
+// Appends an aligned buffer to scratch of `size` elements, and returns its offset.
+template <class T>
+int64_t reserve(int64_t& size, int64_t count) {
+  const int64_t offset = size;
+  size += round_up(count, kAlignment / sizeof(T));
+  return offset;
+}
+
+template <class T>
+const ProductLoops<T>& product_loops() {
+  if constexpr (std::is_same_v<T, float>) {
+    return product_table().f32;
+  } else {
+    return product_table().f64;
+  }
+}
+
+inline void copy_block(const BlockCopy<float>& copy) { block_copy_table().f32(copy); }
+inline void copy_block(const BlockCopy<double>& copy) { block_copy_table().f64(copy); }
+
+// A bias as a Product takes it: null if absent, and copied to `spare` if it is not dense.
+template <class T>
+const T* dense_bias(const Array& bias, T* spare) {
+  if (!bias.defined) return nullptr;
+  if (bias.is_contiguous()) return bias.as<T>();
+  copy_block(BlockCopy<T>{spare, bias.as<T>(), {}, {}, {bias.shape[0], 1, bias.strides[0]}});
+  return spare;
+}
+
+}  // namespace mg::cpu

@@ -1,0 +1,279 @@
+#include <cstring>
+#include <utility>
+
+#include "cpu/blocking.h"
+#include "cpu/kernels.h"
+#include "cpu/thread_pool.h"
+
+namespace mg::cpu {
+namespace {
+
+// Multiply-adds that repay handing a task to another core.
+constexpr int64_t kTaskWork = 1 << 18;
+// A block of B takes half of a small L2, and a strip of A a fraction of L1.
+constexpr int64_t kBlockBytes = 256 << 10;
+constexpr int64_t kOuterDepth = 256;
+constexpr int64_t kInnerDepth = 1024;
+// Up to this many rows of A, packing B costs more than it saves.
+constexpr int64_t kFewRows = 16;
+// An operand that spans no more than this stays in L1 whatever its strides.
+constexpr int64_t kCompactBytes = 32 << 10;
+// Rows of a transposed A that are packed at a time: whole strips, and whole cache lines.
+constexpr int64_t kPackedRows = 48;
+
+struct BatchAxis {
+  int64_t size, a, b;
+};
+
+// The operands as `batches` products of [rows, depth] by [depth, columns].
+struct Shape {
+  int64_t rows, columns, depth, batches = 1;
+  int64_t a_row, a_step, b_step, b_column;
+  SmallVector<BatchAxis, 4> batch;  // innermost first
+
+  explicit Shape(const Call& call) {
+    const Array &a = call.in[0], &b = call.in[1], &c = call.out[0];
+    const auto stride = [](const Array& x, int from_end) -> int64_t {
+      const int d = x.rank() - from_end;
+      return d < 0 || x.shape[d] == 1 ? 0 : x.strides[d];
+    };
+    const int transpose_a = call.attrs.integer(0) != 0, transpose_b = call.attrs.integer(1) != 0;
+    rows = c.shape[c.rank() - 2];
+    columns = c.shape[c.rank() - 1];
+    depth = a.shape[a.rank() - 1 - transpose_a];
+    a_row = stride(a, 2 - transpose_a);
+    a_step = depth == 1 ? 1 : stride(a, 1 + transpose_a);
+    b_step = stride(b, 2 - transpose_b);
+    b_column = stride(b, 1 + transpose_b);
+    for (int d = 3; d <= c.rank(); ++d) {
+      const BatchAxis axis = {c.shape[c.rank() - d], stride(a, d), stride(b, d)};
+      if (axis.size == 1) continue;
+      if (batch.empty() && axis.b == 0 && (rows == 1 || axis.a == rows * a_row)) {
+        if (rows == 1) a_row = axis.a;
+        rows *= axis.size;
+      } else {
+        batch.push_back(axis);
+        batches *= axis.size;
+      }
+    }
+  }
+
+  template <class T>
+  void seek(int64_t index, const T*& a, const T*& b) const {
+    for (const BatchAxis& axis : batch) {
+      const int64_t i = take_digit(index, axis.size);
+      a += i * axis.a;
+      b += i * axis.b;
+    }
+  }
+};
+
+// A task is one block of C. Only `inner` and `depths` decide the order of additions, so the blocks
+// may depend on the number of threads.
+struct Plan : Prepared, Shape {
+  using Shape::Shape;
+
+  bool swapped = false;  // a single column is computed as the row B' A'
+  bool inner = false, pack_a = false, pack_b = false;
+  Split row_blocks, column_blocks, depths;
+  Split tasks;  // of blocks
+  int workers = 1;
+  int64_t shared_size = 0, worker_size = 0, packed_a = 0, packed_b = 0;  // scratch, in elements
+};
+
+template <class T>
+void choose_method(Plan& p) {
+  const int64_t lanes = product_loops<T>().lanes;
+  if (p.columns == 1 && p.a_row == 1 && p.a_step != 1) {
+    p.swapped = true;
+    std::swap(p.rows, p.columns);
+    std::swap(p.a_row, p.b_column);
+    std::swap(p.a_step, p.b_step);
+    for (BatchAxis& axis : p.batch) std::swap(axis.a, axis.b);
+  }
+  // Inner products need no packing, but end with a sum across lanes for each element of C.
+  p.inner = p.a_step == 1 && p.b_step == 1 && p.depth >= lanes &&
+            (p.depth >= 4 * p.rows || 2 * p.columns <= lanes);
+  p.depths =
+      p.inner ? Split::at_most(p.depth, kInnerDepth, lanes) : Split::at_most(p.depth, kOuterDepth);
+  if (p.inner) return;
+  const auto compact = [&](int64_t step) {
+    return p.depths.size * step * int64_t{sizeof(T)} <= kCompactBytes;
+  };
+  p.pack_a = p.a_row == 1 && !compact(p.a_step) && p.rows > kFewRows;
+  p.pack_b = p.b_column != 1 || (!compact(p.b_step) && p.rows > kFewRows);
+}
+
+template <class T>
+void choose_blocks(Plan& p) {
+  const int64_t panel = product_loops<T>().panel;
+  const int64_t multiple = p.inner ? 4 : panel;
+  const double work = 1.0 * p.batches * p.rows * p.columns * (p.depth + 1) * sizeof(T) / 4;
+  p.workers = static_cast<int>(std::clamp<double>(work / kTaskWork, 1, num_threads()));
+  // Long products get spare tasks, so that a core that is slow or taken delays them little.
+  const int64_t spare = std::clamp<double>(work / (16 * kTaskWork * p.workers), 1, 4);
+  const int64_t tasks = p.workers == 1 ? 1 : p.workers * spare;
+
+  p.row_blocks = Split::into(p.rows, 1);
+  p.column_blocks = Split::at_most(p.columns, kBlockBytes / sizeof(T) / p.depths.size, multiple);
+  int64_t down = 1, across = p.column_blocks.count;
+  // Every block of rows packs B again, so columns are cut first.
+  while (p.batches * down * across < tasks) {
+    const int64_t width = p.column_blocks.size;
+    (width > multiple && 4 * width >= p.row_blocks.size ? across : down) *= 2;
+    p.row_blocks = Split::into(p.rows, down);
+    p.column_blocks = Split::into(p.columns, across, multiple);
+  }
+  p.tasks = Split::into(p.batches * p.row_blocks.count * p.column_blocks.count, 4 * tasks);
+}
+
+template <class T>
+std::shared_ptr<const Prepared> plan_floating(const Call& call) {
+  auto plan = std::make_shared<Plan>(call);
+  Plan& p = *plan;
+  reserve<T>(p.shared_size, call.in[2].defined ? p.columns : 0);
+  choose_method<T>(p);
+  choose_blocks<T>(p);
+  if (!p.inner) {
+    const int64_t width = p.pack_b ? p.column_blocks.size : product_loops<T>().lanes;
+    p.packed_a = reserve<T>(p.worker_size, p.pack_a ? kPackedRows * p.depths.size : 0);
+    p.packed_b = reserve<T>(p.worker_size, width * p.depths.size);
+  }
+  p.scratch_bytes = (p.shared_size + p.workers * p.worker_size) * sizeof(T);
+  return plan;
+}
+
+// Copies B to panels of [depth][width], with zeros up to a whole vector.
+template <class T>
+void pack_b(Product<T>& part, int64_t b_column, T* packed) {
+  const ProductLoops<T>& loops = product_loops<T>();
+  const int64_t width = std::min(loops.panel, (part.columns + loops.lanes - 1) & -loops.lanes);
+  const int64_t panel_size = width * part.depth;
+  T* to = packed;
+  for (int64_t column = 0; column < part.columns; column += width, to += panel_size) {
+    const int64_t count = std::min(width, part.columns - column);
+    if (count & (loops.lanes - 1)) std::memset(to, 0, panel_size * sizeof(T));
+    copy_block(BlockCopy<T>{.to = to,
+                            .from = part.b + column * b_column,
+                            .rows = {part.depth, width, part.b_stride},
+                            .columns = {count, 1, b_column}});
+  }
+  part.b = packed;
+  part.b_stride = width;
+  part.b_panel_stride = panel_size;
+}
+
+template <class T>
+void multiply_outer(const Plan& p, Product<T> part, bool packs_b, T* scratch) {
+  if (part.columns == 0) return;
+  if (packs_b) pack_b(part, p.b_column, scratch + p.packed_b);
+  if (!p.pack_a) return product_loops<T>().outer(part);
+  Product<T> strip = part;
+  strip.a = scratch + p.packed_a;
+  strip.a_step = kPackedRows;
+  for (int64_t row = 0; row < part.rows; row += kPackedRows) {
+    strip.rows = std::min(kPackedRows, part.rows - row);
+    strip.c = part.c + row * part.c_stride;
+    copy_block(BlockCopy<T>{.to = scratch + p.packed_a,
+                            .from = part.a + row,
+                            .rows = {part.depth, kPackedRows, part.a_step},
+                            .columns = {strip.rows, 1, 1}});
+    product_loops<T>().outer(strip);
+  }
+}
+
+template <class T>
+void multiply_block(const Plan& p, const Call& call, const T* bias, int64_t block, T* scratch) {
+  const int64_t j = take_digit(block, p.column_blocks.count);
+  const int64_t i = take_digit(block, p.row_blocks.count);
+  const int64_t row = p.row_blocks.begin(i), column = p.column_blocks.begin(j);
+  const T *a = call.in[p.swapped].as<T>(), *b = call.in[!p.swapped].as<T>();
+  p.seek(block, a, b);
+  for (int64_t slice = 0; slice < p.depths.count; ++slice) {
+    const int64_t k = p.depths.begin(slice);
+    Product<T> part = {.rows = p.row_blocks.length(i),
+                       .columns = p.column_blocks.length(j),
+                       .depth = p.depths.length(slice),
+                       .a = a + row * p.a_row + k * p.a_step,
+                       .a_stride = p.a_row,
+                       .a_step = p.a_step,
+                       .b = b + column * p.b_column + k * p.b_step,
+                       .b_stride = p.inner ? p.b_column : p.b_step,
+                       .c = call.out[0].as<T>() + (block * p.rows + row) * p.columns + column,
+                       .c_stride = p.columns,
+                       .accumulate = slice > 0};
+    if (bias && slice == 0) {
+      p.swapped ? part.row_bias = bias : part.column_bias = bias + column;
+    }
+    if (p.inner) {
+      product_loops<T>().inner(part);
+    } else if (p.pack_b) {
+      multiply_outer(p, part, true, scratch);
+    } else {
+      // B is read in place, but for columns that do not fill a vector.
+      Product<T> rest = part;
+      part.columns &= -product_loops<T>().lanes;
+      rest.columns -= part.columns;
+      rest.b += part.columns;
+      rest.c += part.columns;
+      if (rest.column_bias) rest.column_bias += part.columns;
+      multiply_outer(p, part, false, scratch);
+      multiply_outer(p, rest, true, scratch);
+    }
+  }
+}
+
+template <class T>
+void multiply_floating(const Call& call) {
+  const Plan& p = call.prepared_as<Plan>();
+  T* scratch = reinterpret_cast<T*>(call.scratch);
+  const T* bias = dense_bias(call.in[2], scratch);
+  parallel_tasks(p.tasks.count, p.workers, [&](int64_t task, int worker) {
+    for (int64_t block = p.tasks.begin(task); block < p.tasks.end(task); ++block) {
+      multiply_block(p, call, bias, block, scratch + p.shared_size + worker * p.worker_size);
+    }
+  });
+}
+
+template <class T>
+void multiply_integers(const Call& call) {
+  const Plan& p = call.prepared_as<Plan>();
+  const Array& bias = call.in[2];
+  const int64_t grain = ceil_div(kTaskWork, p.columns * (p.depth + 1));
+  parallel_for(p.batches * p.rows, grain, [&](int64_t begin, int64_t end) {
+    for (int64_t row = begin; row < end; ++row) {
+      const T *a = call.in[0].as<T>() + row % p.rows * p.a_row, *b = call.in[1].as<T>();
+      p.seek(row / p.rows, a, b);
+      for (int64_t j = 0; j < p.columns; ++j) {
+        // Unsigned, so that overflow wraps.
+        uint64_t sum = bias.defined ? bias.as<T>()[j * bias.strides[0]] : 0;
+        for (int64_t k = 0; k < p.depth; ++k) {
+          sum += static_cast<uint64_t>(a[k * p.a_step]) * b[k * p.b_step + j * p.b_column];
+        }
+        call.out[0].as<T>()[row * p.columns + j] = static_cast<T>(sum);
+      }
+    }
+  });
+}
+
+std::shared_ptr<const Prepared> prepare(const Call& call) {
+  const DType dtype = call.out[0].dtype;
+  if (!is_floating(dtype) || call.out[0].numel() == 0) return std::make_shared<Plan>(call);
+  return dispatch_floating(dtype, [&]<class T>() { return plan_floating<T>(call); });
+}
+
+void run(const Call& call) {
+  dispatch(call.out[0].dtype, [&]<class T>() {
+    if constexpr (std::is_floating_point_v<T>) {
+      multiply_floating<T>(call);
+    } else {
+      multiply_integers<T>(call);
+    }
+  });
+}
+
+}  // namespace
+
+void register_matmul_kernel() { register_kernel("matmul", DeviceType::CPU, {run, prepare}); }
+
+}  // namespace mg::cpu

@@ -1,0 +1,87 @@
+#pragma once
+
+#include <vector>
+
+#include "cpu/blocking.h"
+
+namespace mg::cpu {
+
+// One spatial dimension of a convolution.
+struct ConvAxis {
+  int64_t input, output, kernel, stride, padding, dilation;
+};
+
+// Some channels of an NCHW operand with any strides.
+template <class T>
+struct Images {
+  T* data;
+  const int64_t* strides;
+  int64_t channels;
+};
+
+// A box of output pixels.
+struct PixelBlock {
+  int64_t image, images, row, rows, column, columns;
+};
+
+// Lays out the input under a block of output pixels so that, for each channel and tap, the elements
+// that the pixels read are one contiguous run. Those runs are the rows of a Product.
+//
+// Pixels are ordered [row][image][column], and the input is copied to
+// [channel][kernel column][input row][image][column]. A step down the kernel is then a step down
+// the same copy, so the input is repeated once per kernel column, not once per tap as in im2col.
+class Patches {
+ public:
+  // Blocks have about `pixels` pixels, and may span images only if `merge_images`.
+  Patches(int64_t batch, ConvAxis height, ConvAxis width, int64_t pixels, bool merge_images);
+
+  // Blocks of the same images are consecutive.
+  int64_t block_count() const { return images_.count * blocks_per_image(); }
+  int64_t blocks_per_image() const { return rows_.count * columns_.count; }
+  PixelBlock block(int64_t index) const;
+
+  // The length of a run. It includes a gap for each image that the last block lacks.
+  int64_t run_length(const PixelBlock& block) const {
+    return block.rows * pitch_ - (columns_.size - block.columns);
+  }
+  int64_t longest_run() const { return rows_.size * pitch_; }
+  int64_t channel_size() const { return width_.kernel * plane_size_; }
+
+  // Where the run of each [channel][kernel row][kernel column] starts.
+  std::vector<int64_t> run_offsets(int64_t channels) const;
+
+  // Padding and gaps become zeros. `fold` is the adjoint: it adds to `x`.
+  template <class T>
+  void unfold(const PixelBlock& block, Images<const T> x, T* patches) const;
+  template <class T>
+  void fold(const PixelBlock& block, const T* patches, Images<T> x) const;
+
+  // Whether the block is already a run in each channel of an output-shaped operand.
+  bool is_run(const PixelBlock& block, const int64_t* strides) const;
+  // Copies between an output-shaped operand and one run per channel, `stride` apart.
+  template <class T>
+  void gather(const PixelBlock& block, Images<const T> y, T* runs, int64_t stride) const;
+  template <class T>
+  void scatter(const PixelBlock& block, const T* runs, int64_t stride, Images<T> y) const;
+
+ private:
+  // Input rows `stride` apart, shared by the kernel rows that read overlapping parts of them.
+  struct Band {
+    int64_t first;       // the input row that output row 0 would start it at
+    int64_t extra_rows;  // beyond one per output row
+    int64_t offset;      // in a plane
+  };
+
+  template <class Body>
+  void for_each_box(const PixelBlock& block, const int64_t* strides, int64_t channels,
+                    const Body& body) const;
+
+  ConvAxis height_, width_;
+  Split images_, rows_, columns_;
+  int64_t pitch_;           // of a row of pixels, across the images of a block
+  int64_t plane_size_ = 0;  // of one channel and kernel column
+  std::vector<Band> bands_;
+  std::vector<int64_t> row_offsets_;  // in a plane, for each kernel row
+};
+
+}  // namespace mg::cpu

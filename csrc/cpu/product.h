@@ -1,0 +1,52 @@
+#pragma once
+
+#include <cstdint>
+
+#include "cpu/isa.h"
+
+namespace mg::cpu {
+
+// C = A B on one thread, for blocks that fit the cache. Matrix products and convolutions are both
+// made of these. The rows of B and C are contiguous, and a table of offsets may place them.
+template <class T>
+struct Product {
+  int64_t rows, columns, depth;
+
+  const T* a;
+  int64_t a_stride;    // between rows
+  int64_t a_step = 1;  // along the depth
+
+  const T* b;
+  int64_t b_stride = 0;
+  const int64_t* b_offsets = nullptr;  // if given, replaces b_stride
+  int64_t b_panel_stride = 0;          // between panels if B is packed, else 0
+
+  T* c;
+  int64_t c_stride = 0;
+  const int64_t* c_offsets = nullptr;  // if given, replaces c_stride; such rows may overlap
+
+  // What is added to the product as it is stored: C itself, or else at most one dense bias.
+  bool accumulate = false;
+  const T* row_bias = nullptr;
+  const T* column_bias = nullptr;
+};
+
+template <class T>
+struct ProductLoops {
+  int64_t lanes;
+  int64_t panel;  // columns of the widest register tile, a multiple of `lanes`
+
+  // Lanes run along the columns. B is depth x columns, and its rows are read in whole vectors.
+  void (*outer)(const Product<T>&);
+  // Lanes run along the depth. B is columns x depth and not packed, and a_step is 1.
+  void (*inner)(const Product<T>&);
+};
+
+struct ProductTable {
+  ProductLoops<float> f32;
+  ProductLoops<double> f64;
+};
+
+MINIGRAD_SIMD_TABLE(ProductTable, product_table)
+
+}  // namespace mg::cpu

@@ -1,0 +1,112 @@
+#include "cpu/pooling.h"
+
+#include "cpu/simd/pack.h"
+
+namespace mg::cpu::MINIGRAD_ISA {
+namespace {
+
+// The input positions of a window along one axis, a dilation apart, without the padding.
+struct Taps {
+  int64_t begin, end;
+};
+
+inline Taps taps_of(const PoolAxis& axis, int64_t output) {
+  int64_t begin = output * axis.stride - axis.padding;
+  const int64_t end = begin + (axis.kernel - 1) * axis.dilation + 1;
+  while (begin < 0) begin += axis.dilation;
+  return {begin, end < axis.input ? end : axis.input};
+}
+
+// N windows at once. They lie Step elements apart, and their indices differ by `index_step`.
+template <class T, int N, int Step>
+[[gnu::always_inline]] inline void pool_windows(const MaxPool<T>& p, const T* x, Taps rows,
+                                                Taps columns, int index_step, int64_t output) {
+  using Indices = decltype(Pack<T, N>{} < Pack<T, N>{});
+  const auto same = [](int32_t index) { return Indices{} + index; };
+  const bool empty = rows.begin >= rows.end || columns.begin >= columns.end;
+  Pack<T, N> best = Pack<T, N>{} - static_cast<T>(__builtin_inf());
+  Indices where = same(empty ? -1 : rows.begin * p.width.input + columns.begin);
+  for (int64_t h = rows.begin; h < rows.end; h += p.height.dilation) {
+    for (int64_t w = columns.begin; w < columns.end; w += p.width.dilation) {
+      const auto v = load_pack<N, Step>(x + h * p.height.input_stride + w * p.width.input_stride);
+      const auto wins = (v > best) | (v != v);
+      best = wins ? v : best;
+      where = wins ? same(h * p.width.input + w) : where;
+    }
+  }
+  Pack<int32_t, N> lane;
+  for (int i = 0; i < N; ++i) lane[i] = i;
+  store_pack(p.values + output, best);
+  store_pack(p.indices + output,
+             __builtin_convertvector(where, Pack<int32_t, N>) + lane * (empty ? 0 : index_step));
+}
+
+// Calls body(i) for packs that cover [begin, end), which holds at least one. The last may overlap.
+template <int N, class Body>
+inline void for_each_pack(int64_t begin, int64_t end, const Body& body) {
+  for (int64_t i = begin; i < end; i += N) body(i < end - N ? i : end - N);
+}
+
+// Output columns [begin, end), with lanes along the channels. With one lane, any strides do.
+template <class T, int N>
+[[gnu::noinline]] void pool_across_channels(const MaxPool<T> p, int64_t begin, int64_t end) {
+  for (int64_t h = 0; h < p.height.output; ++h) {
+    const Taps rows = taps_of(p.height, h);
+    for (int64_t w = begin; w < end; ++w) {
+      const Taps columns = taps_of(p.width, w);
+      const int64_t pixel = h * p.height.output_stride + w * p.width.output_stride;
+      for_each_pack<N>(0, p.channels, [&](int64_t c) {
+        pool_windows<T, N, 1>(p, p.x + c * p.input_channel_stride, rows, columns, 0,
+                              pixel + c * p.output_channel_stride);
+      });
+    }
+  }
+}
+
+// Output columns [begin, end), whose windows have no padding at the sides, with lanes along them.
+template <class T, int N, int Step>
+[[gnu::noinline]] void pool_along_rows(const MaxPool<T> p, int64_t begin, int64_t end) {
+  const int64_t span = (p.width.kernel - 1) * p.width.dilation + 1;
+  for (int64_t c = 0; c < p.channels; ++c) {
+    for (int64_t h = 0; h < p.height.output; ++h) {
+      const Taps rows = taps_of(p.height, h);
+      const int64_t row = c * p.output_channel_stride + h * p.height.output_stride;
+      for_each_pack<N>(begin, end, [&](int64_t w) {
+        const int64_t left = w * Step - p.width.padding;
+        pool_windows<T, N, Step>(p, p.x + c * p.input_channel_stride, rows, {left, left + span},
+                                 Step, row + w);
+      });
+    }
+  }
+}
+
+template <class T>
+void max_pool(const MaxPool<T>& p) {
+  const PoolAxis& width = p.width;
+  if (p.channels > 1 && p.input_channel_stride == 1 && p.output_channel_stride == 1) {
+    return with_longest_pack<T>(p.channels,
+                                [&]<int N>() { pool_across_channels<T, N>(p, 0, width.output); });
+  }
+  int64_t begin = 0, end = 0;
+  if (width.input_stride == 1 && width.output_stride == 1 && width.stride <= 2) {
+    const int64_t reach = (width.kernel - 1) * width.dilation - width.padding;
+    end = width.output;
+    while (end > 0 && (end - 1) * width.stride + reach >= width.input) --end;
+    while (begin < end && begin * width.stride < width.padding) ++begin;
+    with_longest_pack<T>(end - begin, [&]<int N>() {
+      width.stride == 1 ? pool_along_rows<T, N, 1>(p, begin, end)
+                        : pool_along_rows<T, N, 2>(p, begin, end);
+    });
+  }
+  if (begin > 0) pool_across_channels<T, 1>(p, 0, begin);
+  if (end < width.output) pool_across_channels<T, 1>(p, end, width.output);
+}
+
+}  // namespace
+
+const PoolingTable& pooling_table() {
+  static constexpr PoolingTable table = {max_pool<float>, max_pool<double>};
+  return table;
+}
+
+}  // namespace mg::cpu::MINIGRAD_ISA
