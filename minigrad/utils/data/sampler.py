@@ -1,0 +1,130 @@
+"""Samplers: the orders in which a loader visits a data set."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable, Iterator, Sequence, Sized
+from typing import Generic, TypeVar
+
+from minigrad._C import Generator, randint, randperm
+
+__all__ = ["BatchSampler", "RandomSampler", "Sampler", "SequentialSampler", "SubsetRandomSampler"]
+
+_T = TypeVar("_T")
+_T_co = TypeVar("_T_co", covariant=True)
+
+
+class Sampler(Generic[_T_co]):
+    """A source of indices. A subclass defines `__iter__`, and `__len__` if it knows its length."""
+
+    def __iter__(self) -> Iterator[_T_co]:
+        raise NotImplementedError(f"{type(self).__name__} must define __iter__")
+
+
+class SequentialSampler(Sampler[int]):
+    """Every index of `data_source`, in order."""
+
+    def __init__(self, data_source: Sized) -> None:
+        self.data_source = data_source
+
+    def __iter__(self) -> Iterator[int]:
+        return iter(range(len(self.data_source)))
+
+    def __len__(self) -> int:
+        return len(self.data_source)
+
+
+class RandomSampler(Sampler[int]):
+    """`num_samples` indices of `data_source` (by default, as many as it has), new at each pass.
+
+    Without `replacement`, no index comes again until all the others have come.
+    """
+
+    def __init__(
+        self,
+        data_source: Sized,
+        replacement: bool = False,
+        num_samples: int | None = None,
+        generator: Generator | None = None,
+    ) -> None:
+        if not isinstance(replacement, bool):
+            raise TypeError(f"RandomSampler: replacement must be a bool, got {replacement!r}")
+        if num_samples is not None:
+            _check_count("RandomSampler: num_samples", num_samples)
+        self.data_source = data_source
+        self.replacement = replacement
+        self.generator = generator
+        self._num_samples = num_samples
+        self._population()
+
+    @property
+    def num_samples(self) -> int:
+        """How many indices one pass yields."""
+        return len(self.data_source) if self._num_samples is None else self._num_samples
+
+    def __iter__(self) -> Iterator[int]:
+        size, count = self._population(), self.num_samples
+        if self.replacement:
+            yield from randint(0, size, (count,), generator=self.generator).tolist()
+        else:
+            for remaining in range(count, 0, -size):
+                yield from randperm(size, generator=self.generator).tolist()[:remaining]
+
+    def __len__(self) -> int:
+        return self.num_samples
+
+    def _population(self) -> int:
+        if size := len(self.data_source):
+            return size
+        raise ValueError("RandomSampler: cannot draw from an empty data set")
+
+
+class SubsetRandomSampler(Sampler[int]):
+    """The given `indices`, in a new order at each pass."""
+
+    def __init__(self, indices: Sequence[int], generator: Generator | None = None) -> None:
+        self.indices = indices
+        self.generator = generator
+
+    def __iter__(self) -> Iterator[int]:
+        for i in randperm(len(self.indices), generator=self.generator).tolist():
+            yield self.indices[i]
+
+    def __len__(self) -> int:
+        return len(self.indices)
+
+
+class BatchSampler(Sampler[list[int]]):
+    """The indices of `sampler` in lists of `batch_size`; `drop_last` omits a short last one."""
+
+    def __init__(self, sampler: Iterable[int], batch_size: int, drop_last: bool) -> None:
+        _check_count("batch_size", batch_size)
+        if not isinstance(drop_last, bool):
+            raise ValueError(f"drop_last must be a bool, got {drop_last!r}")
+        self.sampler = sampler
+        self.batch_size = batch_size
+        self.drop_last = drop_last
+
+    def __iter__(self) -> Iterator[list[int]]:
+        return _batches(self.sampler, self.batch_size, self.drop_last)
+
+    def __len__(self) -> int:
+        size = len(self.sampler)  # type: ignore[arg-type]
+        return _count_batches(size, self.batch_size, self.drop_last)
+
+
+def _batches(items: Iterable[_T], batch_size: int, drop_last: bool) -> Iterator[list[_T]]:
+    stream = iter(items)
+    while len(batch := list(itertools.islice(stream, batch_size))) == batch_size:
+        yield batch
+    if batch and not drop_last:
+        yield batch
+
+
+def _count_batches(size: int, batch_size: int, drop_last: bool) -> int:
+    return (size if drop_last else size + batch_size - 1) // batch_size
+
+
+def _check_count(name: str, value: object) -> None:
+    if not isinstance(value, int) or isinstance(value, bool) or value <= 0:
+        raise ValueError(f"{name} must be a positive int, got {value!r}")
