@@ -1,0 +1,80 @@
+"""The examples, run as a user runs them."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import minigrad
+from minigrad.datasets import MNIST
+
+EXAMPLES = Path(__file__).parents[1] / "examples"
+
+
+def run_mnist(*args):
+    return subprocess.run(
+        [sys.executable, "-W", "error", EXAMPLES / "mnist.py", *args],
+        env={**os.environ, "PYTHONPATH": str(Path(minigrad.__file__).parents[1])},
+        capture_output=True,
+        encoding="utf-8",
+    )
+
+
+def accuracy_of(run):
+    assert run.returncode == 0, run.stderr
+    last_line = re.fullmatch(r"test accuracy: (\d+\.\d\d)%", run.stdout.splitlines()[-1])
+    assert last_line, run.stdout
+    return float(last_line[1])
+
+
+def assert_refused(run, message):
+    assert run.returncode == 2, run.stderr
+    assert message in run.stderr.splitlines()[-1]
+    assert "Traceback" not in run.stderr
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return shutil.copytree(MNIST.sample().root, tmp_path / "digits")
+
+
+@pytest.mark.parametrize("args", [[], ["--mode", "static"], ["--mode", "compile"]], ids=str)
+def test_the_default_run_learns_the_sample(args):
+    run = run_mnist(*args)
+    assert accuracy_of(run) >= 95
+    assert "sample of MNIST" in run.stdout
+    assert "epoch 3/3: 100%" in run.stderr
+
+
+def test_the_perceptron_learns_from_a_folder(folder):
+    run = run_mnist("--model", "mlp", "--data", folder, "--epochs", "2", "--device", "cpu")
+    assert accuracy_of(run) >= 88
+    assert "sample" not in run.stdout
+    assert "epoch 2/2: 100%" in run.stderr
+
+
+@pytest.mark.parametrize(
+    ("args", "message"),
+    [
+        (["--mode", "lazy"], "--mode: invalid choice"),
+        (["--model", "vgg"], "--model: invalid choice"),
+        (["--epochs", "0"], "--epochs must be at least 1"),
+        (["--device", "abacus"], "abacus"),
+    ],
+)
+def test_a_bad_flag_gets_a_message(args, message):
+    assert_refused(run_mnist(*args), message)
+
+
+def test_a_missing_folder_gets_a_message(tmp_path):
+    assert_refused(run_mnist("--data", tmp_path / "nowhere"), "nowhere does not exist")
+
+
+def test_a_damaged_file_gets_a_message(folder):
+    path = folder / "t10k-images-idx3-ubyte.gz"
+    path.write_bytes(path.read_bytes()[:1000])
+    assert_refused(run_mnist("--data", folder), f"{path}: it is cut short")
