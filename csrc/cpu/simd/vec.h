@@ -80,4 +80,19 @@ T by_value(T);
 template <class V>
 using LaneOf = decltype(by_value(V{}[0]));
 
+// Whether a comparison of two Vecs holds in any lane.
+template <class Mask>
+inline bool any(Mask mask) {
+  const auto words = reinterpret_cast<Vec<long long>>(mask);
+#if defined(__AVX512BW__)
+  return _mm512_test_epi64_mask(words, words) != 0;
+#elif defined(__AVX2__) && MINIGRAD_VECTOR_BYTES == 32
+  return !_mm256_testz_si256(words, words);
+#else
+  long long all = 0;
+  for (int i = 0; i < kLanes<long long>; ++i) all |= words[i];
+  return all != 0;
+#endif
+}
+
 }  // namespace mg::cpu::MINIGRAD_ISA

@@ -1,0 +1,54 @@
+#include "cpu/kernels.h"
+#include "cpu/strided.h"
+
+namespace mg::cpu {
+namespace {
+
+void full(const Call& call) {
+  const Array& out = call.out[0];
+  dispatch(out.dtype, [&]<class T>() {
+    T value = call.attrs.scalars[0].to<T>();
+    const int64_t count = out.numel();
+    if (count > kTaskSize) return copy(out, {&value, out.dtype, true});
+    const Block repeated = {reinterpret_cast<char*>(&value), 0, 0};
+    copy_block(dense_block(out.data, sizeof(T), count), repeated, sizeof(T), 1, count);
+  });
+}
+
+void arange(const Call& call) {
+  const Array& out = call.out[0];
+  const Scalar &start = call.attrs.scalars[0], &step = call.attrs.scalars[1];
+  const int64_t count = out.numel();
+  dispatch(out.dtype, [&]<class T>() {
+    T* to = out.as<T>();
+    if (std::is_floating_point_v<T> && (is_floating(start.dtype()) || is_floating(step.dtype()))) {
+      const double first = start.to<double>(), stride = step.to<double>();
+      for (int64_t i = 0; i < count; ++i) to[i] = static_cast<T>(first + i * stride);
+    } else {
+      // As in PyTorch, an integer result truncates the start and the step, not each element.
+      const uint64_t first = start.to<int64_t>(), stride = step.to<int64_t>();
+      for (int64_t i = 0; i < count; ++i) to[i] = static_cast<T>(int64_t(first + i * stride));
+    }
+  });
+}
+
+void cat(const Call& call) {
+  const int64_t dim = call.attrs.integer(0);
+  Array part = call.out[0];
+  for (const Array& input : call.in) {
+    if (input.numel() == 0) continue;
+    part.shape = input.shape;
+    copy(part, input);
+    part.data = part.as<char>() + input.shape[dim] * part.strides[dim] * item_size(part.dtype);
+  }
+}
+
+}  // namespace
+
+void register_creation_kernels() {
+  register_kernel("full", DeviceType::CPU, {full});
+  register_kernel("arange", DeviceType::CPU, {arange});
+  register_kernel("cat", DeviceType::CPU, {cat});
+}
+
+}  // namespace mg::cpu

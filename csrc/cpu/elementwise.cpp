@@ -1,0 +1,178 @@
+#include "cpu/elementwise.h"
+
+#include <limits>
+
+#include "core/error.h"
+#include "cpu/kernels.h"
+#include "cpu/strided.h"
+#include "cpu/thread_pool.h"
+
+namespace mg::cpu {
+namespace {
+
+constexpr int kMaxInputs = 3;
+
+// C++ leaves a float that is out of range undefined. This gives what PyTorch does on x86-64.
+template <class To, class From>
+To cast_value(From x) {
+  if constexpr (std::is_floating_point_v<From> && std::is_integral_v<To> &&
+                !std::is_same_v<To, bool>) {
+    using Wide = std::conditional_t<sizeof(To) == 8 || std::is_unsigned_v<To>, int64_t, int32_t>;
+    constexpr Wide kLowest = std::numeric_limits<Wide>::min();
+    return static_cast<To>(x >= From(kLowest) && x < -From(kLowest) ? Wide(x) : kLowest);
+  } else {
+    return static_cast<To>(x);
+  }
+}
+
+template <class To, class From>
+void cast_loop(const Block* blocks, int64_t rows, int64_t columns) {
+  const Block to = blocks[0], from = blocks[1];
+  if constexpr (std::is_same_v<To, From>) {
+    copy_block(to, from, sizeof(To), rows, columns);
+  } else {
+    // A bool is read as a byte, since memory from outside may hold any value.
+    using Stored = std::conditional_t<std::is_same_v<From, bool>, uint8_t, From>;
+    for (int64_t row = 0; row < rows; ++row) {
+      To* out = reinterpret_cast<To*>(to.data + row * to.row_step);
+      const char* in = from.data + row * from.row_step;
+      for (int64_t i = 0; i < columns; ++i) {
+        out[i] = cast_value<To, From>(*reinterpret_cast<const Stored*>(in + i * from.step));
+      }
+    }
+  }
+}
+
+// The active instruction set's table with its gaps filled. Constant once kernels are registered.
+ElementwiseTable table;
+
+void fill_table() {
+  table = elementwise_table();
+  for (int from = 0; from < kDTypeCount; ++from) {
+    for (int op = 0; op < table.kCapacity; ++op) {
+      Loop& loop = table.ops[op].loops[from];
+      if (!loop) loop = baseline::elementwise_table().ops[op].loops[from];
+    }
+    for (int to = 0; to < kDTypeCount; ++to) {
+      if (table.casts[to][from]) continue;
+      table.casts[to][from] = dispatch(DType(to), [&]<class To>() {
+        return dispatch(DType(from), []<class From>() -> Loop { return cast_loop<To, From>; });
+      });
+    }
+  }
+}
+
+[[gnu::noinline]] void map_tiles(Loop loop, const Array& out, std::span<const Array> in) {
+  const int count = 1 + in.size();
+  const Array* operands[1 + kMaxInputs] = {&out};
+  void* data[1 + kMaxInputs] = {out.data};
+  for (int i = 1; i < count; ++i) {
+    operands[i] = &in[i - 1];
+    data[i] = in[i - 1].data;
+  }
+  const Tiling tiling({operands, operands + count});
+  bool buffered[1 + kMaxInputs] = {};
+  for (int i = 0; i < count; ++i) buffered[i] = tiling.needs_buffer(i);
+
+  parallel_for(tiling.tiles(), tiling.tiles_per_task(), [&](int64_t begin, int64_t end) {
+    alignas(kAlignment) char buffers[1 + kMaxInputs][kTileSize * sizeof(double)];
+    tiling.for_each(begin, end, data, [&](Block* blocks, int64_t rows, int64_t columns) {
+      const Block result = blocks[0];
+      for (int i = 0; i < count; ++i) {
+        if (!buffered[i]) continue;
+        const Block buffer = dense_block(buffers[i], item_size(operands[i]->dtype), columns);
+        if (i > 0) copy_block(buffer, blocks[i], buffer.step, rows, columns);
+        blocks[i] = buffer;
+      }
+      run_loop(loop, blocks, count, rows, columns);
+      if (buffered[0]) copy_block(result, blocks[0], blocks[0].step, rows, columns);
+    });
+  });
+}
+
+// The number of elements if the array is row-major, and otherwise 0.
+int64_t dense_count(const Array& array) {
+  int64_t count = 1;
+  for (size_t d = array.shape.size(); d-- > 0; count *= array.shape[d]) {
+    if (array.strides[d] != count && array.shape[d] != 1) return 0;
+  }
+  return count;
+}
+
+// Most calls are small, with operands that are dense or single numbers, and need no tiles.
+void map(Loop loop, const Array& out, std::span<const Array> in) {
+  const int64_t count = dense_count(out);
+  if (count == 0 || count > kTaskSize) return map_tiles(loop, out, in);
+  Block blocks[1 + kMaxInputs];
+  blocks[0] = {out.as<char>(), 0, item_size(out.dtype)};
+  for (size_t i = 0; i < in.size(); ++i) {
+    const int64_t own = dense_count(in[i]);
+    if (own != count && own != 1) return map_tiles(loop, out, in);
+    blocks[1 + i] = {in[i].as<char>(), 0, own == 1 ? 0 : item_size(in[i].dtype)};
+  }
+  loop(blocks, 1, count);
+}
+
+void check_divisor(const char* op, const Array& divisor) {
+  const Array* operands[] = {&divisor};
+  const Tiling tiling(operands);
+  const int64_t size = item_size(divisor.dtype);
+  tiling.for_each(
+      0, tiling.tiles(), &divisor.data, [&](Block* block, int64_t rows, int64_t columns) {
+        for (int64_t row = 0; row < rows; ++row) {
+          for (int64_t column = 0; column < columns; ++column) {
+            const char* bytes = block->data + row * block->row_step + column * block->step;
+            if (std::all_of(bytes, bytes + size, [](char byte) { return byte == 0; })) {
+              fail(op, ": ZeroDivisionError: integer division by zero");
+            }
+          }
+        }
+      });
+}
+
+[[gnu::noinline]] void run_op(const Call& call, const ElementwiseOp& op) {
+  const Array& last = call.in.back();
+  if (op.divides && !is_floating(last.dtype) && call.out[0].numel() != 0) {
+    check_divisor(op.name, last);
+  }
+  map(op.loops[int(last.dtype)], call.out[0], call.in);
+}
+
+void cast(const Array& to, const Array& from) {
+  if (to.dtype == from.dtype) return copy(to, from);
+  map(table.casts[int(to.dtype)][int(from.dtype)], to, {&from, 1});
+}
+
+template <int kRow>
+void run_row(const Call& call) {
+  run_op(call, table.ops[kRow]);
+}
+
+template <int... kRows>
+void register_rows(std::integer_sequence<int, kRows...>) {
+  const Kernel kernels[] = {{run_row<kRows>}...};
+  for (int row = 0; row < table.kCapacity && table.ops[row].name; ++row) {
+    register_kernel(table.ops[row].name, DeviceType::CPU, kernels[row]);
+  }
+}
+
+}  // namespace
+
+Loop find_loop(std::string_view name, DType input, DType result) {
+  if (name == "cast") return table.casts[int(result)][int(input)];
+  for (const ElementwiseOp& op : table.ops) {
+    if (op.name && name == op.name && op.loops[int(input)]) return op.loops[int(input)];
+  }
+  fail<ErrorKind::NotImplemented>(name, ": there is no elementwise loop for ", input);
+}
+
+void register_elementwise_kernels() {
+  fill_table();
+  register_rows(std::make_integer_sequence<int, table.kCapacity>());
+  register_kernel("cast", DeviceType::CPU,
+                  {[](const Call& call) { cast(call.out[0], call.in[0]); }});
+  register_kernel("copy_", DeviceType::CPU,
+                  {[](const Call& call) { cast(call.in[0], call.in[1]); }});
+}
+
+}  // namespace mg::cpu

@@ -1,0 +1,226 @@
+// The table of elementwise operations, near the end of this file, has one row for each.
+
+#include <math.h>
+
+#include "cpu/loops.h"
+#include "cpu/simd/map.h"
+#include "cpu/simd/math.h"
+
+namespace mg::cpu::baseline {
+struct Tag;
+}
+
+namespace mg::cpu::MINIGRAD_ISA {
+
+struct Tag;
+
+namespace {
+
+constexpr bool kIsBaseline = __is_same(Tag, baseline::Tag);
+
+enum Flag : unsigned {
+  kBool = 1 << 0,
+  kIntegers = 1 << 1,
+  kFloats = 1 << 2,
+  kNumbers = kIntegers | kFloats,
+  kAll = kBool | kNumbers,
+
+  kWraps = 1 << 3,     // signed integers use the loop for unsigned ones, whose overflow is defined
+  kCompares = 1 << 4,  // the result is bool
+  kSelects = 1 << 5,   // the first input is bool
+  kScalar = 1 << 6,    // the function takes single elements rather than vectors
+  kDivides = 1 << 7,   // see ElementwiseOp::divides
+};
+
+template <class T>
+constexpr bool kIsFloat = __is_same(T, float) || __is_same(T, double);
+
+template <unsigned kFlags, class Function, class T>
+constexpr Loop make_loop() {
+  constexpr unsigned kCategory = kIsFloat<T> ? kFloats : __is_same(T, bool) ? kBool : kIntegers;
+  constexpr bool kHot = kIsFloat<T> && !(kFlags & kScalar);
+  using Out = typename Choose<(kFlags & kCompares) != 0, bool, T>::type;
+  using Argument = typename Choose<(kFlags & kScalar) != 0, T, Vec<Stored<T>>>::type;
+
+  if constexpr (!(kFlags & kCategory) || !(kHot || kIsBaseline)) {
+    return nullptr;
+  } else if constexpr (kFlags & kSelects) {
+    return vector_loop<Function, T, bool, T, T>(Indices<1, 2, 3>{});
+  } else {
+    constexpr bool kUnary = requires(Argument x) { Function{}(x); };
+    using Inputs = typename Choose<kUnary, Indices<1>, Indices<1, 2>>::type;
+    if constexpr (kFlags & kScalar) {
+      return scalar_loop<Function, T>(Inputs{});
+    } else if constexpr (kUnary) {
+      return vector_loop<Function, Out, T>(Inputs{});
+    } else {
+      return vector_loop<Function, Out, T, T>(Inputs{});
+    }
+  }
+}
+
+// Rows of one name add up, so that each category of dtypes can have its own function.
+template <unsigned kFlags, class F>
+constexpr void row(ElementwiseTable& table, const char* name, F) {
+  ElementwiseOp* op = table.ops;
+  while (op->name && __builtin_strcmp(op->name, name) != 0) ++op;
+  op->name = name;
+  op->divides |= (kFlags & kDivides) != 0;
+
+  constexpr bool kUnsigned = kFlags & kWraps;
+  const Loop loops[kDTypeCount] = {
+      make_loop<kFlags, F, bool>(),
+      make_loop<kFlags, F, uint8_t>(),
+      make_loop<kFlags, F, typename Choose<kUnsigned, uint8_t, int8_t>::type>(),
+      make_loop<kFlags, F, typename Choose<kUnsigned, uint16_t, int16_t>::type>(),
+      make_loop<kFlags, F, typename Choose<kUnsigned, uint32_t, int32_t>::type>(),
+      make_loop<kFlags, F, typename Choose<kUnsigned, uint64_t, int64_t>::type>(),
+      make_loop<kFlags, F, float>(),
+      make_loop<kFlags, F, double>()};
+  for (int i = 0; i < kDTypeCount; ++i) {
+    if (loops[i]) op->loops[i] = loops[i];
+  }
+}
+
+// The C library's function for the type of its arguments.
+#define MINIGRAD_LIBM(name, x, ...) \
+  (sizeof(x) == 4 ? ::name##f(x __VA_OPT__(, ) __VA_ARGS__) : ::name(x __VA_OPT__(, ) __VA_ARGS__))
+
+// Raises a vector to one of the exponents that models use, if `y` is one.
+template <class V, class T>
+bool raise_cheaply(V& x, T y) {
+  if (y == 2) {
+    x = x * x;
+  } else if (y == 3) {
+    x = x * x * x;
+  } else if (y == T(0.5) || y == T(-0.5)) {
+    const V root = x == -kInfinity<T> ? -x : abs(sqrt(x));
+    x = y > 0 ? root : 1 / root;
+  } else if (y == -1 || y == -2) {
+    x = 1 / (y == -1 ? x : x * x);
+  } else if (y != 1) {
+    return false;
+  }
+  return true;
+}
+
+// The formula depends on the exponent's value alone, so layout and fusion cannot change the bits.
+template <class V>
+[[gnu::noinline]] V power_by_lane(V x, V y) {
+  for (int i = 0; i < kLanes<LaneOf<V>>; ++i) {
+    V base = splat(x[i]);
+    x[i] = raise_cheaply(base, y[i]) ? base[0] : MINIGRAD_LIBM(pow, x[i], y[i]);
+  }
+  return x;
+}
+
+template <class V>
+V power(V x, V y) {
+  return !any(y != y[0]) && raise_cheaply(x, y[0]) ? x : power_by_lane(x, y);
+}
+
+template <class T>
+T integer_power(T x, int64_t y) {
+  if (y < 0) return int64_t{x} == -1 ? (y % 2 != 0 ? -1 : 1) : x == 1;
+  uint64_t result = 1;
+  for (uint64_t base = x; y != 0; y >>= 1, base *= base) {
+    if (y & 1) result *= base;
+  }
+  return result;
+}
+
+// The kernel has rejected zero, and the hardware traps on the most negative number over -1.
+template <class T>
+T remainder(T a, T b) {
+  T rest = 0;
+  if constexpr (kIsFloat<T>) {
+    rest = MINIGRAD_LIBM(fmod, a, b);
+  } else if (b != 0 && int64_t{b} != -1) {
+    rest = a % b;
+  }
+  return rest != 0 && (rest < 0) != (b < 0) ? rest + b : rest;
+}
+
+template <class T>
+T floor_divide(T a, T b) {
+  if constexpr (kIsFloat<T>) {
+    if (b == 0) return a / b;
+    // floor(a / b) would be off by one where the quotient rounds up to an integer.
+    const T rest = MINIGRAD_LIBM(fmod, a, b);
+    const T quotient = (a - rest) / b - (rest != 0 && (rest < 0) != (b < 0));
+    if (quotient == 0) return MINIGRAD_LIBM(copysign, quotient, a / b);
+    const T whole = MINIGRAD_LIBM(floor, quotient);
+    return quotient - whole > T(0.5) ? whole + 1 : whole;
+  } else {
+    if (b == 0 || int64_t{b} == -1) return -static_cast<uint64_t>(a);
+    return a / b - (a % b != 0 && (a < 0) != (b < 0));
+  }
+}
+
+constexpr ElementwiseTable make_table() {
+  ElementwiseTable t = {};
+  // clang-format off
+  row<kNumbers | kWraps>(t, "add", [](auto a, auto b) { return a + b; });
+  row<kNumbers | kWraps>(t, "sub", [](auto a, auto b) { return a - b; });
+  row<kNumbers | kWraps>(t, "mul", [](auto a, auto b) { return a * b; });
+  row<kNumbers | kWraps>(t, "neg", [](auto x) { return -x; });
+  row<kBool>(t, "add", [](auto a, auto b) { return a | b; });
+  row<kBool>(t, "mul", [](auto a, auto b) { return a & b; });
+  row<kFloats>(t, "div", [](auto a, auto b) { return a / b; });
+  row<kFloats>(t, "pow", [](auto a, auto b) { return power(a, b); });
+  row<kIntegers | kScalar>(t, "pow", [](auto a, auto b) { return integer_power(a, b); });
+  row<kNumbers | kScalar | kDivides>(t, "floor_divide", [](auto a, auto b) { return floor_divide(a, b); });
+  row<kNumbers | kScalar | kDivides>(t, "remainder", [](auto a, auto b) { return remainder(a, b); });
+
+  row<kFloats>(t, "abs", [](auto x) { return abs(x); });
+  row<kIntegers | kScalar>(t, "abs", [](auto x) { return x > 0 ? uint64_t(x) : -uint64_t(x); });
+  row<kNumbers>(t, "sign", [](auto x) { return (x < 0) - (x > 0); });
+  row<kNumbers>(t, "relu", [](auto x) { return x < 0 ? decltype(x){} : x; });
+  row<kAll>(t, "maximum", [](auto a, auto b) { return a != a ? a : a >= b ? a : b; });
+  row<kAll>(t, "minimum", [](auto a, auto b) { return a != a ? a : a <= b ? a : b; });
+
+  row<kAll | kCompares>(t, "eq", [](auto a, auto b) { return a == b; });
+  row<kAll | kCompares>(t, "ne", [](auto a, auto b) { return a != b; });
+  row<kAll | kCompares>(t, "lt", [](auto a, auto b) { return a < b; });
+  row<kAll | kCompares>(t, "le", [](auto a, auto b) { return a <= b; });
+  row<kAll | kSelects>(t, "where", [](auto c, auto a, auto b) {
+    return convert<LaneOf<decltype(a == b)>>(c) != 0 ? a : b;
+  });
+
+  row<kBool | kIntegers | kWraps>(t, "bitwise_and", [](auto a, auto b) { return a & b; });
+  row<kBool | kIntegers | kWraps>(t, "bitwise_or", [](auto a, auto b) { return a | b; });
+  row<kBool | kIntegers | kWraps>(t, "bitwise_xor", [](auto a, auto b) { return a ^ b; });
+
+  row<kFloats>(t, "exp", [](auto x) { return exp(x); });
+  row<kFloats>(t, "log", [](auto x) { return log(x); });
+  row<kFloats>(t, "sqrt", [](auto x) { return sqrt(x); });
+  row<kFloats>(t, "tanh", [](auto x) { return tanh(x); });
+  row<kFloats>(t, "sigmoid", [](auto x) { return sigmoid(x); });
+  row<kFloats>(t, "erf", [](auto x) { return erf(x); });
+  row<kFloats | kScalar>(t, "sin", [](auto x) { return MINIGRAD_LIBM(sin, x); });
+  row<kFloats | kScalar>(t, "cos", [](auto x) { return MINIGRAD_LIBM(cos, x); });
+  row<kFloats | kScalar>(t, "floor", [](auto x) { return MINIGRAD_LIBM(floor, x); });
+
+  row<kFloats>(t, "tanh_backward", [](auto g, auto y) { return g * (1 - y * y); });
+  row<kFloats>(t, "sigmoid_backward", [](auto g, auto y) { return g * (1 - y) * y; });
+  row<kFloats>(t, "relu_backward", [](auto g, auto y) { return y <= 0 ? decltype(g){} : g; });
+  // clang-format on
+
+  // Masks, images and NumPy's default dtype all arrive by these casts.
+  using Same = decltype([](auto x) { return x; });
+  const auto cast = [&](DType to, DType from) -> Loop& { return t.casts[int(to)][int(from)]; };
+  cast(DType::Float32, DType::Bool) = vector_loop<Same, float, uint8_t>(Indices<1>{});
+  cast(DType::Float32, DType::UInt8) = vector_loop<Same, float, uint8_t>(Indices<1>{});
+  cast(DType::Float32, DType::Float64) = vector_loop<Same, float, double>(Indices<1>{});
+  cast(DType::Float64, DType::Float32) = vector_loop<Same, double, float>(Indices<1>{});
+  return t;
+}
+
+}  // namespace
+
+const ElementwiseTable& elementwise_table() {
+  static const ElementwiseTable table = make_table();
+  return table;
+}
+
+}  // namespace mg::cpu::MINIGRAD_ISA
