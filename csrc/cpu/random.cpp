@@ -25,7 +25,7 @@ namespace mg::cpu {
 namespace {
 
 // Words drawn at a time, which stay in the L1 cache, and elements per task (about 10 us).
-constexpr int64_t kTileWords = 32 * kWordGroup;
+constexpr int64_t kTileWords = 16 * kWordGroup;
 constexpr int64_t kGrain = 1 << 14;
 
 struct Key {

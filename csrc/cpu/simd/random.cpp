@@ -35,9 +35,8 @@ template <int... lane>
 void draw(uint32_t* words, int64_t count, uint64_t seed, uint64_t tick, uint64_t block,
           std::integer_sequence<int, lane...>) {
   // Independent vectors in flight, to hide the latency of the multiplications.
-  constexpr int kChains = kBlocks <= 4 ? 2 : 1;
-  const int64_t blocks = (count + kWordGroup - 1) / kWordGroup * (kWordGroup / 4);
-  for (int64_t first = 0; first < blocks; first += kChains * kBlocks) {
+  constexpr int kChains = 2;
+  for (int64_t first = 0; 4 * first < count; first += kChains * kBlocks) {
     Words w[kChains][4];
     for (int c = 0; c < kChains; ++c) {
       w[c][0] = Words{lane...} + (block + first + c * kBlocks), w[c][1] = w[c][0] >> 32;

@@ -6,8 +6,8 @@
 
 namespace mg::cpu {
 
-// Words are made and used in multiples of this, which fill whole vectors of any instruction set.
-inline constexpr int64_t kWordGroup = 32;
+// The loops write and read whole vectors of words, so a buffer must hold a multiple of this.
+inline constexpr int64_t kWordGroup = 64;
 
 // Each turns words into `count` elements. random.cpp says which words an element takes.
 template <class T>
@@ -20,7 +20,7 @@ struct Distributions {
 
 struct RandomLoops {
   // The words of philox(seed, tick, block), philox(seed, tick, block + 1) and so on: `count` of
-  // them, rounded up to kWordGroup.
+  // them, rounded up to what the loops below read.
   void (*draw)(uint32_t* words, int64_t count, uint64_t seed, uint64_t tick, uint64_t block);
   Distributions<float> float32;
   Distributions<double> float64;

@@ -9,7 +9,7 @@ namespace mg::cpu::MINIGRAD_ISA {
 namespace {
 
 // Dense lines up to this length are transposed, so that no lane idles and one logarithm serves a
-// whole vector of lines. A multiple of every kLanes.
+// whole vector of lines. No less than any kLanes.
 constexpr int64_t kShortLine = 16;
 
 template <class T>
@@ -89,34 +89,47 @@ template <Formula formula, class T, class Line>
   }
 }
 
-// Lanes without a line repeat the last one.
+// The next kLanes of `remaining` short, dense lines. Partial vectors are slow before AVX-512, so
+// the last vector of a line overlaps the one before it, or else the next line, wherever it can.
 template <class T>
-[[gnu::noinline]] void load_transposed(T* to, const T* from, int64_t stride, int64_t lines,
-                                       int64_t length) {
-  for (int64_t j = 0; j < length; j += kLanes<T>) {
-    const int64_t count = lanes_for<T>(length - j);
-    Vec<T> square[kLanes<T>];
-    for (int i = 0; i < kLanes<T>; ++i) {
-      square[i] = load_first(from + (i < lines ? i : lines - 1) * stride + j, count);
-    }
-    transpose_square<T>(square);
-    for (int i = 0; i < kLanes<T>; ++i) store(to + (j + i) * kLanes<T>, square[i]);
-  }
-}
+struct ShortLines {
+  T* data;
+  int64_t length, stride, remaining;
 
-template <class T>
-[[gnu::noinline]] void store_transposed(T* to, const T* from, int64_t stride, int64_t lines,
-                                        int64_t length) {
-  for (int64_t j = 0; j < length; j += kLanes<T>) {
-    const int64_t count = lanes_for<T>(length - j);
-    Vec<T> square[kLanes<T>];
-    for (int i = 0; i < kLanes<T>; ++i) square[i] = load(from + (j + i) * kLanes<T>);
-    transpose_square<T>(square);
-    for (int i = 0; i < kLanes<T>; ++i) {
-      if (i < lines) store_first(to + i * stride + j, square[i], count);
+  // Lanes without a line repeat the last one.
+  [[gnu::noinline]] void load_transposed(T* to) const {
+    for_each_square([&](int64_t j, int64_t lines, int64_t lanes) {
+      Vec<T> square[kLanes<T>];
+      const T* from = data + j;
+      for (int i = 0; i < kLanes<T>; ++i) {
+        square[i] = load_up_to(from, lanes);
+        if (i + 1 < lines) from += stride;
+      }
+      transpose_square<T>(square);
+      for (int i = 0; i < kLanes<T>; ++i) store(to + (j + i) * kLanes<T>, square[i]);
+    });
+  }
+
+  // Whatever lands on a later line is overwritten in its turn.
+  [[gnu::noinline]] void store_transposed(const T* from) const {
+    for_each_square([&](int64_t j, int64_t lines, int64_t lanes) {
+      Vec<T> square[kLanes<T>];
+      for (int i = 0; i < kLanes<T>; ++i) square[i] = load(from + (j + i) * kLanes<T>);
+      transpose_square<T>(square);
+      for (int i = 0; i < kLanes<T>; ++i) {
+        if (i < lines) store_up_to(data + i * stride + j, square[i], lanes);
+      }
+    });
+  }
+
+  void for_each_square(auto body) const {
+    const int64_t lines = lanes_for<T>(remaining), last = length - lanes_for<T>(length);
+    const bool room = stride == length && (remaining - lines + 1) * length >= kLanes<T>;
+    for (int64_t j = 0; j < length; j += kLanes<T>) {
+      body(j < last ? j : last, lines, room ? kLanes<T> : length);
     }
   }
-}
+};
 
 template <Formula formula, class T>
 [[gnu::flatten]] void normalize(const Lines& out, const Lines& x, const Lines& grad, int64_t count,
@@ -124,11 +137,10 @@ template <Formula formula, class T>
   const bool dense = out.step == 1 && x.step == 1 && grad.step == 1;
   const int64_t group = dense && length > kShortLine ? 1 : kLanes<T>;
   for (int64_t i = 0; i < count; i += group) {
-    const int64_t lines = lanes_for<T>(count - i);
     const auto start = [&](const Lines& a) { return static_cast<T*>(a.data) + i * a.stride; };
     if (!dense) {
       const auto across = [&](const Lines& a) {
-        return Across<T>{start(a), length, a.stride, a.step, lines};
+        return Across<T>{start(a), length, a.stride, a.step, lanes_for<T>(count - i)};
       };
       evaluate<formula, T>(across(out), across(x), across(grad));
     } else if (length > kShortLine) {
@@ -136,12 +148,13 @@ template <Formula formula, class T>
                                      {start(grad), length});
     } else {
       alignas(kVectorBytes) T xs[kShortLine * kLanes<T>], grads[kShortLine * kLanes<T>];
-      load_transposed(xs, start(x), x.stride, lines, length);
-      if constexpr (formula == Formula::LogSoftmaxBackward) {
-        load_transposed(grads, start(grad), grad.stride, lines, length);
-      }
+      const auto next = [&](const Lines& a) {
+        return ShortLines<T>{start(a), length, a.stride, count - i};
+      };
+      next(x).load_transposed(xs);
+      if constexpr (formula == Formula::LogSoftmaxBackward) next(grad).load_transposed(grads);
       evaluate<formula, T, Across<T>>({xs, length}, {xs, length}, {grads, length});
-      store_transposed(start(out), xs, out.stride, lines, length);
+      next(out).store_transposed(xs);
     }
   }
 }
