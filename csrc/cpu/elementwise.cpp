@@ -78,13 +78,15 @@ void fill_table() {
     alignas(kAlignment) char buffers[1 + kMaxInputs][kTileSize * sizeof(double)];
     tiling.for_each(begin, end, data, [&](Block* blocks, int64_t rows, int64_t columns) {
       const Block result = blocks[0];
+      bool flat = true;  // whether every block is one long row
       for (int i = 0; i < count; ++i) {
+        flat &= buffered[i] || blocks[i].row_step == blocks[i].step * columns;
         if (!buffered[i]) continue;
         const Block buffer = dense_block(buffers[i], item_size(operands[i]->dtype), columns);
         if (i > 0) copy_block(buffer, blocks[i], buffer.step, rows, columns);
         blocks[i] = buffer;
       }
-      run_loop(loop, blocks, count, rows, columns);
+      loop(blocks, flat ? 1 : rows, flat ? rows * columns : columns);
       if (buffered[0]) copy_block(result, blocks[0], blocks[0].step, rows, columns);
     });
   });

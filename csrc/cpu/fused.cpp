@@ -9,138 +9,164 @@ namespace mg::cpu {
 namespace {
 
 static_assert(FusedCode::kMaxOperands <= Tiling::kMaxOperands);
-constexpr int kMaxValues = FusedCode::kMaxOperands + FusedCode::kMaxSteps;
 
-// An input or the result of a step.
-struct Value {
-  DType dtype;
-  int last_use = -1;     // the last step that reads it
-  int output = -1;       // an output that its step can write straight to
-  bool escapes = false;  // it goes to some output
-  int64_t buffer = -1;   // an offset into a worker's scratch; -1 for an input that is read in place
+// Where a value lies while one tile is computed.
+struct Place {
+  static constexpr int kScratch = -1;
+
+  int operand;     // of the tiling, whose operands are the outputs and then the inputs; or kScratch
+  int64_t offset;  // into the worker's scratch
+  int64_t row_step, step;
 };
 
-// The operands of the tiling are the outputs, then the inputs.
+struct Instruction {
+  Loop loop;
+  SmallVector<Place, 4> places;  // the result first
+  bool flat;                     // in a tile of full width, every place is one long row
+};
+
+struct TileProgram {
+  std::vector<Instruction> instructions;
+  int64_t scratch_bytes = 0;
+};
+
 struct FusedPlan : Prepared {
   explicit FusedPlan(std::span<const Array* const> operands) : tiling(operands) {}
 
   Tiling tiling;
-  std::vector<Value> values;
-  std::vector<Loop> loops;  // one for each step
+  // `direct` computes results in their outputs. That is wrong if an output is also an input that a
+  // later step reads, which only the addresses of a call tell; `deferred` copies them out last.
+  TileProgram direct, deferred;
+  std::vector<std::pair<int, int>> hazards;  // (output, input)
   int64_t tiles_per_task = 1;
   int64_t tasks = 0;
   int workers = 1;
-  int64_t worker_bytes = 0;
 };
 
-// Gives out buffers of one tile each. They are reused early, to keep the program in the L1 cache.
-void assign_buffers(FusedPlan& plan, const FusedCode& code, int inputs, int outputs) {
-  int64_t widest = 1;
-  for (const Value& value : plan.values) widest = std::max(widest, item_size(value.dtype));
+// An input or the result of a step.
+struct Value {
+  DType dtype;
+  int last_use = -1;  // the last step that reads it
+  bool is_output = false;
+  Place place = {};
+};
+
+TileProgram translate(const FusedCode& code, const Tiling& tiling, std::vector<Value> values,
+                      bool direct) {
+  const int outputs = code.outputs.size(), inputs = values.size() - code.steps.size();
+  TileProgram program;
+  const auto emit = [&](Loop loop, const SmallVector<Place, 4>& places) {
+    const auto is_flat = [&](const Place& p) { return p.row_step == p.step * tiling.columns(); };
+    program.instructions.push_back({loop, places, std::ranges::all_of(places, is_flat)});
+  };
+  const auto emit_copy = [&](Place to, Place from, DType dtype) {
+    emit(find_loop("cast", dtype, dtype), {to, from});
+  };
+  const auto in_operand = [&](int i) { return Place{i, 0, tiling.row_step(i), tiling.step(i)}; };
+
+  // Buffers are reused as soon as possible, to keep the program in the L1 cache.
+  int64_t buffer_bytes = 0;
+  for (const Value& v : values)
+    buffer_bytes = std::max(buffer_bytes, item_size(v.dtype) * kTileSize);
   std::vector<int64_t> unused;
-  const auto take = [&] {
+  const auto in_buffer = [&](DType dtype) {
     if (unused.empty()) {
-      return std::exchange(plan.worker_bytes, plan.worker_bytes + widest * kTileSize);
+      unused.push_back(program.scratch_bytes);
+      program.scratch_bytes += buffer_bytes;
     }
-    const int64_t buffer = unused.back();
+    const int64_t offset = unused.back(), size = item_size(dtype);
     unused.pop_back();
-    return buffer;
+    return Place{Place::kScratch, offset, size * tiling.columns(), size};
   };
 
   for (int i = 0; i < inputs; ++i) {
-    if (plan.tiling.needs_buffer(outputs + i)) plan.values[i].buffer = take();
+    values[i].place = in_operand(outputs + i);
+    if (!tiling.needs_buffer(outputs + i)) continue;
+    values[i].place = in_buffer(values[i].dtype);
+    emit_copy(values[i].place, in_operand(outputs + i), values[i].dtype);
   }
-  for (int step = 0; step < code.steps.size(); ++step) {
-    plan.values[inputs + step].buffer = take();
-    for (const Value& value : plan.values) {
-      if (value.last_use == step && value.buffer >= 0 && !value.escapes) {
-        unused.push_back(value.buffer);
+  for (int s = 0; s < code.steps.size(); ++s) {
+    const FusedCode::Step& step = code.steps[s];
+    const int output = std::ranges::find(code.outputs, inputs + s) - code.outputs.begin();
+    const bool in_output = direct && output < outputs && !tiling.needs_buffer(output);
+    values[inputs + s].place = in_output ? in_operand(output) : in_buffer(step.dtype);
+
+    SmallVector<Place, 4> places = {values[inputs + s].place};
+    for (int argument : step.arguments) places.push_back(values[argument].place);
+    emit(find_loop(step.op, values[step.arguments.back()].dtype, step.dtype), places);
+    for (const Value& value : values) {
+      if (value.last_use == s && !value.is_output && value.place.operand == Place::kScratch) {
+        unused.push_back(value.place.offset);
       }
     }
   }
+  for (int i = 0; i < outputs; ++i) {
+    const Value& value = values[code.outputs[i]];
+    if (value.place.operand != i) emit_copy(in_operand(i), value.place, value.dtype);
+  }
+  return program;
 }
 
 std::shared_ptr<const Prepared> prepare_fused(const Call& call) {
   const auto& code = call.attrs.payload_as<FusedCode>();
-  std::vector<const Array*> operands;
+  const int inputs = call.in.size();
+  SmallVector<const Array*, FusedCode::kMaxOperands> operands;
   for (const Array& array : call.out) operands.push_back(&array);
   for (const Array& array : call.in) operands.push_back(&array);
   auto plan = std::make_shared<FusedPlan>(operands);
 
-  std::vector<Value>& values = plan->values;
+  std::vector<Value> values;
   for (const Array& array : call.in) values.push_back({array.dtype});
   for (const FusedCode::Step& step : code.steps) {
-    for (int argument : step.arguments) values[argument].last_use = plan->loops.size();
-    plan->loops.push_back(find_loop(step.op, values[step.arguments.back()].dtype, step.dtype));
+    for (int argument : step.arguments) values[argument].last_use = values.size() - inputs;
     values.push_back({step.dtype});
   }
-  for (int i = 0; i < call.out.size(); ++i) {
-    values[code.outputs[i]].escapes = true;
-    if (!plan->tiling.needs_buffer(i)) values[code.outputs[i]].output = i;
+  for (int output = 0; output < call.out.size(); ++output) {
+    values[code.outputs[output]].is_output = true;
+    for (int i = 0; i < inputs; ++i) {
+      if (values[i].last_use > code.outputs[output] - inputs) plan->hazards.push_back({output, i});
+    }
   }
-  assign_buffers(*plan, code, call.in.size(), call.out.size());
+  plan->direct = translate(code, plan->tiling, values, true);
+  plan->deferred = translate(code, plan->tiling, values, false);
 
   // A long program has as much work in a few tiles as one operation has in many.
-  const int64_t cost = std::min<int64_t>(code.steps.size(), 4);
-  plan->tiles_per_task = std::max<int64_t>(plan->tiling.tiles_per_task() / cost, 1);
+  const int64_t cost = std::clamp<int64_t>(code.steps.size(), 1, 4);
+  plan->tiles_per_task = plan->tiling.tiles_per_task() / cost;
   plan->tasks = (plan->tiling.tiles() + plan->tiles_per_task - 1) / plan->tiles_per_task;
   plan->workers = std::clamp<int64_t>(plan->tasks, 1, num_threads());
-  plan->scratch_bytes = plan->workers * plan->worker_bytes;
+  plan->scratch_bytes =
+      plan->workers * std::max(plan->direct.scratch_bytes, plan->deferred.scratch_bytes);
   return plan;
-}
-
-// A bit for each output that its step writes itself. The others are copied at the end of a tile,
-// as they must be if they take the place of an input that a later step reads.
-uint32_t direct_outputs(const Call& call, const FusedPlan& plan, const FusedCode& code) {
-  const int inputs = call.in.size();
-  uint32_t direct = 0;
-  for (int output = 0; output < call.out.size(); ++output) {
-    const int value = code.outputs[output];
-    bool safe = plan.values[value].output == output;
-    for (int i = 0; i < inputs; ++i) {
-      safe &= call.in[i].data != call.out[output].data || plan.values[i].last_use <= value - inputs;
-    }
-    direct |= uint32_t{safe} << output;
-  }
-  return direct;
 }
 
 void run_fused(const Call& call) {
   const auto& plan = call.prepared_as<FusedPlan>();
-  const auto& code = call.attrs.payload_as<FusedCode>();
-  const int inputs = call.in.size(), outputs = call.out.size(), steps = plan.loops.size();
+  const TileProgram* program = &plan.direct;
+  for (const auto& [output, input] : plan.hazards) {
+    if (call.out[output].data == call.in[input].data) program = &plan.deferred;
+  }
   void* data[FusedCode::kMaxOperands];
-  for (int i = 0; i < outputs; ++i) data[i] = call.out[i].data;
-  for (int i = 0; i < inputs; ++i) data[outputs + i] = call.in[i].data;
-  const uint32_t direct = direct_outputs(call, plan, code);
+  void** next = data;
+  for (const Array& array : call.out) *next++ = array.data;
+  for (const Array& array : call.in) *next++ = array.data;
 
   parallel_tasks(plan.tasks, plan.workers, [&](int64_t task, int worker) {
-    std::byte* scratch = call.scratch + worker * plan.worker_bytes;
+    char* scratch = reinterpret_cast<char*>(call.scratch) + worker * program->scratch_bytes;
     const int64_t begin = task * plan.tiles_per_task;
     const int64_t end = std::min(begin + plan.tiles_per_task, plan.tiling.tiles());
-    plan.tiling.for_each(begin, end, data, [&](const Block* blocks, int64_t rows, int64_t columns) {
-      const auto buffer_of = [&](const Value& value) {
-        return dense_block(scratch + value.buffer, item_size(value.dtype), columns);
-      };
-      Block places[kMaxValues];
-      for (int i = 0; i < inputs; ++i) {
-        const bool in_place = plan.values[i].buffer < 0;
-        places[i] = in_place ? blocks[outputs + i] : buffer_of(plan.values[i]);
-        if (!in_place) copy_block(places[i], blocks[outputs + i], places[i].step, rows, columns);
-      }
-      for (int step = 0; step < steps; ++step) {
-        const Value& value = plan.values[inputs + step];
-        const bool is_direct = value.output >= 0 && (direct >> value.output & 1);
-        Block operands[4];
-        int count = 0;
-        operands[count++] = places[inputs + step] =
-            is_direct ? blocks[value.output] : buffer_of(value);
-        for (int argument : code.steps[step].arguments) operands[count++] = places[argument];
-        run_loop(plan.loops[step], operands, count, rows, columns);
-      }
-      for (int i = 0; i < outputs; ++i) {
-        if (direct >> i & 1) continue;
-        copy_block(blocks[i], places[code.outputs[i]], item_size(call.out[i].dtype), rows, columns);
+    plan.tiling.for_each(begin, end, data, [&](const Block* tile, int64_t rows, int64_t columns) {
+      const bool full_width = columns == plan.tiling.columns();
+      for (const Instruction& instruction : program->instructions) {
+        Block blocks[4];
+        Block* block = blocks;
+        for (const Place& place : instruction.places) {
+          char* at =
+              place.operand == Place::kScratch ? scratch + place.offset : tile[place.operand].data;
+          *block++ = {at, place.row_step, place.step};
+        }
+        const bool flat = instruction.flat && full_width;
+        instruction.loop(blocks, flat ? 1 : rows, flat ? rows * columns : columns);
       }
     });
   });

@@ -7,8 +7,9 @@
 namespace mg::cpu {
 namespace {
 
-// Rows shorter than this are handled column by column. Tuned on [N, k] + [k] in float32.
-constexpr int64_t kShortRow = 4;
+// Rows shorter than this are cheaper to pack together than to compute one by one. Tuned on
+// [N, k] + [k] in float32.
+constexpr int64_t kShortRow = 16;
 
 // The width of a tile that one operand reads along its rows and another down its columns.
 constexpr int64_t kTransposedColumns = 32;
@@ -37,36 +38,50 @@ void transpose_squares(Block to, Block from, int64_t rows, int64_t columns) {
   }
 }
 
-template <int64_t kSize>
-void copy_row(char* to, int64_t to_step, const char* from, int64_t from_step, int64_t count) {
-  constexpr int64_t kChunk = 16, kPerChunk = kChunk / kSize;
-  const int64_t bytes = count * kSize;
-  if (to_step != kSize || from_step > kSize || bytes < kChunk) {
-    for (int64_t i = 0; i < count; ++i) std::memmove(to + i * to_step, from + i * from_step, kSize);
-  } else if (from_step == 0) {
-    char chunk[kChunk];
-    for (int i = 0; i < kPerChunk; ++i) std::memcpy(chunk + i * kSize, from, kSize);
-#pragma GCC unroll 4
-    for (int64_t i = 0; i < bytes - kChunk; i += kChunk) std::memcpy(to + i, chunk, kChunk);
-    std::memcpy(to + bytes - kChunk, chunk, kChunk);
-  } else if (bytes <= 2 * kChunk) {
-    std::memmove(to, from, kChunk);
-    std::memmove(to + bytes - kChunk, from + bytes - kChunk, kChunk);
-  } else {
-    std::memmove(to, from, bytes);
-  }
-}
-
-template <int64_t kSize>
+template <class Word>
 void copy_rows(Block to, Block from, int64_t rows, int64_t columns) {
-  if (columns < kShortRow) {
-    std::swap(rows, columns);
-    std::swap(to.row_step, to.step);
-    std::swap(from.row_step, from.step);
-  }
-  for (int64_t row = 0; row < rows; ++row) {
-    copy_row<kSize>(to.data + row * to.row_step, to.step, from.data + row * from.row_step,
-                    from.step, columns);
+  constexpr int64_t kSize = sizeof(Word), kChunk = 16;
+  const int64_t bytes = columns * kSize;
+  const auto each_row = [&](auto copy_row) {
+    for (int64_t row = 0; row < rows; ++row) {
+      copy_row(to.data + row * to.row_step, from.data + row * from.row_step);
+    }
+  };
+
+  if (to.step != kSize || from.step > kSize || bytes < kChunk) {
+    if (columns < std::min(rows, kShortRow)) {
+      std::swap(rows, columns);
+      std::swap(to.row_step, to.step);
+      std::swap(from.row_step, from.step);
+    }
+    each_row([&](char* out, const char* in) {
+#pragma GCC unroll 4
+      for (int64_t i = 0; i < columns; ++i)
+        std::memmove(out + i * to.step, in + i * from.step, kSize);
+    });
+  } else if (from.step == 0) {
+    each_row([&](char* out, const char* in) {
+      typedef Word Chunk __attribute__((vector_size(kChunk)));
+      Word word;
+      std::memcpy(&word, in, kSize);
+      const Chunk chunk = word + Chunk{};
+#pragma GCC unroll 4
+      for (int64_t i = 0; i < bytes - kChunk; i += kChunk) std::memcpy(out + i, &chunk, kChunk);
+      std::memcpy(out + bytes - kChunk, &chunk, kChunk);
+    });
+  } else if (bytes <= 4 * kChunk) {
+    // Overlapping moves cover a short row faster than a call does.
+    const int64_t last = bytes - kChunk;
+    const int64_t second = std::min(kChunk, last), third = std::min(2 * kChunk, last);
+    each_row([&](char* out, const char* in) {
+      std::memmove(out, in, kChunk);
+      if (last == 0) return;
+      std::memmove(out + second, in + second, kChunk);
+      std::memmove(out + third, in + third, kChunk);
+      std::memmove(out + last, in + last, kChunk);
+    });
+  } else {
+    each_row([&](char* out, const char* in) { std::memmove(out, in, bytes); });
   }
 }
 
@@ -160,20 +175,20 @@ void copy_block(Block to, Block from, int64_t item_size, int64_t rows, int64_t c
         block.data += row * block.row_step + column * block.step;
         return block;
       };
-      if (height > 0 && width > 0) copy_rows<4>(corner(to), corner(from), height, width);
+      if (height > 0 && width > 0) copy_rows<uint32_t>(corner(to), corner(from), height, width);
     };
     copy_edge(0, across, down, columns - across);
     return copy_edge(down, 0, rows - down, columns);
   }
   switch (item_size) {
     case 1:
-      return copy_rows<1>(to, from, rows, columns);
+      return copy_rows<uint8_t>(to, from, rows, columns);
     case 2:
-      return copy_rows<2>(to, from, rows, columns);
+      return copy_rows<uint16_t>(to, from, rows, columns);
     case 4:
-      return copy_rows<4>(to, from, rows, columns);
+      return copy_rows<uint32_t>(to, from, rows, columns);
     default:
-      return copy_rows<8>(to, from, rows, columns);
+      return copy_rows<uint64_t>(to, from, rows, columns);
   }
 }
 

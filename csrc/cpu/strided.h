@@ -24,7 +24,12 @@ class Tiling {
   explicit Tiling(std::span<const Array* const> operands);
 
   int64_t tiles() const { return tiles_; }
-  int64_t tiles_per_task() const { return kTaskSize / (tile_[0] * tile_[1]); }
+  int64_t tiles_per_task() const { return uint32_t{kTaskSize} / uint32_t(tile_[0] * tile_[1]); }
+
+  // The width of a full tile, and the steps of an operand's blocks.
+  int64_t columns() const { return tile_[0]; }
+  int64_t step(int operand) const { return steps_[0][operand]; }
+  int64_t row_step(int operand) const { return steps_[1][operand]; }
 
   // Whether an operand must go through a dense buffer, since a Loop cannot take its blocks, or
   // would waste most of its lanes on them.
@@ -45,12 +50,15 @@ class Tiling {
     for (int64_t tile = begin; tile < end; ++tile) {
       Block blocks[kMaxOperands];
       for (int i = 0; i < operands_; ++i) {
-        int64_t offset = 0;
-        for (int d = 0; d < rank_; ++d) offset += position[d] * steps_[d][i];
-        blocks[i] = {static_cast<char*>(data[i]) + offset, steps_[1][i], steps_[0][i]};
+        blocks[i] = {static_cast<char*>(data[i]), row_step(i), step(i)};
+      }
+      for (int d = 0; d < rank_; ++d) {
+        if (position[d] == 0) continue;
+        for (int i = 0; i < operands_; ++i) blocks[i].data += position[d] * steps_[d][i];
       }
       body(blocks, std::min(tile_[1], sizes_[1] - position[1]),
            std::min(tile_[0], sizes_[0] - position[0]));
+      if (tile + 1 == end) break;
       for (int d = 0; d < rank_ && (position[d] += tile_size(d)) >= sizes_[d]; ++d) position[d] = 0;
     }
   }
@@ -76,13 +84,6 @@ class Tiling {
 // A dense block of `columns` elements a row.
 inline Block dense_block(void* data, int64_t item_size, int64_t columns) {
   return {static_cast<char*>(data), columns * item_size, item_size};
-}
-
-// Runs a loop, over one long row if the rows of every block follow each other.
-inline void run_loop(Loop loop, const Block* blocks, int count, int64_t rows, int64_t columns) {
-  bool flat = true;
-  for (int i = 0; i < count; ++i) flat &= blocks[i].row_step == blocks[i].step * columns;
-  flat ? loop(blocks, 1, rows * columns) : loop(blocks, rows, columns);
 }
 
 // Copies between blocks that have any steps and do not partly overlap.

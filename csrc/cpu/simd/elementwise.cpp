@@ -30,6 +30,7 @@ enum Flag : unsigned {
   kSelects = 1 << 5,   // the first input is bool
   kScalar = 1 << 6,    // the function takes single elements rather than vectors
   kDivides = 1 << 7,   // see ElementwiseOp::divides
+  kDivision = kNumbers | kScalar | kDivides,
 };
 
 template <class T>
@@ -169,8 +170,8 @@ constexpr ElementwiseTable make_table() {
   row<kFloats>(t, "div", [](auto a, auto b) { return a / b; });
   row<kFloats>(t, "pow", [](auto a, auto b) { return power(a, b); });
   row<kIntegers | kScalar>(t, "pow", [](auto a, auto b) { return integer_power(a, b); });
-  row<kNumbers | kScalar | kDivides>(t, "floor_divide", [](auto a, auto b) { return floor_divide(a, b); });
-  row<kNumbers | kScalar | kDivides>(t, "remainder", [](auto a, auto b) { return remainder(a, b); });
+  row<kDivision>(t, "floor_divide", [](auto a, auto b) { return floor_divide(a, b); });
+  row<kDivision>(t, "remainder", [](auto a, auto b) { return remainder(a, b); });
 
   row<kFloats>(t, "abs", [](auto x) { return abs(x); });
   row<kIntegers | kScalar>(t, "abs", [](auto x) { return x > 0 ? uint64_t(x) : -uint64_t(x); });
@@ -199,7 +200,7 @@ constexpr ElementwiseTable make_table() {
   row<kFloats>(t, "erf", [](auto x) { return erf(x); });
   row<kFloats | kScalar>(t, "sin", [](auto x) { return MINIGRAD_LIBM(sin, x); });
   row<kFloats | kScalar>(t, "cos", [](auto x) { return MINIGRAD_LIBM(cos, x); });
-  row<kFloats | kScalar>(t, "floor", [](auto x) { return MINIGRAD_LIBM(floor, x); });
+  row<kFloats>(t, "floor", [](auto x) { return floor(x); });
 
   row<kFloats>(t, "tanh_backward", [](auto g, auto y) { return g * (1 - y * y); });
   row<kFloats>(t, "sigmoid_backward", [](auto g, auto y) { return g * (1 - y) * y; });

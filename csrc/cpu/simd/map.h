@@ -41,55 +41,79 @@ template <class To, class V>
   }
 }
 
-// Without masked moves the end of a row takes much code, which all loops then share.
+// The end of a row, where fewer than N elements are left. Only a masked move is worth inlining.
+template <class T, int N>
+struct RowEnd {
+  [[gnu::noinline]] static Lanes<T, N> load(const void* from, int64_t count) {
+    Lanes<T, N> v = {};
+    for (int i = 0; i < N - 1 && i < count; ++i) v[i] = static_cast<const T*>(from)[i];
+    return v;
+  }
+  [[gnu::noinline]] static void store(void* to, Lanes<T, N> v, int64_t count) {
+    for (int i = 0; i < N - 1 && i < count; ++i) static_cast<T*>(to)[i] = v[i];
+  }
+};
+
 #if defined(__AVX512BW__)
-#define MINIGRAD_ROW_END [[gnu::always_inline]] inline
-#else
-#define MINIGRAD_ROW_END [[gnu::noinline]]
+template <class T, int N>
+  requires(sizeof(T) * N == 64)
+struct RowEnd<T, N> {
+  static Vec<T> load(const void* from, int64_t count) {
+    return load_first(static_cast<const T*>(from), count);
+  }
+  static void store(void* to, Vec<T> v, int64_t count) {
+    store_first(static_cast<T*>(to), v, count);
+  }
+};
+#elif defined(__AVX2__)
+template <class T, int N>
+  requires(sizeof(T) * N == 32 && sizeof(T) >= 4)
+struct RowEnd<T, N> {
+  static __m256i mask(int64_t count) {
+    const int words = count * sizeof(T) / 4;
+    return reinterpret_cast<__m256i>(Vec<int>{0, 1, 2, 3, 4, 5, 6, 7} < words);
+  }
+  static Vec<T> load(const void* from, int64_t count) {
+    return reinterpret_cast<Vec<T>>(
+        _mm256_maskload_ps(static_cast<const float*>(from), mask(count)));
+  }
+  static void store(void* to, Vec<T> v, int64_t count) {
+    _mm256_maskstore_ps(static_cast<float*>(to), mask(count), reinterpret_cast<__m256>(v));
+  }
+};
 #endif
 
+// Reads a block row by row, N elements at a time.
 template <class T, int N>
-MINIGRAD_ROW_END Lanes<T, N> load_row_end(const char* from, int64_t count) {
-  const Vec<T> wide = load_first(reinterpret_cast<const T*>(from), count);
-  Lanes<T, N> v;
-  __builtin_memcpy(&v, &wide, sizeof v);
-  return v;
-}
-
-template <class T, int N>
-MINIGRAD_ROW_END void store_row_end(char* to, Lanes<T, N> v, int64_t count) {
-  Vec<T> wide = {};
-  __builtin_memcpy(&wide, &v, sizeof v);
-  store_first(reinterpret_cast<T*>(to), wide, count);
-}
-
-#undef MINIGRAD_ROW_END
-
-// Reads one row of a block, N elements at a time.
-template <class T, int N>
-class RowReader {
+class BlockReader {
  public:
-  RowReader(const Block& block, int64_t row)
-      : data_(block.data + row * block.row_step), repeats_(block.step == 0) {
-    if (repeats_) value_ = *reinterpret_cast<const T*>(data_) - Lanes<T, N>{};
+  explicit BlockReader(const Block& block)
+      : data_(block.data), row_step_(block.row_step), repeats_(block.step == 0) {}
+
+  void start_row(int64_t row) {
+    row_ = reinterpret_cast<const T*>(data_ + row * row_step_);
+    if (repeats_) value_ = *row_ - Lanes<T, N>{};
   }
 
   Lanes<T, N> read(int64_t column, int64_t count) const {
     if (repeats_) return value_;
-    if (count < N) return load_row_end<T, N>(data_ + column * sizeof(T), count);
+    if (count < N) return RowEnd<T, N>::load(row_ + column, count);
     Lanes<T, N> v;
-    __builtin_memcpy(&v, data_ + column * sizeof(T), sizeof v);
+    __builtin_memcpy(&v, row_ + column, sizeof v);
     return v;
   }
 
  private:
   const char* data_;
+  int64_t row_step_;
   bool repeats_;
+  const T* row_ = nullptr;
   Lanes<T, N> value_ = {};
 };
 
 template <class Function, class Out, int N, class... Readers>
-[[gnu::always_inline]] inline void map_row(char* out, int64_t columns, Readers... inputs) {
+[[gnu::always_inline]] inline void map_block(Block out, int64_t rows, int64_t columns,
+                                             Readers... inputs) {
   using T = Stored<Out>;
   const auto compute = [&](int64_t column, int64_t count) __attribute__((always_inline)) {
     const auto result = convert<T>(Function{}(inputs.read(column, count)...));
@@ -99,14 +123,17 @@ template <class Function, class Out, int N, class... Readers>
       return result;
     }
   };
-  int64_t column = 0;
-  for (; column + N <= columns; column += N) {
-    const Lanes<T, N> result = compute(column, N);
-    __builtin_memcpy(out + column * sizeof(T), &result, sizeof result);
-  }
-  if (const int64_t count = (columns - column) & (N - 1)) {
-    store_row_end<T, N>(out + column * sizeof(T), compute(column, count), count);
-  }
+  const int64_t rest = columns & (N - 1), whole = columns - rest;
+  int64_t row = 0;
+  do {
+    (inputs.start_row(row), ...);
+    T* to = reinterpret_cast<T*>(out.data + row * out.row_step);
+    for (int64_t column = 0; column < whole; column += N) {
+      const Lanes<T, N> result = compute(column, N);
+      __builtin_memcpy(to + column, &result, sizeof result);
+    }
+    if (rest != 0) RowEnd<T, N>::store(to + whole, compute(whole, rest), rest);
+  } while (++row < rows);
 }
 
 template <class... T>
@@ -124,10 +151,8 @@ template <class Function, class Out, class... In, int... kIndex>
 constexpr Loop vector_loop(Indices<kIndex...>) {
   return [](const Block* blocks, int64_t rows, int64_t columns) __attribute__((flatten)) {
     constexpr int N = lanes_for_widest<Out, In...>();
-    for (int64_t row = 0; row < rows; ++row) {
-      map_row<Function, Out, N>(blocks[0].data + row * blocks[0].row_step, columns,
-                                RowReader<Stored<In>, N>(blocks[kIndex], row)...);
-    }
+    map_block<Function, Out, N>(blocks[0], rows, columns,
+                                BlockReader<Stored<In>, N>(blocks[kIndex])...);
   };
 }
 

@@ -100,6 +100,13 @@ inline V sqrt(V x) {
   return root;
 }
 
+template <class V, class T = LaneOf<V>>
+inline V floor(V x) {
+  constexpr T kWhole = T(uint64_t{1} << Format<T>::kFractionBits);  // from here on, no fractions
+  const V nearest = copysign((abs(x) + kWhole) - kWhole, x);
+  return abs(x) < kWhole ? (nearest > x ? nearest - 1 : nearest) : x;
+}
+
 // The lowest power comes first.
 template <class T, int N>
 inline Vec<T> polynomial(Vec<T> x, const T (&coefficients)[N]) {
@@ -117,6 +124,21 @@ inline constexpr T kRounder = T(uint64_t{3} << (Format<T>::kFractionBits - 1));
 template <class V, class F = Format<LaneOf<V>>>
 inline V power_of_two(V rounded) {
   return reinterpret_cast<V>((bits_of(rounded) + F::kBias) << F::kFractionBits);
+}
+
+// x * 2^n for a whole number n, where 2^n alone may be out of range.
+template <class V, class T = LaneOf<V>>
+inline V times_power_of_two(V x, V n) {
+#if defined(__AVX512BW__)
+  if constexpr (sizeof(T) == 4) {
+    return _mm512_maskz_scalef_ps(0xffff, x, n);
+  } else {
+    return _mm512_maskz_scalef_pd(0xff, x, n);
+  }
+#else
+  const V half = n * T(0.5) + kRounder<T>;
+  return x * power_of_two(half) * power_of_two(n - (half - kRounder<T>)+kRounder<T>);
+#endif
 }
 
 // exp(x) = 2^n * (1 + excess), for x between the limits of underflow and overflow.
@@ -140,10 +162,7 @@ template <class V, class T = LaneOf<V>>
   const auto vanishes = x < Format<T>::kExpUnderflow;
   x = x > Format<T>::kExpOverflow ? splat(Format<T>::kExpOverflow) : x;
   const Exponential<T> e(vanishes ? V{} : x);
-  // 2^n is applied in two halves, since it may be out of range where the result is not.
-  const V half = e.n * T(0.5) + kRounder<T>;
-  const V first = power_of_two(half), second = power_of_two(e.rounded - (half - kRounder<T>));
-  return vanishes ? V{} : (e.excess + 1) * first * second;
+  return vanishes ? V{} : times_power_of_two(e.excess + 1, e.n);
 }
 
 template <class V, class T = LaneOf<V>>

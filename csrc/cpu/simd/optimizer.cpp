@@ -2,6 +2,7 @@
 
 #include "cpu/simd/optimizer.h"
 
+#include "cpu/simd/map.h"
 #include "cpu/simd/math.h"
 
 namespace mg::cpu::MINIGRAD_ISA {
@@ -124,19 +125,9 @@ struct Adamax {
   }
 };
 
-// Out of line, since without masked moves they take much code.
-template <class T>
-[[gnu::noinline]] Vec<T> load_run_end(const T* from, int64_t count) {
-  return load_first(from, count);
-}
-
-template <class T>
-[[gnu::noinline]] void store_run_end(T* to, Vec<T> v, int64_t count) {
-  store_first(to, v, count);
-}
-
 template <class T, class Rule>
 [[gnu::flatten]] void update(const UpdateSettings& settings, const UpdateRun* runs, int64_t count) {
+  using End = RowEnd<T, kLanes<T>>;
   const Rule rule{settings};
   const T sign = settings.maximize ? -1 : 1, decay = settings.weight_decay;
   bool decays_gradient = settings.weight_decay != 0;
@@ -163,8 +154,8 @@ template <class T, class Rule>
     }
     if (rest != 0) {
       update_vector(
-          whole, [&](T* from) { return load_run_end(from, rest); },
-          [&](T* to, Vec<T> v) { store_run_end(to, v, rest); });
+          whole, [&](T* from) { return End::load(from, rest); },
+          [&](T* to, Vec<T> v) { End::store(to, v, rest); });
     }
   }
 }
