@@ -12,6 +12,8 @@ struct CopyAxis {
 
 // A copy of up to three dimensions on one thread, which packs the operands of a Product. Any
 // strides work. It is vectorized if each side has an axis of stride 1, and for every second column.
+// When it accumulates into every second column, it may rewrite the elements in between unchanged,
+// unless they belong to other planes.
 template <class T>
 struct BlockCopy {
   T* to;

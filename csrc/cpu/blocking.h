@@ -10,6 +10,9 @@
 
 namespace mg::cpu {
 
+// Multiply-adds that repay handing a task to another core: about 5 us of them.
+inline constexpr int64_t kTaskWork = 1 << 18;
+
 inline int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 inline int64_t round_up(int64_t a, int64_t multiple) { return ceil_div(a, multiple) * multiple; }
 
@@ -59,6 +62,28 @@ const ProductLoops<T>& product_loops() {
 
 inline void copy_block(const BlockCopy<float>& copy) { block_copy_table().f32(copy); }
 inline void copy_block(const BlockCopy<double>& copy) { block_copy_table().f64(copy); }
+
+// Rows of a transposed A that are packed at a time: whole strips, and whole cache lines.
+inline constexpr int64_t kPackedRows = 48;
+
+// `outer` for an A with a_stride 1 whose steps are so long that each would miss the cache.
+// `packed` has room for kPackedRows x depth. There must be no row bias.
+template <class T>
+void outer_packing_a(const Product<T>& whole, T* packed) {
+  Product<T> part = whole;
+  part.a = packed;
+  part.a_step = kPackedRows;
+  for (int64_t row = 0; row < whole.rows; row += kPackedRows) {
+    part.rows = std::min(kPackedRows, whole.rows - row);
+    part.c = whole.c + row * whole.c_stride;
+    if (whole.c_offsets) part.c_offsets = whole.c_offsets + row;
+    copy_block(BlockCopy<T>{.to = packed,
+                            .from = whole.a + row,
+                            .rows = {whole.depth, kPackedRows, whole.a_step},
+                            .columns = {part.rows, 1, 1}});
+    product_loops<T>().outer(part);
+  }
+}
 
 // A bias as a Product takes it: null if absent, and copied to `spare` if it is not dense.
 template <class T>

@@ -2,8 +2,6 @@
 // (a row per filter) and G the output's gradient, each pass is one Product per block:
 //   forward  Y = W X        input gradient  dX += W' G        weight gradient  dW += G X'
 
-#include <cstring>
-
 #include "cpu/kernels.h"
 #include "cpu/patches.h"
 #include "cpu/thread_pool.h"
@@ -13,13 +11,13 @@ namespace {
 
 enum class Pass { Forward, InputGrad, WeightGrad };
 
-// Multiply-adds that repay handing a task to another core.
-constexpr int64_t kTaskWork = 1 << 18;
 // Work is cut further until there are this many pieces, whatever the number of threads.
 constexpr int64_t kEnoughPieces = 16;
 // The patches and the output-side runs of one block share L2.
 constexpr int64_t kPatchBytes = 128 << 10;
 constexpr int64_t kRunsBytes = 256 << 10;
+// Weights beyond this size do not stay in L2 beside them.
+constexpr int64_t kCachedWeightBytes = 256 << 10;
 // Pixels in a block: enough to reuse the weights, and few enough for a strip of runs to stay in L1.
 constexpr int64_t kFewestPixels = 128, kMostPixels = 640;
 
@@ -31,6 +29,7 @@ struct Plan : Prepared {
   Split channel_blocks;
   std::vector<int64_t> offsets;  // of the runs of one block of channels
   int64_t run_stride;            // of output-side runs in scratch
+  bool packs_weights;            // after the runs, in the input gradient
 
   // A piece is one of `pieces` of each group. Pieces write disjoint results. What a pass divides
   // into `shares` if it has too few: the filters, the channel blocks, or the pixel blocks.
@@ -73,7 +72,10 @@ std::shared_ptr<const Prepared> make_plan(Pass pass, const Call& call) {
       Split::at_most(p.channels, kPatchBytes / sizeof(T) / (p.patches.channel_size() + 1));
   p.offsets = p.patches.run_offsets(p.channel_blocks.size);
   // An odd number of cache lines, so that the runs fall in different sets.
-  p.run_stride = round_up(p.patches.longest_run(), 16) | 16;
+  p.run_stride = round_up(p.patches.longest_run(), kMostLanes) | kMostLanes;
+
+  p.packs_weights =
+      pass == Pass::InputGrad && filters * p.filter_size() * sizeof(T) > kCachedWeightBytes;
 
   const double work = 1.0 * y.numel() * (p.filter_size() + 1);
   const int64_t worthwhile = std::clamp<double>(work / kTaskWork, 1, 1 << 20);
@@ -92,10 +94,9 @@ std::shared_ptr<const Prepared> make_plan(Pass pass, const Call& call) {
   const int64_t copies = pass == Pass::WeightGrad ? p.shares.count - 1 : !w.is_contiguous();
   p.weights = reserve<T>(p.shared_size, copies * p.weight_size());
   p.bias = reserve<T>(p.shared_size, w.shape[0]);
-  // The last run may be read to the end of a vector.
-  p.patch_buffer =
-      reserve<T>(p.worker_size, p.channel_blocks.size * p.patches.channel_size() + loops.lanes);
-  p.run_buffer = reserve<T>(p.worker_size, filters * p.run_stride);
+  p.patch_buffer = reserve<T>(p.worker_size, p.patches.size(p.channel_blocks.size));
+  p.run_buffer =
+      reserve<T>(p.worker_size, filters * (p.run_stride + p.packs_weights * kPackedRows));
   p.scratch_bytes = (p.shared_size + p.workers * p.worker_size) * sizeof(T);
   return plan;
 }
@@ -130,13 +131,6 @@ const T* dense_weights(const Array& w, T* spare) {
   return spare;
 }
 
-// The first element of a block in an output-shaped operand.
-template <class T>
-T* start_of(const PixelBlock& block, Images<T> y) {
-  return y.data + block.image * y.strides[0] + block.row * y.strides[2] +
-         block.column * y.strides[3];
-}
-
 template <class T>
 void forward(const Call& call) {
   const Plan& p = call.prepared_as<Plan>();
@@ -160,7 +154,7 @@ void forward(const Call& call) {
                                 .a_stride = p.filter_size(),
                                 .b = patches,
                                 .b_offsets = p.offsets.data(),
-                                .c = in_place ? start_of(block, y) : runs,
+                                .c = in_place ? y.data + block.offset(y.strides) : runs,
                                 .c_stride = in_place ? y.strides[1] : p.run_stride,
                                 .accumulate = i > 0,
                                 .row_bias = bias && i == 0 ? bias + filter : nullptr});
@@ -198,18 +192,20 @@ void input_grad(const Call& call) {
       for (int64_t i = p.shares.begin(share); i < p.shares.end(share); ++i) {
         const int64_t channel = p.channel_blocks.begin(i), count = p.channel_blocks.length(i);
         std::fill_n(patches, count * p.patches.channel_size(), T{});
-        product_loops<T>().outer(
-            {.rows = count * p.taps,
-             .columns = p.patches.run_length(block),
-             .depth = p.filters,
-             .a = weights + group * p.filters * p.filter_size() + channel * p.taps,
-             .a_stride = 1,
-             .a_step = p.filter_size(),
-             .b = runs,
-             .b_stride = p.run_stride,
-             .c = patches,
-             .c_offsets = p.offsets.data(),
-             .accumulate = true});
+        const Product<T> product = {
+            .rows = count * p.taps,
+            .columns = p.patches.run_length(block),
+            .depth = p.filters,
+            .a = weights + group * p.filters * p.filter_size() + channel * p.taps,
+            .a_stride = 1,
+            .a_step = p.filter_size(),
+            .b = runs,
+            .b_stride = p.run_stride,
+            .c = patches,
+            .c_offsets = p.offsets.data(),
+            .accumulate = true};
+        p.packs_weights ? outer_packing_a(product, runs + p.filters * p.run_stride)
+                        : product_loops<T>().outer(product);
         const Images<T> x = channels_of<T>(dx, group * p.channels + channel, count);
         if (b == 0) clear(block, x, dx.shape[2] * dx.shape[3], dx.shape[1]);
         p.patches.fold(block, patches, x);
@@ -234,13 +230,15 @@ void weight_grad(const Call& call) {
     T* sums = share == 0 ? result : partial_sums + (share - 1) * p.weight_size();
     for (int64_t b = p.shares.begin(share); b < p.shares.end(share); ++b) {
       const PixelBlock block = p.patches.block(b);
-      const bool in_place = p.patches.is_run(block, grad.strides);
+      const int64_t length = p.patches.run_length(block);
+      const bool in_place =
+          p.patches.is_run(block, grad.strides) && length >= product_loops<T>().lanes;
       if (!in_place) p.patches.gather(block, grad, runs, p.run_stride);
       p.patches.unfold(block, x, patches);
       product_loops<T>().inner({.rows = p.filters,
                                 .columns = count * p.taps,
-                                .depth = p.patches.run_length(block),
-                                .a = in_place ? start_of(block, grad) : runs,
+                                .depth = length,
+                                .a = in_place ? grad.data + block.offset(grad.strides) : runs,
                                 .a_stride = in_place ? grad.strides[1] : p.run_stride,
                                 .b = patches,
                                 .b_offsets = p.offsets.data(),

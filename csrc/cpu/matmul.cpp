@@ -8,18 +8,13 @@
 namespace mg::cpu {
 namespace {
 
-// Multiply-adds that repay handing a task to another core.
-constexpr int64_t kTaskWork = 1 << 18;
-// A block of B takes half of a small L2, and a strip of A a fraction of L1.
-constexpr int64_t kBlockBytes = 256 << 10;
+// Depth summed at a time, such that a strip of A stays in L1.
 constexpr int64_t kOuterDepth = 256;
 constexpr int64_t kInnerDepth = 1024;
 // Up to this many rows of A, packing B costs more than it saves.
 constexpr int64_t kFewRows = 16;
 // An operand that spans no more than this stays in L1 whatever its strides.
 constexpr int64_t kCompactBytes = 32 << 10;
-// Rows of a transposed A that are packed at a time: whole strips, and whole cache lines.
-constexpr int64_t kPackedRows = 48;
 
 struct BatchAxis {
   int64_t size, a, b;
@@ -81,6 +76,16 @@ struct Plan : Prepared, Shape {
   int64_t shared_size = 0, worker_size = 0, packed_a = 0, packed_b = 0;  // scratch, in elements
 };
 
+// For operands that are both dense along the depth. Inner products end with a sum across lanes for
+// each element of C; outer products transpose B and may leave lanes empty. Cycles, on Skylake.
+bool inner_is_faster(const Shape& s, int64_t lanes) {
+  if (s.depth < lanes) return false;
+  const double rows = s.rows, columns = s.columns, depth = s.depth;
+  const double vectors = std::max<double>(ceil_div(s.columns, lanes), 1.5);
+  const double inner = rows * columns * (depth / lanes / 2 + 5);
+  return inner < rows * depth * vectors / 2 + 0.4 * depth * columns;
+}
+
 template <class T>
 void choose_method(Plan& p) {
   const int64_t lanes = product_loops<T>().lanes;
@@ -91,9 +96,7 @@ void choose_method(Plan& p) {
     std::swap(p.a_step, p.b_step);
     for (BatchAxis& axis : p.batch) std::swap(axis.a, axis.b);
   }
-  // Inner products need no packing, but end with a sum across lanes for each element of C.
-  p.inner = p.a_step == 1 && p.b_step == 1 && p.depth >= lanes &&
-            (p.depth >= 4 * p.rows || 2 * p.columns <= lanes);
+  p.inner = p.a_step == 1 && p.b_step == 1 && inner_is_faster(p, lanes);
   p.depths =
       p.inner ? Split::at_most(p.depth, kInnerDepth, lanes) : Split::at_most(p.depth, kOuterDepth);
   if (p.inner) return;
@@ -114,16 +117,23 @@ void choose_blocks(Plan& p) {
   const int64_t spare = std::clamp<double>(work / (16 * kTaskWork * p.workers), 1, 4);
   const int64_t tasks = p.workers == 1 ? 1 : p.workers * spare;
 
-  p.row_blocks = Split::into(p.rows, 1);
-  p.column_blocks = Split::at_most(p.columns, kBlockBytes / sizeof(T) / p.depths.size, multiple);
-  int64_t down = 1, across = p.column_blocks.count;
-  // Every block of rows packs B again, so columns are cut first.
-  while (p.batches * down * across < tasks) {
-    const int64_t width = p.column_blocks.size;
-    (width > multiple && 4 * width >= p.row_blocks.size ? across : down) *= 2;
-    p.row_blocks = Split::into(p.rows, down);
-    p.column_blocks = Split::into(p.columns, across, multiple);
+  // A block of B takes half of L2, which is 512 KB or more, and 1 MB or more with AVX-512.
+  const int64_t block_bytes = product_loops<float>().lanes == 16 ? 512 << 10 : 256 << 10;
+  int64_t down = 1, across = ceil_div(p.columns * p.depths.size * sizeof(T), block_bytes);
+  // The time of the largest block. Fetching a row of B costs about as much as 12 rows of C, and
+  // fetching a column of A as much as 16 columns.
+  const auto cost = [&](int64_t down, int64_t across) {
+    const int64_t width = std::min(p.columns, Split::into(p.columns, across, multiple).size);
+    return (ceil_div(p.rows, down) + 12) * (width + 16);
+  };
+  const auto balanced = [&](int64_t blocks) {
+    return blocks >= tasks && (blocks % p.workers == 0 || blocks >= 4 * p.workers);
+  };
+  while (!balanced(p.batches * down * across)) {
+    (cost(2 * down, across) < cost(down, 2 * across) ? down : across) *= 2;
   }
+  p.row_blocks = Split::into(p.rows, down);
+  p.column_blocks = Split::into(p.columns, across, multiple);
   p.tasks = Split::into(p.batches * p.row_blocks.count * p.column_blocks.count, 4 * tasks);
 }
 
@@ -149,15 +159,15 @@ void pack_b(Product<T>& part, int64_t b_column, T* packed) {
   const ProductLoops<T>& loops = product_loops<T>();
   const int64_t width = std::min(loops.panel, (part.columns + loops.lanes - 1) & -loops.lanes);
   const int64_t panel_size = width * part.depth;
-  T* to = packed;
-  for (int64_t column = 0; column < part.columns; column += width, to += panel_size) {
-    const int64_t count = std::min(width, part.columns - column);
-    if (count & (loops.lanes - 1)) std::memset(to, 0, panel_size * sizeof(T));
-    copy_block(BlockCopy<T>{.to = to,
-                            .from = part.b + column * b_column,
-                            .rows = {part.depth, width, part.b_stride},
-                            .columns = {count, 1, b_column}});
-  }
+  const int64_t panels = part.columns < loops.panel ? 0 : part.columns / loops.panel;
+  const int64_t rest = part.columns - panels * width;
+  T* last = packed + panels * panel_size;
+  const CopyAxis depth = {part.depth, width, part.b_stride};
+  copy_block(BlockCopy<T>{
+      packed, part.b, depth, {panels, panel_size, width * b_column}, {width, 1, b_column}});
+  if (rest & (loops.lanes - 1)) std::memset(last, 0, panel_size * sizeof(T));
+  copy_block(
+      BlockCopy<T>{last, part.b + panels * width * b_column, {}, depth, {rest, 1, b_column}});
   part.b = packed;
   part.b_stride = width;
   part.b_panel_stride = panel_size;
@@ -167,19 +177,7 @@ template <class T>
 void multiply_outer(const Plan& p, Product<T> part, bool packs_b, T* scratch) {
   if (part.columns == 0) return;
   if (packs_b) pack_b(part, p.b_column, scratch + p.packed_b);
-  if (!p.pack_a) return product_loops<T>().outer(part);
-  Product<T> strip = part;
-  strip.a = scratch + p.packed_a;
-  strip.a_step = kPackedRows;
-  for (int64_t row = 0; row < part.rows; row += kPackedRows) {
-    strip.rows = std::min(kPackedRows, part.rows - row);
-    strip.c = part.c + row * part.c_stride;
-    copy_block(BlockCopy<T>{.to = scratch + p.packed_a,
-                            .from = part.a + row,
-                            .rows = {part.depth, kPackedRows, part.a_step},
-                            .columns = {strip.rows, 1, 1}});
-    product_loops<T>().outer(strip);
-  }
+  p.pack_a ? outer_packing_a(part, scratch + p.packed_a) : product_loops<T>().outer(part);
 }
 
 template <class T>

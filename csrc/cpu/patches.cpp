@@ -1,7 +1,5 @@
 #include "cpu/patches.h"
 
-#include <cstring>
-
 namespace mg::cpu {
 namespace {
 
@@ -19,10 +17,47 @@ Range inside(const ConvAxis& axis, int64_t first, int64_t count) {
   return {begin, (overruns ? steps(axis.input - first) : count) - begin};
 }
 
+// A copy between a strided operand and scratch. Its axes are those of the copy to scratch.
+struct Box {
+  int64_t scratch_offset, operand_offset;
+  CopyAxis channels, rows, images, columns;
+};
+
 CopyAxis reversed(CopyAxis axis) { return {axis.size, axis.from, axis.to}; }
 
-int64_t origin(const PixelBlock& block, int64_t image, const int64_t* strides) {
-  return (block.image + image) * strides[0] + block.row * strides[2] + block.column * strides[3];
+// Calls body(scratch offset, operand offset, planes, rows, columns) on three-dimensional slices.
+// They keep scratch sequential, unless the channels must be transposed.
+template <class Body>
+void for_each_slice(const Box& box, const Body& body) {
+  const bool by_image = box.images.size == 1 || box.channels.from == 1;
+  const CopyAxis outer = by_image ? box.images : box.channels;
+  for (int64_t i = 0; i < outer.size; ++i) {
+    body(box.scratch_offset + i * outer.to, box.operand_offset + i * outer.from,
+         by_image ? box.channels : box.rows, by_image ? box.rows : box.images, box.columns);
+  }
+}
+
+template <class T>
+void read(const Box& box, const T* operand, T* scratch) {
+  for_each_slice(box, [&](int64_t to, int64_t from, auto... axes) {
+    copy_block(BlockCopy<T>{scratch + to, operand + from, axes...});
+  });
+}
+
+template <class T>
+void write(const Box& box, const T* scratch, T* operand, bool accumulate) {
+  for_each_slice(box, [&](int64_t from, int64_t to, auto... axes) {
+    copy_block(BlockCopy<T>{operand + to, scratch + from, reversed(axes)..., accumulate});
+  });
+}
+
+Box output_box(const PixelBlock& block, const int64_t* strides, CopyAxis channels, int64_t pitch) {
+  return {0,
+          block.offset(strides),
+          channels,
+          {block.rows, pitch, strides[2]},
+          {block.images, block.columns, strides[0]},
+          {block.columns, 1, strides[3]}};
 }
 
 }  // namespace
@@ -30,7 +65,7 @@ int64_t origin(const PixelBlock& block, int64_t image, const int64_t* strides) {
 Patches::Patches(int64_t batch, ConvAxis height, ConvAxis width, int64_t pixels, bool merge_images)
     : height_(height), width_(width) {
   // Rows are cut only if they are very long, since a block of one row shares no input rows.
-  columns_ = Split::at_most(width.output, 2 * pixels, width.output > 2 * pixels ? 16 : 1);
+  columns_ = Split::at_most(width.output, 2 * pixels, width.output > 2 * pixels ? kMostLanes : 1);
   const bool whole_rows = columns_.count == 1;
   rows_ = Split::at_most(height.output, whole_rows ? pixels / columns_.size : 1);
   const bool merges = merge_images && whole_rows && rows_.count == 1;
@@ -52,7 +87,7 @@ Patches::Patches(int64_t batch, ConvAxis height, ConvAxis width, int64_t pixels,
   }
   for (Band& band : bands_) {
     band.offset = plane_size_;
-    plane_size_ += round_up((rows_.size + band.extra_rows) * pitch_, 16);
+    plane_size_ += round_up((rows_.size + band.extra_rows) * pitch_, kMostLanes);
   }
   for (auto [band, row] : places) row_offsets_.push_back(bands_[band].offset + row * pitch_);
 }
@@ -75,46 +110,40 @@ std::vector<int64_t> Patches::run_offsets(int64_t channels) const {
   return offsets;
 }
 
-// Calls body(patch offset, input offset, planes, rows, columns) with the axes of a copy to the
-// patches, for boxes that together cover everything but the padding.
+// Calls body(box) for boxes that together cover all of the patches but the padding.
 template <class Body>
 void Patches::for_each_box(const PixelBlock& block, const int64_t* strides, int64_t channels,
                            const Body& body) const {
-  for (int64_t image = 0; image < block.images; ++image) {
-    for (const Band& band : bands_) {
-      const int64_t top = block.row * height_.stride + band.first;
-      const Range rows = inside(height_, top, block.rows + band.extra_rows);
-      for (int64_t tap = 0; tap < width_.kernel && rows.size > 0; ++tap) {
-        const int64_t left = block.column * width_.stride + tap * width_.dilation - width_.padding;
-        const Range columns = inside(width_, left, block.columns);
-        if (columns.size <= 0) continue;
-        body(tap * plane_size_ + band.offset + rows.begin * pitch_ + image * columns_.size +
-                 columns.begin,
-             (block.image + image) * strides[0] + (top + rows.begin * height_.stride) * strides[2] +
-                 (left + columns.begin * width_.stride) * strides[3],
-             CopyAxis{channels, channel_size(), strides[1]},
-             CopyAxis{rows.size, pitch_, height_.stride * strides[2]},
-             CopyAxis{columns.size, 1, width_.stride * strides[3]});
-      }
+  for (const Band& band : bands_) {
+    const int64_t top = block.row * height_.stride + band.first;
+    const Range rows = inside(height_, top, block.rows + band.extra_rows);
+    for (int64_t tap = 0; tap < width_.kernel && rows.size > 0; ++tap) {
+      const int64_t left = block.column * width_.stride + tap * width_.dilation - width_.padding;
+      const Range columns = inside(width_, left, block.columns);
+      if (columns.size <= 0) continue;
+      body(Box{tap * plane_size_ + band.offset + rows.begin * pitch_ + columns.begin,
+               block.image * strides[0] + (top + rows.begin * height_.stride) * strides[2] +
+                   (left + columns.begin * width_.stride) * strides[3],
+               {channels, channel_size(), strides[1]},
+               {rows.size, pitch_, height_.stride * strides[2]},
+               {block.images, block.columns, strides[0]},
+               {columns.size, 1, width_.stride * strides[3]}});
     }
   }
 }
 
 template <class T>
 void Patches::unfold(const PixelBlock& block, Images<const T> x, T* patches) const {
-  if (height_.padding > 0 || width_.padding > 0 || block.images < images_.size) {
-    std::memset(patches, 0, x.channels * channel_size() * sizeof(T));
+  if (height_.padding > 0 || width_.padding > 0 || has_gaps(block)) {
+    std::fill_n(patches, size(x.channels), T{});
   }
-  for_each_box(block, x.strides, x.channels, [&](int64_t patch, int64_t input, auto... axes) {
-    copy_block(BlockCopy<T>{patches + patch, x.data + input, axes...});
-  });
+  for_each_box(block, x.strides, x.channels, [&](const Box& box) { read(box, x.data, patches); });
 }
 
 template <class T>
 void Patches::fold(const PixelBlock& block, const T* patches, Images<T> x) const {
-  for_each_box(block, x.strides, x.channels, [&](int64_t patch, int64_t input, auto... axes) {
-    copy_block(BlockCopy<T>{x.data + input, patches + patch, reversed(axes)..., true});
-  });
+  for_each_box(block, x.strides, x.channels,
+               [&](const Box& box) { write(box, patches, x.data, true); });
 }
 
 bool Patches::is_run(const PixelBlock& block, const int64_t* strides) const {
@@ -124,25 +153,14 @@ bool Patches::is_run(const PixelBlock& block, const int64_t* strides) const {
 
 template <class T>
 void Patches::gather(const PixelBlock& block, Images<const T> y, T* runs, int64_t stride) const {
-  if (block.images < images_.size) std::memset(runs, 0, y.channels * stride * sizeof(T));
-  for (int64_t image = 0; image < block.images; ++image) {
-    copy_block(BlockCopy<T>{runs + image * columns_.size,
-                            y.data + origin(block, image, y.strides),
-                            {y.channels, stride, y.strides[1]},
-                            {block.rows, pitch_, y.strides[2]},
-                            {block.columns, 1, y.strides[3]}});
-  }
+  if (has_gaps(block)) std::fill_n(runs, y.channels * stride, T{});
+  read(output_box(block, y.strides, {y.channels, stride, y.strides[1]}, pitch_), y.data, runs);
 }
 
 template <class T>
 void Patches::scatter(const PixelBlock& block, const T* runs, int64_t stride, Images<T> y) const {
-  for (int64_t image = 0; image < block.images; ++image) {
-    copy_block(BlockCopy<T>{y.data + origin(block, image, y.strides),
-                            runs + image * columns_.size,
-                            {y.channels, y.strides[1], stride},
-                            {block.rows, y.strides[2], pitch_},
-                            {block.columns, y.strides[3], 1}});
-  }
+  write(output_box(block, y.strides, {y.channels, stride, y.strides[1]}, pitch_), runs, y.data,
+        false);
 }
 
 template void Patches::unfold(const PixelBlock&, Images<const float>, float*) const;

@@ -6,6 +6,9 @@
 
 namespace mg::cpu {
 
+// Of the widest vector on any instruction set.
+inline constexpr int64_t kMostLanes = 16;
+
 // One spatial dimension of a convolution.
 struct ConvAxis {
   int64_t input, output, kernel, stride, padding, dilation;
@@ -22,6 +25,11 @@ struct Images {
 // A box of output pixels.
 struct PixelBlock {
   int64_t image, images, row, rows, column, columns;
+
+  // Of its first pixel, in an output-shaped operand.
+  int64_t offset(const int64_t* strides) const {
+    return image * strides[0] + row * strides[2] + column * strides[3];
+  }
 };
 
 // Lays out the input under a block of output pixels so that, for each channel and tap, the elements
@@ -46,6 +54,8 @@ class Patches {
   }
   int64_t longest_run() const { return rows_.size * pitch_; }
   int64_t channel_size() const { return width_.kernel * plane_size_; }
+  // The last run may be read to the end of a vector.
+  int64_t size(int64_t channels) const { return channels * channel_size() + kMostLanes; }
 
   // Where the run of each [channel][kernel row][kernel column] starts.
   std::vector<int64_t> run_offsets(int64_t channels) const;
@@ -71,6 +81,11 @@ class Patches {
     int64_t extra_rows;  // beyond one per output row
     int64_t offset;      // in a plane
   };
+
+  // Whether a Product reads elements of no pixel. Left as they were, they could be slow denormals.
+  bool has_gaps(const PixelBlock& block) const {
+    return block.images < images_.size || run_length(block) % kMostLanes != 0;
+  }
 
   template <class Body>
   void for_each_box(const PixelBlock& block, const int64_t* strides, int64_t channels,

@@ -38,7 +38,8 @@ struct ProductLoops {
 
   // Lanes run along the columns. B is depth x columns, and its rows are read in whole vectors.
   void (*outer)(const Product<T>&);
-  // Lanes run along the depth. B is columns x depth and not packed, and a_step is 1.
+  // Lanes run along the depth. B is columns x depth and not packed, and a_step is 1. Rows of A and
+  // B that are shorter than a vector are read to the end of one.
   void (*inner)(const Product<T>&);
 };
 

@@ -25,36 +25,49 @@ template <class T, bool kAdd>
   });
 }
 
-// Dense rows from every Step-th element. The last pack of a row is moved back to end with it; it
-// is computed first, so that the overlap is not added twice.
-template <class T, bool kAdd, int Step>
-void copy_rows(const BlockCopy<T>& copy) {
+// Rows whose elements lie one or two apart. The last pack of a row is moved back to end with it;
+// it is computed first, so that the overlap is not added twice.
+template <class T, bool kAdd, int ToStep, int FromStep>
+[[gnu::noinline]] void copy_rows(const BlockCopy<T>& copy) {
   with_longest_pack<T>(copy.columns.size, [&]<int N>() {
     const int64_t last = copy.columns.size - N;
     const auto value = [](const T* to, const T* from, int64_t i) {
-      const Pack<T, N> v = load_pack<N, Step>(from + i * Step);
-      return kAdd ? v + load_pack<N>(to + i) : v;
+      const Pack<T, N> v = load_pack<N, FromStep>(from + i * FromStep);
+      return kAdd ? v + load_pack<N, ToStep>(to + i * ToStep) : v;
     };
     if (last == 0) {
-      return for_each_row(copy, [&](T* to, const T* from) { store_pack(to, value(to, from, 0)); });
+      return for_each_row(
+          copy, [&](T* to, const T* from) { store_pack<N, ToStep>(to, value(to, from, 0)); });
     }
     for_each_row(copy, [&](T* to, const T* from) {
       const Pack<T, N> tail = value(to, from, last);
       int64_t i = 0;
       do {
-        store_pack(to + i, value(to, from, i));
+        store_pack<N, ToStep>(to + i * ToStep, value(to, from, i));
         i += N;
       } while (N == kLanes<T> && i < last);
-      store_pack(to + last, tail);
+      store_pack<N, ToStep>(to + last * ToStep, tail);
     });
   });
 }
 
-// N lanes from groups that lie `stride` apart.
+// N lanes from groups that lie `stride` apart. The intrinsics merge as they load, where GCC would
+// queue for the one shuffle port.
 template <int N, class T>
 inline Pack<T, N> load_groups(const T* from, int64_t stride) {
+  const auto group = [&](int i) { return load_pack<kGroup<T>>(from + i * stride); };
   if constexpr (N == kGroup<T>) {
-    return load_pack<N>(from);
+    return group(0);
+#if defined(__AVX2__)
+  } else if constexpr (N == 2 * kGroup<T>) {
+    return Pack<T, N>(_mm256_set_m128(__m128(group(1)), __m128(group(0))));
+#endif
+#if defined(__AVX512F__)
+  } else if constexpr (N == 4 * kGroup<T>) {
+    __m512 v = _mm512_castps256_ps512(__m256(load_groups<N / 2>(from, stride)));
+    v = _mm512_mask_broadcast_f32x4(v, 0x0f00, __m128(group(2)));
+    return Pack<T, N>(_mm512_mask_broadcast_f32x4(v, 0xf000, __m128(group(3))));
+#endif
   } else {
     const auto low = load_groups<N / 2>(from, stride);
     const auto high = load_groups<N / 2>(from + N / 2 / kGroup<T> * stride, stride);
@@ -80,7 +93,7 @@ inline void transpose_tile(T* to, int64_t to_stride, const T* from, int64_t from
     for (int i = 0; i < G; ++i) v[i] = zipped[i];
   }
   for (int i = 0; i < G; ++i, to += to_stride) {
-    store_pack(to, kAdd ? v[i] + load_pack<N>(to) : v[i]);
+    store_pack<N>(to, kAdd ? v[i] + load_pack<N>(to) : v[i]);
   }
 }
 
@@ -124,12 +137,14 @@ template <class T, bool kAdd>
 void choose_loop(const BlockCopy<T>& copy) {
   const auto& [to, from, planes, rows, columns, accumulate] = copy;
   if (columns.to == 1) {
-    if (columns.from == 1) return copy_rows<T, kAdd, 1>(copy);
-    if (columns.from == 2 && !kAdd) return copy_rows<T, false, 2>(copy);
+    if (columns.from == 1) return copy_rows<T, kAdd, 1, 1>(copy);
+    if (columns.from == 2 && !kAdd) return copy_rows<T, false, 1, 2>(copy);
     if (rows.from == 1) return transpose<T, kAdd>(to, from, planes, rows, columns);
     if (planes.from == 1) return transpose<T, kAdd>(to, from, rows, planes, columns);
   } else if (columns.from == 1 && planes.to == 1) {
     return transpose<T, kAdd>(to, from, rows, columns, planes);
+  } else if (columns.from == 1 && columns.to == 2 && kAdd) {
+    return copy_rows<T, true, 2, 1>(copy);
   }
   copy_elements<T, kAdd>(copy);
 }

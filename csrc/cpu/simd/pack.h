@@ -28,6 +28,13 @@ inline auto shuffle(V a, V b, Source) {
   }(std::make_integer_sequence<int, N>{});
 }
 
+template <class T, int N>
+inline Pack<T, N> lane_numbers() {
+  return []<int... I>(std::integer_sequence<int, I...>) {
+    return Pack<T, N>{I...};
+  }(std::make_integer_sequence<int, N>{});
+}
+
 // from[0], from[Step], ... for Step 1 or 2. Nothing past the last of them is read.
 template <int N, int Step = 1, class T>
 inline Pack<T, N> load_pack(const T* from) {
@@ -41,9 +48,17 @@ inline Pack<T, N> load_pack(const T* from) {
   }
 }
 
-template <class T, class V>
-inline void store_pack(T* to, V v) {
-  __builtin_memcpy(to, &v, sizeof v);
+// With Step 2, the elements in between are read and written back.
+template <int N, int Step = 1, class T>
+inline void store_pack(T* to, Pack<T, N> v) {
+  if constexpr (Step == 2 && N > 1) {
+    const Pack<T, N> low = load_pack<N>(to), high = load_pack<N>(to + N - 1);
+    store_pack<N>(to, shuffle<N>(v, low, [](int i) { return i % 2 ? N + i : i / 2; }));
+    store_pack<N>(to + N - 1,
+                  shuffle<N>(v, high, [](int i) { return i % 2 ? (N + i) / 2 : N + i; }));
+  } else {
+    __builtin_memcpy(to, &v, sizeof v);
+  }
 }
 
 // Calls body.operator()<N>() with the longest pack that `count` elements fill, or with 1.

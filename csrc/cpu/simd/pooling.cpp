@@ -17,28 +17,46 @@ inline Taps taps_of(const PoolAxis& axis, int64_t output) {
   return {begin, end < axis.input ? end : axis.input};
 }
 
-// N windows at once. They lie Step elements apart, and their indices differ by `index_step`.
+// The running maxima of N windows, and where each would be if it were in the first window.
+template <class T, int N>
+struct Maxima {
+  using Indices = decltype(Pack<T, N>{} < Pack<T, N>{});
+
+  Pack<T, N> values;
+  Indices indices;
+
+  Maxima(Pack<T, N> first, int32_t index) : values(first), indices(Indices{} + index) {}
+
+  void update(Pack<T, N> v, int32_t index) {
+    const auto wins = (v > values) | (v != v);
+    values = wins ? v : values;
+    indices = wins ? Indices{} + index : indices;
+  }
+
+  // The indices of neighbouring windows differ by `index_step`.
+  void store(const MaxPool<T>& p, int64_t output, int index_step) const {
+    store_pack<N>(p.values + output, values);
+    store_pack<N>(p.indices + output, __builtin_convertvector(indices, Pack<int32_t, N>) +
+                                          lane_numbers<int32_t, N>() * index_step);
+  }
+};
+
+// N windows that lie Step elements apart.
 template <class T, int N, int Step>
 [[gnu::always_inline]] inline void pool_windows(const MaxPool<T>& p, const T* x, Taps rows,
                                                 Taps columns, int index_step, int64_t output) {
-  using Indices = decltype(Pack<T, N>{} < Pack<T, N>{});
-  const auto same = [](int32_t index) { return Indices{} + index; };
-  const bool empty = rows.begin >= rows.end || columns.begin >= columns.end;
-  Pack<T, N> best = Pack<T, N>{} - static_cast<T>(__builtin_inf());
-  Indices where = same(empty ? -1 : rows.begin * p.width.input + columns.begin);
+  const Pack<T, N> lowest = Pack<T, N>{} - static_cast<T>(__builtin_inf());
+  if (rows.begin >= rows.end || columns.begin >= columns.end) {
+    return Maxima<T, N>(lowest, -1).store(p, output, 0);
+  }
+  Maxima<T, N> maxima(lowest, rows.begin * p.width.input + columns.begin);
   for (int64_t h = rows.begin; h < rows.end; h += p.height.dilation) {
+    const T* row = x + h * p.height.input_stride;
     for (int64_t w = columns.begin; w < columns.end; w += p.width.dilation) {
-      const auto v = load_pack<N, Step>(x + h * p.height.input_stride + w * p.width.input_stride);
-      const auto wins = (v > best) | (v != v);
-      best = wins ? v : best;
-      where = wins ? same(h * p.width.input + w) : where;
+      maxima.update(load_pack<N, Step>(row + w * p.width.input_stride), h * p.width.input + w);
     }
   }
-  Pack<int32_t, N> lane;
-  for (int i = 0; i < N; ++i) lane[i] = i;
-  store_pack(p.values + output, best);
-  store_pack(p.indices + output,
-             __builtin_convertvector(where, Pack<int32_t, N>) + lane * (empty ? 0 : index_step));
+  maxima.store(p, output, index_step);
 }
 
 // Calls body(i) for packs that cover [begin, end), which holds at least one. The last may overlap.
@@ -80,6 +98,35 @@ template <class T, int N, int Step>
   }
 }
 
+// Windows of 2 x 2 side by side, the usual kind, are too small to repay loops over their taps.
+inline bool halves(const PoolAxis& axis) {
+  return axis.kernel == 2 && axis.stride == 2 && axis.padding == 0 && axis.dilation == 1 &&
+         2 * axis.output <= axis.input;
+}
+
+template <class T, int N>
+[[gnu::noinline]] void pool_two_by_two(const MaxPool<T> p) {
+  for (int64_t c = 0; c < p.channels; ++c) {
+    for (int64_t h = 0; h < p.height.output; ++h) {
+      const T* upper = p.x + c * p.input_channel_stride + 2 * h * p.height.input_stride;
+      const T* lower = upper + p.height.input_stride;
+      const int64_t row = c * p.output_channel_stride + h * p.height.output_stride;
+      for_each_pack<N>(0, p.width.output, [&](int64_t w) {
+        const auto column = [&]<int kRight>(const T* from) {
+          return shuffle<N>(load_pack<N>(from + 2 * w), load_pack<N>(from + 2 * w + N),
+                            [](int i) { return 2 * i + kRight; });
+        };
+        Maxima<T, N> maxima(column.template operator()<0>(upper), 0);
+        maxima.update(column.template operator()<1>(upper), 1);
+        maxima.update(column.template operator()<0>(lower), p.width.input);
+        maxima.update(column.template operator()<1>(lower), p.width.input + 1);
+        maxima.indices += static_cast<int32_t>(2 * (h * p.width.input + w));
+        maxima.store(p, row + w, 2);
+      });
+    }
+  }
+}
+
 template <class T>
 void max_pool(const MaxPool<T>& p) {
   const PoolAxis& width = p.width;
@@ -89,6 +136,9 @@ void max_pool(const MaxPool<T>& p) {
   }
   int64_t begin = 0, end = 0;
   if (width.input_stride == 1 && width.output_stride == 1 && width.stride <= 2) {
+    if (halves(p.height) && halves(width)) {
+      return with_longest_pack<T>(width.output, [&]<int N>() { pool_two_by_two<T, N>(p); });
+    }
     const int64_t reach = (width.kernel - 1) * width.dilation - width.padding;
     end = width.output;
     while (end > 0 && (end - 1) * width.stride + reach >= width.input) --end;

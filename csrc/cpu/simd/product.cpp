@@ -16,47 +16,41 @@ inline T* c_row(const Product<T>& p, int64_t row) {
   return p.c + (p.c_offsets ? p.c_offsets[row] : row * p.c_stride);
 }
 
-// The epilogue of `outer`. The last vector of each row has `last` lanes.
-template <class T, int R, int V, bool kRagged>
-[[gnu::always_inline]] inline void store_tile(const Product<T>& p, Vec<T> (&sum)[R][V], int64_t row,
-                                              int64_t column, int64_t last) {
-  const auto read = [&](const T* from, int v) {
-    from += v * kLanes<T>;
-    return kRagged && v == V - 1 ? load_first(from, last) : load(from);
-  };
-  if (p.column_bias) {
+// The epilogue of `outer`, for V vectors of a row of C. `read` and `write` move one vector.
+template <class T, int V, class Read, class Write>
+[[gnu::always_inline]] inline void finish_row(const Product<T>& p, Vec<T>* sum, int64_t row,
+                                              int64_t column, Read read, Write write) {
+  T* to = c_row(p, row) + column;
+  if (const T* addend = p.accumulate ? to : p.column_bias ? p.column_bias + column : nullptr) {
 #pragma GCC unroll 8
-    for (int v = 0; v < V; ++v) {
-      const Vec<T> bias = read(p.column_bias + column, v);
+    for (int v = 0; v < V; ++v) sum[v] += read(addend + v * kLanes<T>);
+  } else if (p.row_bias) {
 #pragma GCC unroll 8
-      for (int r = 0; r < R; ++r) sum[r][v] += bias;
-    }
+    for (int v = 0; v < V; ++v) sum[v] += p.row_bias[row];
   }
-  const bool accumulate = p.accumulate;
-  const T* row_bias = p.row_bias;
-  T* rows[R];
 #pragma GCC unroll 8
-  for (int r = 0; r < R; ++r) rows[r] = c_row(p, row + r) + column;
-#pragma GCC unroll 8
-  for (int r = 0; r < R; ++r) {
-    if (accumulate) {
-#pragma GCC unroll 8
-      for (int v = 0; v < V; ++v) sum[r][v] += read(rows[r], v);
-    } else if (row_bias) {
-#pragma GCC unroll 8
-      for (int v = 0; v < V; ++v) sum[r][v] += row_bias[row + r];
+  for (int v = 0; v < V; ++v) write(to + v * kLanes<T>, sum[v]);
+}
+
+// The same for a tile that overhangs the last column. All tile shapes share this one copy.
+template <class T>
+[[gnu::noinline]] void finish_ragged(const Product<T>& p, Vec<T>* sum, int rows, int64_t row,
+                                     int64_t column) {
+  for (int64_t r = row; r < row + rows; ++r) {
+    int64_t c = column;
+    for (; c + kLanes<T> < p.columns; c += kLanes<T>) {
+      finish_row<T, 1>(p, sum++, r, c, load<T>, store<T>);
     }
-#pragma GCC unroll 8
-    for (int v = 0; v < V; ++v) {
-      T* to = rows[r] + v * kLanes<T>;
-      kRagged&& v == V - 1 ? store_first(to, sum[r][v], last) : store(to, sum[r][v]);
-    }
+    finish_row<T, 1>(
+        p, sum++, r, c, [&](const T* from) { return load_first(from, p.columns - c); },
+        [&](T* to, Vec<T> v) { store_first(to, v, p.columns - c); });
   }
 }
 
 // R rows by V vectors of C, as a sum of outer products.
 template <class T, int R, int V>
-void outer_tile(const Product<T>& p, int64_t row, int64_t column, const T* b) {
+[[gnu::noinline]] void outer_tile(const Product<T>& __restrict p, int64_t row, int64_t column,
+                                  const T* b) {
   Vec<T> sum[R][V] = {};
   const T* a = p.a + row * p.a_stride;
   const int64_t a_stride = p.a_stride, a_step = p.a_step, b_stride = p.b_stride;
@@ -77,9 +71,15 @@ void outer_tile(const Product<T>& p, int64_t row, int64_t column, const T* b) {
   } else {
     for (int64_t k = 0; k < p.depth; ++k, b += b_stride) step(b);
   }
-  const int64_t last = p.columns - column - (V - 1) * kLanes<T>;
-  if (last >= kLanes<T>) return store_tile<T, R, V, false>(p, sum, row, column, last);
-  store_tile<T, R, V, true>(p, sum, row, column, last);
+  if (column + V * kLanes<T> <= p.columns) {
+#pragma GCC unroll 8
+    for (int r = 0; r < R; ++r) finish_row<T, V>(p, sum[r], row + r, column, load<T>, store<T>);
+  } else {
+    Vec<T> spilled[R * V];  // a copy, so that the sums can stay in registers
+#pragma GCC unroll 24
+    for (int i = 0; i < R * V; ++i) spilled[i] = sum[i / V][i % V];
+    finish_ragged(p, spilled, R, row, column);
+  }
 }
 
 template <class T, int R, int V = kOuterVectors>
@@ -159,7 +159,7 @@ inline Pack<T, N> add_lanes(const Vec<T>* v) {
 
 // R rows by C columns of C, as inner products.
 template <class T, int R, int C>
-void inner_tile(const Product<T>& p, int64_t row, int64_t column) {
+[[gnu::noinline]] void inner_tile(const Product<T>& __restrict p, int64_t row, int64_t column) {
   Vec<T> sum[R][C] = {};
   const T* a = p.a + row * p.a_stride;
   const T* b[C];
@@ -182,7 +182,14 @@ void inner_tile(const Product<T>& p, int64_t row, int64_t column) {
   for (; k + kLanes<T> <= p.depth; k += kLanes<T>) {
     step([&](const T* from) { return load(from + k); });
   }
-  if (k < p.depth) step([&](const T* from) { return load_first(from + k, p.depth - k); });
+  if (k < p.depth) {
+    // The last vector is moved back to end with the row, and lanes that are not new are zeroed.
+    const int64_t start = k == 0 ? 0 : p.depth - kLanes<T>;
+    const Vec<T> lane = lane_numbers<T, kLanes<T>>();
+    const auto fresh =
+        (lane >= static_cast<T>(k - start)) & (lane < static_cast<T>(p.depth - start));
+    step([&](const T* from) { return fresh ? load(from + start) : Vec<T>{}; });
+  }
 
   constexpr int N = C < kGroup<T> ? C : kGroup<T>;
 #pragma GCC unroll 8
@@ -198,7 +205,7 @@ void inner_tile(const Product<T>& p, int64_t row, int64_t column) {
       } else if (p.row_bias) {
         value += p.row_bias[row + r];
       }
-      store_pack(to + c, value);
+      store_pack<N>(to + c, value);
     }
   }
 }
