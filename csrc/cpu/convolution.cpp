@@ -29,10 +29,12 @@ struct Plan : Prepared {
   Split channel_blocks;
   std::vector<int64_t> offsets;  // of the runs of one block of channels
   int64_t run_stride;            // of output-side runs in scratch
-  bool packs_weights;            // after the runs, in the input gradient
+  bool packs_weights;            // in the input gradient, to the end of the run buffer
 
-  // A piece is one of `pieces` of each group. Pieces write disjoint results. What a pass divides
-  // into `shares` if it has too few: the filters, the channel blocks, or the pixel blocks.
+  // Pieces of work write disjoint results. A piece is one group, one share, and
+  //   forward: one pixel block; shares divide the filters
+  //   input gradient: all pixel blocks of some images; shares divide the channel blocks
+  //   weight gradient: one channel block; shares divide the pixel blocks
   Split shares;
   Split tasks;  // of pieces
   int workers;
@@ -248,7 +250,8 @@ void weight_grad(const Call& call) {
     }
   });
   if (p.shares.count == 1) return;
-  parallel_for(p.weight_size(), 4096, [&](int64_t begin, int64_t end) {
+  constexpr int64_t grain = 4096;  // a piece of the result stays in L1 while the shares are added
+  parallel_for(p.weight_size(), grain, [&](int64_t begin, int64_t end) {
     copy_block(BlockCopy<T>{.to = result + begin,
                             .from = partial_sums + begin,
                             .rows = {p.shares.count - 1, 0, p.weight_size()},

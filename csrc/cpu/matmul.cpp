@@ -1,4 +1,3 @@
-#include <cstring>
 #include <utility>
 
 #include "cpu/blocking.h"
@@ -161,23 +160,41 @@ void pack_b(Product<T>& part, int64_t b_column, T* packed) {
   const int64_t panel_size = width * part.depth;
   const int64_t panels = part.columns < loops.panel ? 0 : part.columns / loops.panel;
   const int64_t rest = part.columns - panels * width;
-  T* last = packed + panels * panel_size;
   const CopyAxis depth = {part.depth, width, part.b_stride};
-  copy_block(BlockCopy<T>{
-      packed, part.b, depth, {panels, panel_size, width * b_column}, {width, 1, b_column}});
-  if (rest & (loops.lanes - 1)) std::memset(last, 0, panel_size * sizeof(T));
-  copy_block(
-      BlockCopy<T>{last, part.b + panels * width * b_column, {}, depth, {rest, 1, b_column}});
+  if (panels > 0) {
+    const CopyAxis across = {panels, panel_size, width * b_column};
+    copy_block(BlockCopy<T>{packed, part.b, depth, across, {width, 1, b_column}});
+  }
+  if (rest > 0) {
+    T* last = packed + panels * panel_size;
+    const T* from = part.b + panels * width * b_column;
+    if (rest < width) std::fill_n(last, panel_size, T{});
+    copy_block(BlockCopy<T>{last, from, {}, depth, {rest, 1, b_column}});
+  }
   part.b = packed;
   part.b_stride = width;
   part.b_panel_stride = panel_size;
 }
 
 template <class T>
-void multiply_outer(const Plan& p, Product<T> part, bool packs_b, T* scratch) {
-  if (part.columns == 0) return;
-  if (packs_b) pack_b(part, p.b_column, scratch + p.packed_b);
-  p.pack_a ? outer_packing_a(part, scratch + p.packed_a) : product_loops<T>().outer(part);
+void multiply_outer(const Plan& p, Product<T>& part, T* scratch) {
+  const ProductLoops<T>& loops = product_loops<T>();
+  const auto multiply = [&] {
+    p.pack_a ? outer_packing_a(part, scratch + p.packed_a) : loops.outer(part);
+  };
+  // If B is read in place, that leaves only the columns that do not fill a vector to be packed.
+  if (const int64_t in_place = p.pack_b ? 0 : part.columns & -loops.lanes) {
+    const int64_t rest = part.columns - in_place;
+    part.columns = in_place;
+    multiply();
+    if (rest == 0) return;
+    part.columns = rest;
+    part.b += in_place;
+    part.c += in_place;
+    if (part.column_bias) part.column_bias += in_place;
+  }
+  pack_b(part, p.b_column, scratch + p.packed_b);
+  multiply();
 }
 
 template <class T>
@@ -203,21 +220,7 @@ void multiply_block(const Plan& p, const Call& call, const T* bias, int64_t bloc
     if (bias && slice == 0) {
       p.swapped ? part.row_bias = bias : part.column_bias = bias + column;
     }
-    if (p.inner) {
-      product_loops<T>().inner(part);
-    } else if (p.pack_b) {
-      multiply_outer(p, part, true, scratch);
-    } else {
-      // B is read in place, but for columns that do not fill a vector.
-      Product<T> rest = part;
-      part.columns &= -product_loops<T>().lanes;
-      rest.columns -= part.columns;
-      rest.b += part.columns;
-      rest.c += part.columns;
-      if (rest.column_bias) rest.column_bias += part.columns;
-      multiply_outer(p, part, false, scratch);
-      multiply_outer(p, rest, true, scratch);
-    }
+    p.inner ? product_loops<T>().inner(part) : multiply_outer(p, part, scratch);
   }
 }
 

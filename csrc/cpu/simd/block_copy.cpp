@@ -150,15 +150,14 @@ void choose_loop(const BlockCopy<T>& copy) {
 }
 
 template <class T>
-void block_copy(const BlockCopy<T>& given) {
-  BlockCopy<T> copy = given;
-  CopyAxis &rows = copy.rows, &columns = copy.columns;
-  if (copy.planes.size <= 0 || rows.size <= 0 || columns.size <= 0) return;
+void block_copy(const BlockCopy<T>& copy) {
+  const auto& [to, from, planes, rows, columns, accumulate] = copy;
+  if (planes.size <= 0 || rows.size <= 0 || columns.size <= 0) return;
+  const auto loop = accumulate ? choose_loop<T, true> : choose_loop<T, false>;
   if (rows.to == columns.size * columns.to && rows.from == columns.size * columns.from) {
-    columns.size *= rows.size;
-    rows = {};
+    return loop({to, from, planes, {}, {rows.size * columns.size, columns.to, columns.from}});
   }
-  copy.accumulate ? choose_loop<T, true>(copy) : choose_loop<T, false>(copy);
+  loop(copy);
 }
 
 }  // namespace
