@@ -3,6 +3,7 @@
 #include <memory>
 #include <string>
 
+#include "core/device.h"
 #include "core/dim.h"
 #include "core/dtype.h"
 
@@ -11,7 +12,7 @@ namespace mg {
 // A Python number, or a size that a program learns from its feeds.
 class Scalar {
  public:
-  Scalar() = default;
+  Scalar() {}
   Scalar(bool value) : dtype_(DType::Bool), integer_(value) {}
   Scalar(int value) : integer_(value) {}
   Scalar(int64_t value) : integer_(value) {}
@@ -59,6 +60,7 @@ struct Attrs {
   SmallVector<Scalar, 2> scalars = {};
   DType dtype = kDefaultFloat;  // of the result, where the inputs do not decide it
   std::shared_ptr<const Payload> payload = {};
+  Device device = {};  // of the result, where there are no inputs
 
   int64_t integer(size_t i) const { return ints[i].value(); }
   double real(size_t i) const { return scalars[i].to<double>(); }

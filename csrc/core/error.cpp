@@ -9,4 +9,16 @@ std::string to_text(double value) {
   return {digits, std::to_chars(digits, digits + sizeof digits, value).ptr};
 }
 
+std::string TextPart::join(std::initializer_list<TextPart> parts) {
+  std::string text;
+  for (const TextPart& part : parts) {
+    text += part.convert_ ? part.convert_(part.item_) : static_cast<const char*>(part.item_);
+  }
+  return text;
+}
+
+void TextPart::raise(ErrorKind kind, std::initializer_list<TextPart> parts) {
+  throw Error(kind, join(parts));
+}
+
 }  // namespace mg

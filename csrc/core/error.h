@@ -21,6 +21,7 @@ class Error : public std::runtime_error {
 
 std::string to_text(double value);
 inline std::string to_text(std::string_view text) { return std::string(text); }
+inline std::string to_text(const char* text) { return text; }
 std::string to_text(std::integral auto value) { return std::to_string(value); }
 
 // Sequences read as Python tuples: (32, 784), (10,), ().
@@ -32,17 +33,32 @@ std::string to_text(const Range& items) {
   return text + (std::ranges::size(items) == 1 ? ",)" : ")");
 }
 
+// Anything that has a to_text(), borrowed. It keeps the code of each message short.
+class TextPart {
+ public:
+  TextPart(const char* text) : item_(text) {}
+  template <class T>
+    requires(!std::is_array_v<T>)
+  TextPart(const T& item)
+      : item_(&item), convert_([](const void* p) { return to_text(*static_cast<const T*>(p)); }) {}
+
+  static std::string join(std::initializer_list<TextPart> parts);
+  [[noreturn]] static void raise(ErrorKind kind, std::initializer_list<TextPart> parts);
+
+ private:
+  const void* item_;
+  std::string (*convert_)(const void*) = nullptr;
+};
+
 template <class... Parts>
 std::string concat(const Parts&... parts) {
-  std::string text;
-  ((text += to_text(parts)), ...);
-  return text;
+  return TextPart::join({parts...});
 }
 
 // fail<ErrorKind::Index>("gather: index ", i, " is out of range for size ", n);
 template <ErrorKind kind = ErrorKind::Runtime, class... Parts>
 [[noreturn, gnu::cold, gnu::noinline]] void fail(const Parts&... parts) {
-  throw Error(kind, concat(parts...));
+  TextPart::raise(kind, {parts...});
 }
 
 }  // namespace mg

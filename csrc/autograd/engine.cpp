@@ -1,0 +1,255 @@
+#include "autograd/engine.h"
+
+#include <map>
+#include <unordered_map>
+#include <unordered_set>
+
+#include "core/recorder.h"
+#include "ops/ops.h"
+
+namespace mg {
+namespace {
+
+// An absent gradient may hold anything, even NaN.
+Tensor masked(const Gradient& grad) {
+  return grad.present ? where(grad.present, grad.value, 0.0) : grad.value;
+}
+
+void accumulate(Gradient& total, Gradient part) {
+  if (!total.value) {
+    total = std::move(part);
+    return;
+  }
+  total.value = masked(total) + masked(part);
+  total.present = total.present && part.present ? maximum(total.present, part.present) : Tensor();
+}
+
+[[noreturn]] void fail_foreign() {
+  fail<ErrorKind::Trace>(
+      "backward reaches a tensor whose history was made outside the compiled function. Compute it "
+      "inside, pass it detached, or go backward outside");
+}
+
+// One walk back through the tape, latest node first.
+class Pass {
+ public:
+  struct Found {
+    Tensor leaf;
+    Gradient grad;
+  };
+  std::vector<Found> leaves;  // in the order in which they were reached
+
+  Pass(const Tensors& roots, const Tensors& seeds, BackwardOptions options) : options_(options) {
+    if (context().body)
+      fail<ErrorKind::Trace>("the body of cond() or while_loop() cannot go backward");
+    if (!strides_known()) context().recorder->reading_grad({});
+    for (size_t i = 0; i < roots.size(); ++i) {
+      const Tensor root = lifted(roots[i]);
+      if (root->recorder && !context().recorder) fail_stray_proxy(root);
+      if (!roots_.emplace_back(edge_of(root))) {
+        fail("backward: this ", root, " tensor does not require a gradient and has no history");
+      }
+      if (seeds[i] && !known_equal(seeds[i]->shape, root->shape)) {
+        fail("backward: the gradient has shape ", seeds[i]->shape, ", the tensor ", root->shape);
+      }
+      if (!seeds[i] && root->numel() != 1) {
+        fail("backward: expected a tensor of one element, got shape ", root->shape,
+             "; reduce it with sum() or mean(), or pass a gradient");
+      }
+      seeds_.push_back(seeds[i] ? lifted(seeds[i]) : full_like(root, 1));
+    }
+  }
+
+  // Skips whatever does not lead to one of these.
+  void restrict_to(std::span<const Edge> goals) {
+    restricted_ = true;
+    for (const Edge& goal : goals) {
+      if (goal.node) captured_[goal.node.get()];
+      if (goal) wanted_.insert(target(goal));
+    }
+    for (const Node* node : nodes_behind(roots_)) {
+      for (const Edge& edge : node->edges) {
+        // The unseen history might lead to another goal.
+        if (edge.leaf && edge.leaf->foreign && !(goals.size() == 1 && is_needed(edge))) {
+          fail_foreign();
+        }
+        if (is_needed(edge)) wanted_.insert(node);
+      }
+    }
+  }
+
+  void run() {
+    const Scoped mode(context().grad_enabled, options_.create_graph);
+    for (size_t i = 0; i < roots_.size(); ++i) {
+      if (is_needed(roots_[i])) send(roots_[i], {std::move(seeds_[i])});
+    }
+    while (!pending_.empty()) {
+      const Pending next = std::move(pending_.begin()->second);
+      pending_.erase(pending_.begin());
+      visit(next.node, next.grads);
+    }
+  }
+
+  Gradient gradient_at(const Edge& goal) const {
+    if (goal.node) {
+      const Gradients& grads = captured_.at(goal.node.get());
+      return grads.empty() ? Gradient() : grads[goal.index];
+    }
+    const auto found = leaf_positions_.find(goal.leaf.get());
+    return found == leaf_positions_.end() ? Gradient() : leaves[found->second].grad;
+  }
+
+ private:
+  struct Pending {
+    Ref<Node> node;
+    Gradients grads;
+  };
+
+  static const void* target(const Edge& edge) {
+    return edge.node ? static_cast<const void*>(edge.node.get()) : edge.leaf.get();
+  }
+  bool is_needed(const Edge& edge) const {
+    return edge && (!restricted_ || wanted_.contains(target(edge)));
+  }
+
+  void send(const Edge& edge, Gradient grad) {
+    if (!known_equal(grad.value->shape, edge.shape)) grad.value = sum_to(grad.value, edge.shape);
+    if (grad.value->dtype != edge.dtype) grad.value = cast(grad.value, edge.dtype);
+    if (edge.node) {
+      Pending& pending = pending_[edge.node->sequence];
+      if (!pending.node) pending = {edge.node, Gradients(edge.node->output_count)};
+      return accumulate(pending.grads[edge.index], std::move(grad));
+    }
+    if (edge.leaf->foreign && !restricted_) fail_foreign();
+    const auto [position, added] = leaf_positions_.try_emplace(edge.leaf.get(), leaves.size());
+    if (added) leaves.push_back({edge.leaf, {}});
+    accumulate(leaves[position->second].grad, std::move(grad));
+  }
+
+  void visit(const Ref<Node>& node, const Gradients& grads) {
+    SmallVector<bool, 8> needed;
+    for (const Edge& edge : node->edges) needed.push_back(is_needed(edge));
+    if (const auto found = captured_.find(node.get()); found != captured_.end()) {
+      found->second = grads;
+      if (std::ranges::count(needed, true) == 0) return;
+    }
+    if (node->freed) {
+      fail("backward: the tensors that ", node->op.name,
+           " saved are gone, since an earlier backward() freed them. Pass retain_graph=True there");
+    }
+    Backward rule{node, node->attrs, grads, needed};
+    for (size_t i = 0; i < needed.size(); ++i) {
+      if (!needed[i]) continue;
+      rule.present = grads[0].present;
+      if (Tensor grad = node->op.gradient(rule, i)) {
+        send(node->edges[i], {std::move(grad), std::move(rule.present)});
+      }
+    }
+    if (!options_.retain_graph && !node->saved.empty()) {
+      node->saved.clear();
+      node->freed = true;
+    }
+  }
+
+  BackwardOptions options_;
+  SmallVector<Edge, 1> roots_;
+  Tensors seeds_;
+  std::map<uint64_t, Pending, std::greater<>> pending_;
+  std::unordered_map<const TensorImpl*, size_t> leaf_positions_;
+  bool restricted_ = false;
+  std::unordered_set<const void*> wanted_;
+  std::unordered_map<const Node*, Gradients> captured_;
+};
+
+// A .grad is laid out like its leaf, and shares its memory with nothing.
+Tensor owned_by(const Tensor& leaf, Tensor grad) {
+  const bool fits = leaf->is_dense() ? grad->matches(*leaf) : grad->is_contiguous();
+  const bool alone = grad.unique() && grad->storage.unique() && !grad->storage->owner;
+  if (!fits || !alone) return clone_like(grad, *leaf);
+  grad->untracked = false;
+  return grad;
+}
+
+}  // namespace
+
+Tensor Backward::unpack(int slot) const {
+  const auto saved = std::ranges::find(node->saved, slot, &Node::Saved::slot);
+  if (saved == node->saved.end()) return {};
+  if (saved->is_stale()) {
+    fail("backward: a ", saved->tensor, " tensor that ", node->op.name,
+         " saved has been modified by an inplace operation since. Change a clone() of it instead, "
+         "or go backward first");
+  }
+  if (!context().grad_enabled) return saved->tensor;
+  const Edge edge = slot >= 0 ? node->edges[slot] : Edge{slot == -1 ? node : Ref<Node>()};
+  if (edge.leaf) return edge.leaf;
+  Tensor tensor = alias(saved->tensor);
+  tensor->node = edge.node;
+  tensor->output_index = edge.index;
+  return tensor;
+}
+
+Gradients gradients(const Tensors& roots, const Tensors& seeds, const Tensors& inputs,
+                    BackwardOptions options) {
+  SmallVector<Edge, 1> goals;
+  for (const Tensor& input : inputs) goals.push_back(edge_of(lifted(input)));
+  Pass pass(roots, seeds, options);
+  pass.restrict_to(goals);
+  pass.run();
+  const Scoped mode(context().grad_enabled, options.create_graph);
+  Gradients found;
+  for (const Edge& goal : goals) {
+    const Gradient grad = pass.gradient_at(goal);
+    found.push_back({masked(grad), grad.present});
+  }
+  return found;
+}
+
+void backward(const Tensors& roots, const Tensors& seeds, BackwardOptions options) {
+  Pass pass(roots, seeds, options);
+  pass.run();
+  const Scoped mode(context().grad_enabled, options.create_graph);
+  for (auto& [leaf, grad] : pass.leaves) {
+    if (!leaf->wants_grad) continue;
+    if (grad.present) grad.value = masked(grad);
+    Gradient total = grad_of(leaf);
+    if (!total.value) {
+      set_grad(leaf, {owned_by(leaf, std::move(grad.value)), grad.present});
+      continue;
+    }
+    if (options.create_graph) {
+      total.value = total.value + grad.value;
+    } else {
+      in_place(add_op, total.value, grad.value);
+    }
+    total.present = total.present && grad.present ? maximum(total.present, grad.present) : Tensor();
+    set_grad(leaf, std::move(total));
+  }
+}
+
+Gradient grad_of(const Tensor& tensor) {
+  Recorder* recorder = context().recorder;
+  if (!recorder) return tensor->grad;
+  const Tensor proxy = recorder->lift(tensor);
+  recorder->reading_grad(proxy);
+  return proxy->grad;
+}
+
+void set_grad(const Tensor& tensor, Gradient grad) {
+  const Tensor& value = grad.value;
+  if (value && (value->dtype != tensor->dtype || !known_equal(value->shape, tensor->shape))) {
+    fail("grad: a ", tensor, " tensor cannot have a ", value, " gradient");
+  }
+  if (value == tensor) fail("grad: a tensor cannot be its own gradient");
+  Recorder* recorder = context().recorder;
+  if (!recorder) {
+    if (value && value->recorder) fail_stray_proxy(value);
+    tensor->grad = std::move(grad);
+    return;
+  }
+  const Tensor proxy = recorder->lift(tensor);
+  proxy->grad = {lifted(value), grad.present};
+  recorder->assigned_grad(proxy);
+}
+
+}  // namespace mg

@@ -1,0 +1,47 @@
+#pragma once
+
+#include "autograd/tape.h"
+
+namespace mg {
+
+using Gradients = SmallVector<Gradient, 1>;
+
+// What a gradient rule sees. It runs with the tape on if the caller wants higher derivatives.
+struct Backward {
+  const Ref<Node>& node;
+  const Attrs& attrs;
+  const Gradients& grads;              // of the outputs; only with kManyGradients can one be null
+  const SmallVector<bool, 8>& needed;  // by input
+
+  Tensors shared = {};  // for a rule that finds all its gradients at once; empty at first
+  Tensor present = {};  // a rule with kManyGradients says here whether its result exists
+
+  const Tensor& grad() const { return grads[0].value; }
+  const Dims& shape(size_t input) const { return node->edges[input].shape; }
+  // Saved tensors, as Op::reads lists them. Raises if one has been changed since.
+  Tensor input(size_t index) const { return unpack(static_cast<int>(index)); }
+  Tensor output(size_t index = 0) const { return unpack(-1 - static_cast<int>(index)); }
+
+ private:
+  Tensor unpack(int slot) const;
+};
+
+struct BackwardOptions {
+  bool retain_graph = false;
+  bool create_graph = false;
+};
+
+// A null seed stands for 1, and needs a root of one element.
+
+// The gradients of the roots with respect to `inputs`: null where they do not depend on one.
+Gradients gradients(const Tensors& roots, const Tensors& seeds, const Tensors& inputs,
+                    BackwardOptions options);
+
+// Adds the gradients to the .grad of every leaf. If a rule fails, no .grad has changed.
+void backward(const Tensors& roots, const Tensors& seeds, BackwardOptions options);
+
+// .grad, as the active recorder sees it.
+Gradient grad_of(const Tensor& tensor);
+void set_grad(const Tensor& tensor, Gradient grad);
+
+}  // namespace mg

@@ -1,0 +1,152 @@
+#include "autograd/tape.h"
+
+#include <unordered_set>
+
+#include "core/context.h"
+#include "ops/ops.h"
+
+namespace mg {
+namespace {
+
+std::atomic<uint64_t> last_sequence = 0;
+
+void set_history(const Tensor& tensor, Ref<Node> node, size_t index = 0) {
+  tensor->node = std::move(node);
+  tensor->output_index = static_cast<uint32_t>(index);
+}
+
+void save(Node& node, const Tensor& tensor, int slot) {
+  if (tensor) node.saved.push_back({alias(tensor), tensor->storage->version, slot});
+}
+
+// After its base was written, a view is simply some elements of the new base.
+void refresh_view(const Tensor& view) {
+  view->rebases = view->base->rebases;
+  set_history(view, {});
+  if (!requires_grad(view->base)) return;
+  auto node = Ref<Node>::make(as_strided_op, describe_view(*view, *view->base));
+  node->edges.push_back(edge_of(view->base));
+  set_history(view, std::move(node));
+}
+
+const Op spent_op = {.name = "a compiled step"};
+
+}  // namespace
+
+Node::Node(const Op& op, const Attrs& attrs)
+    : op(op), attrs(attrs), sequence(last_sequence.fetch_add(1, std::memory_order_relaxed)) {}
+
+// Unlinks with a loop, since a long chain would overflow the stack if each node freed the next.
+Node::~Node() {
+  SmallVector<Ref<Node>, 8> orphans;
+  const auto adopt = [&](Node& node) {
+    for (Edge& edge : node.edges) {
+      if (edge.node) orphans.push_back(std::move(edge.node));
+    }
+  };
+  adopt(*this);
+  while (!orphans.empty()) {
+    const Ref<Node> node = std::move(orphans.back());
+    orphans.pop_back();
+    if (node.unique()) adopt(*node);
+  }
+}
+
+bool any_requires_grad(const Inputs& inputs) {
+  return std::ranges::any_of(inputs, [](const Tensor& input) { return requires_grad(input); });
+}
+
+void set_requires_grad(const Tensor& tensor, bool wanted) {
+  if (wanted && !is_floating(tensor->dtype)) {
+    fail("requires_grad: only floating-point tensors can require a gradient, got ", tensor);
+  }
+  if (edge_of(tensor).node || tensor->foreign) {
+    if (wanted) return;
+    fail("requires_grad: this tensor is not a leaf; use detach() for one without a history");
+  }
+  if (tensor->wants_grad == wanted) return;
+  tensor->wants_grad = wanted;
+  tensor->base = {};
+  ++tensor->rebases;
+}
+
+Edge edge_of(const Tensor& tensor) {
+  if (!tensor) return {};
+  if (tensor->base && tensor->rebases != tensor->base->rebases) refresh_view(tensor);
+  return {tensor->node, !tensor->node && tensor->wants_grad ? tensor : Tensor(),
+          tensor->output_index, tensor->dtype, tensor->shape};
+}
+
+void extend_tape(const Op& op, const Inputs& inputs, const Attrs& attrs, const Tensors& outputs) {
+  const bool many = op.is(kManyGradients);
+  if (!many && !is_floating(outputs[0]->dtype)) return;
+  auto node = Ref<Node>::make(op, attrs);
+  uint32_t reads = 0;
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    if (node->edges.emplace_back(edge_of(inputs[i])) && i < op.reads.size()) reads |= op.reads[i];
+  }
+  for (int i = 0; i < inputs.size(); ++i) {
+    if (many || (i < 8 && reads & (kIn0 << i))) save(*node, inputs[i], i);
+  }
+  for (int i = 0; i < outputs.size() && i < 8; ++i) {
+    if (reads & (kOut0 << i)) save(*node, outputs[i], -1 - i);
+  }
+  if (!many) return set_history(outputs[0], std::move(node));
+  node->output_count = static_cast<uint32_t>(outputs.size());
+  for (size_t i = 0; i < outputs.size(); ++i) {
+    if (is_floating(outputs[i]->dtype)) set_history(outputs[i], node, i);
+  }
+}
+
+void check_differentiable_write(const Tensor& target) {
+  const Tensor& root = target->base ? target->base : target;
+  if (root->wants_grad && !root->node && !root->foreign) {
+    fail(
+        "a leaf that requires a gradient, or a view of one, cannot be changed in place; do it "
+        "under no_grad()");
+  }
+  if (root->untracked) {
+    fail(
+        "a view that was made under no_grad() cannot be changed in place with gradients enabled; "
+        "make the view and the change in the same mode");
+  }
+}
+
+void rebase(const Op& copy, const Tensor& target, const Tensor& source, const Attrs& attrs) {
+  const Tensor& root = target->base ? target->base : target;
+  auto node = target->base ? Ref<Node>::make(copy_into_view_op, describe_view(*target, *root))
+                           : Ref<Node>::make(copy, attrs);
+  node->edges.push_back(edge_of(root));
+  node->edges.push_back(edge_of(source));
+  set_history(root, std::move(node));
+  ++root->rebases;
+}
+
+std::vector<Node*> nodes_behind(std::span<const Edge> roots) {
+  std::vector<Node*> nodes;
+  std::unordered_set<Node*> seen;
+  const auto visit = [&](std::span<const Edge> edges) {
+    for (const Edge& edge : edges) {
+      if (edge.node && seen.insert(edge.node.get()).second) nodes.push_back(edge.node.get());
+    }
+  };
+  visit(roots);
+  for (size_t i = 0; i < nodes.size(); ++i) visit(nodes[i]->edges);
+  std::ranges::sort(nodes, {}, &Node::sequence);
+  return nodes;
+}
+
+bool has_spent_history(const Tensor& tensor) {
+  const Edge root = edge_of(tensor);
+  return std::ranges::any_of(nodes_behind({&root, 1}), [](const Node* node) {
+    return node->freed || std::ranges::any_of(node->saved, &Node::Saved::is_stale);
+  });
+}
+
+void spend_history(const Tensor& tensor) {
+  set_history(tensor, Ref<Node>::make(spent_op, Attrs()));
+  tensor->node->freed = true;
+  tensor->base = {};
+}
+
+}  // namespace mg

@@ -1,0 +1,65 @@
+#pragma once
+
+#include "core/op.h"
+
+// The tape. A tensor that requires a gradient is a leaf or the output of a Node. A view also keeps
+// its base: a write gives the base a new history, and each view then derives its own from that.
+namespace mg {
+
+// Where the gradient of one input goes: to an output of a node, to a leaf, or nowhere.
+struct Edge {
+  Ref<Node> node = {};
+  Tensor leaf = {};
+  uint32_t index = 0;
+  DType dtype = kDefaultFloat;
+  Dims shape = {};
+
+  explicit operator bool() const { return node || leaf; }
+};
+
+struct Node : Counted {
+  // Without its history, so that the tape has no cycles.
+  struct Saved {
+    Tensor tensor;
+    uint64_t version;
+    int slot;  // an input's index, or -1 - index for an output
+
+    bool is_stale() const { return tensor->storage->version != version; }
+  };
+
+  Node(const Op& op, const Attrs& attrs);
+  ~Node() override;
+
+  const Op& op;
+  const Attrs attrs;
+  const uint64_t sequence;  // above that of every node that it depends on
+  uint32_t output_count = 1;
+  bool freed = false;  // backward has released the tensors that it saved
+  SmallVector<Edge, 3> edges;
+  SmallVector<Saved, 2> saved;
+};
+
+inline bool requires_grad(const Tensor& tensor) {
+  const auto own = [](const Tensor& t) { return t->wants_grad || t->node; };
+  return tensor && (own(tensor) || (tensor->base && own(tensor->base)));
+}
+bool any_requires_grad(const Inputs& inputs);
+void set_requires_grad(const Tensor& tensor, bool wanted);
+
+// The tensor's current history.
+Edge edge_of(const Tensor& tensor);
+
+// For apply(): after an operation, before a write, and after copy_().
+void extend_tape(const Op& op, const Inputs& inputs, const Attrs& attrs, const Tensors& outputs);
+void check_differentiable_write(const Tensor& target);
+void rebase(const Op& copy, const Tensor& target, const Tensor& source, const Attrs& attrs);
+
+// Whether backward from this tensor is bound to fail, since what it needs is freed or overwritten.
+bool has_spent_history(const Tensor& tensor);
+// Gives the tensor a history of that kind.
+void spend_history(const Tensor& tensor);
+
+// Every node that the edges lead to, inputs before their users.
+std::vector<Node*> nodes_behind(std::span<const Edge> roots);
+
+}  // namespace mg

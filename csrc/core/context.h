@@ -1,0 +1,40 @@
+#pragma once
+
+#include <utility>
+
+#include "core/tensor.h"
+
+namespace mg {
+
+class Recorder;
+
+// What decides how this thread's operations behave.
+struct Context {
+  Recorder* recorder = nullptr;  // operations are recorded instead of run
+  bool grad_enabled = true;
+  bool updating = false;  // what is recorded belongs to an update, which a test program drops
+  uint64_t body = 0;      // identifies the control-flow body that is running, if any
+  const Tensor* random_state = nullptr;  // replaces the default generator in such a body
+};
+
+inline Context& context() {
+  static constinit thread_local Context mine;
+  return mine;
+}
+
+// Gives a variable another value until the end of the scope:
+//   const Scoped no_grad(context().grad_enabled, false);
+template <class T>
+class Scoped {
+ public:
+  Scoped(T& variable, std::type_identity_t<T> value)
+      : variable_(variable), previous_(std::exchange(variable, std::move(value))) {}
+  Scoped(const Scoped&) = delete;
+  ~Scoped() { variable_ = std::move(previous_); }
+
+ private:
+  T& variable_;
+  T previous_;
+};
+
+}  // namespace mg

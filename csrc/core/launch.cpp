@@ -1,0 +1,79 @@
+#include "core/launch.h"
+
+#include <unordered_map>
+
+namespace mg {
+namespace {
+
+// A model has a few dozen distinct calls that prepare; the tables of one convolution take up to a
+// few hundred kilobytes.
+constexpr size_t kMaxPrepared = 512;
+
+std::shared_ptr<const Prepared> prepared_for(const Kernel& kernel, const Call& call,
+                                             Device device) {
+  thread_local std::unordered_map<Key, std::shared_ptr<const Prepared>, Key::Hash> cache;
+  Key key;
+  key.add(&kernel);
+  key.add(backend_of(device).configuration());
+  key.add(call.attrs);
+  for (std::span<const Array> arrays : {call.in, call.out}) {
+    for (const Array& array : arrays) {
+      key.add(array.defined ? array.rank() * kDTypeCount + static_cast<int>(array.dtype) : -1);
+      key.words.append(array.shape);
+      key.words.append(array.strides);
+    }
+  }
+  if (const auto found = cache.find(key); found != cache.end()) return found->second;
+  if (cache.size() == kMaxPrepared) cache.clear();
+  auto prepared = kernel.prepare(call);
+  return cache[std::move(key)] = std::move(prepared);
+}
+
+}  // namespace
+
+void Key::add(const Layout& layout, DType dtype) {
+  add(layout.rank() * kDTypeCount + static_cast<int>(dtype));
+  words.append(layout.sizes());
+  words.append(layout.strides);
+}
+
+void Key::add(const Attrs& attrs) {
+  add(static_cast<int64_t>(attrs.ints.size()) * kDTypeCount + static_cast<int>(attrs.dtype));
+  words.append(as_ints(attrs.ints));
+  add(attrs.payload.get());
+  for (const Scalar& scalar : attrs.scalars) {
+    add(static_cast<int64_t>(scalar.dtype()));
+    add(scalar.bits());
+  }
+}
+
+size_t Key::Hash::operator()(const Key& key) const {
+  uint64_t hash = 0;
+  for (int64_t word : key.words) hash = (hash ^ word) * 0x9E3779B97F4A7C15 + (hash >> 32);
+  return hash;
+}
+
+bool is_idle(const Op& op, std::span<const Array> outputs) {
+  return !outputs.empty() && !op.is(kCanFail) &&
+         std::ranges::all_of(outputs, [](const Array& array) { return array.numel() == 0; });
+}
+
+void launch(const Op& op, const Inputs& inputs, const Attrs& attrs, const Tensors& outputs,
+            Device device) {
+  const Kernel& kernel = kernel_of(op, device);
+  SmallVector<Array, 8> arrays;
+  for (const Tensor& input : inputs) arrays.push_back(input ? input->array() : Array());
+  for (const Tensor& output : outputs) arrays.push_back(output->array());
+  const std::span<const Array> all = arrays;
+  Call call{all.first(inputs.size()), all.subspan(inputs.size()), attrs};
+  if (is_idle(op, call.out)) return;
+  if (!kernel.prepare) return kernel.run(call);
+
+  const std::shared_ptr<const Prepared> prepared = prepared_for(kernel, call, device);
+  const Block scratch(device, prepared ? prepared->scratch_bytes : 0);
+  call.prepared = prepared.get();
+  call.scratch = scratch.data();
+  kernel.run(call);
+}
+
+}  // namespace mg

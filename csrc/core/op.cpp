@@ -1,0 +1,57 @@
+#include "core/op.h"
+
+#include <map>
+
+namespace mg {
+namespace {
+
+std::map<std::string_view, Op*>& registry() {
+  static std::map<std::string_view, Op*> ops;
+  return ops;
+}
+
+Op& registered(std::string_view name) {
+  const auto found = registry().find(name);
+  if (found == registry().end()) fail<ErrorKind::Value>("there is no operation named ", name);
+  return *found->second;
+}
+
+}  // namespace
+
+DType Inference::floats(std::initializer_list<size_t> inputs) const {
+  const Tensor& first = in[*inputs.begin()];
+  if (!is_floating(first->dtype)) fail("expected a floating-point tensor, got ", first);
+  for (size_t i : inputs) {
+    if (in[i] && in[i]->dtype != first->dtype) {
+      fail("expected one dtype, got ", first, " and ", in[i], "; convert one of them with .to()");
+    }
+  }
+  return first->dtype;
+}
+
+void register_ops(std::initializer_list<Op*> ops) {
+  for (Op* op : ops) registry()[op->name] = op;
+}
+
+void register_kernel(std::string_view op, DeviceType device, Kernel kernel) {
+  registered(op).kernels[static_cast<int>(device)] = kernel;
+}
+
+const Op& find_op(std::string_view name) { return registered(name); }
+
+std::vector<const Op*> all_ops() {
+  std::vector<const Op*> ops;
+  for (const auto& entry : registry()) ops.push_back(entry.second);
+  return ops;
+}
+
+const Kernel& kernel_of(const Op& op, Device device) {
+  const Kernel& kernel = op.kernels[static_cast<int>(device.type)];
+  if (!kernel.run) {
+    backend_of(device);
+    fail<ErrorKind::NotImplemented>(op.name, ": there is no kernel for ", device);
+  }
+  return kernel;
+}
+
+}  // namespace mg

@@ -1,0 +1,128 @@
+#pragma once
+
+#include <array>
+#include <vector>
+
+#include "core/error.h"
+#include "core/tensor.h"
+
+namespace mg {
+
+// The tensors that an operation is applied to, borrowed. An optional one may be null.
+class Inputs {
+ public:
+  struct Borrowed {
+    Borrowed(const Tensor& tensor) : tensor(&tensor) {}
+    operator const Tensor&() const { return *tensor; }
+    const Tensor* tensor;
+  };
+
+  Inputs(std::initializer_list<Borrowed> tensors) : items_(tensors) {}
+  Inputs(const Tensors& tensors) {
+    items_.reserve(tensors.size());
+    for (const Tensor& tensor : tensors) items_.push_back(tensor);
+  }
+
+  size_t size() const { return items_.size(); }
+  const Tensor& operator[](size_t i) const { return items_[i]; }
+  const Borrowed* begin() const { return items_.begin(); }
+  const Borrowed* end() const { return items_.end(); }
+
+ private:
+  SmallVector<Borrowed, 6> items_;
+};
+
+enum Tag : uint32_t {
+  kElementwise = 1 << 0,  // broadcasts its inputs, and can be fused
+  kView = 1 << 1,         // the result may share the memory of input 0
+  kCanFail = 1 << 2,      // the kernel checks values, so it is never removed or reordered
+  kUpdate = 1 << 3,       // an optimizer's step
+  kManyGradients = 1
+      << 4,  // every float output has a history, not just the first; saves all inputs
+
+  // What an elementwise operation takes and gives.
+  kUnary = 1 << 8,       // Python gets a function, a method and an in-place method of this name
+  kBinary = 1 << 9,      // likewise
+  kFloating = 1 << 10,   // integers are promoted to floats
+  kNumeric = 1 << 11,    // not for bool
+  kIntegral = 1 << 12,   // not for floats
+  kPredicate = 1 << 13,  // the result is bool
+};
+
+// What a gradient rule reads of the forward call.
+enum Read : uint16_t {
+  kIn0 = 1 << 0,
+  kIn1 = 1 << 1,
+  kIn2 = 1 << 2,
+  kOut0 = 1 << 8,
+  kOut1 = 1 << 9,
+  kOut2 = 1 << 10,
+};
+
+struct Inference;
+struct Backward;
+
+// The one definition of an operation, for every mode and device.
+struct Op {
+  std::string_view name;
+  uint32_t tags = 0;
+
+  // Validates the arguments and declares the results. Sizes may be free: what cannot be decided yet
+  // passes, and is checked again when the program is replayed.
+  void (*infer)(Inference&) = nullptr;
+
+  // For a view, sets the strides of `to` and moves its offset, which starts as that of `from`.
+  void (*restride)(const Layout& from, Layout& to, const Attrs&) = nullptr;
+
+  // The gradient for one input, through apply(). The engine sums out broadcast axes and casts.
+  // Without a rule, results have no history.
+  Tensor (*gradient)(Backward&, size_t input) = nullptr;
+  std::array<uint16_t, 3> reads = {};  // by the rule, for input 0, 1 and 2
+
+  // Whether the kernel changes this input in place.
+  bool (*writes)(size_t input) = nullptr;
+
+  // May do the work through other operations instead, and then returns true.
+  bool (*expand)(const Inputs&, const Attrs&, Tensors& results) = nullptr;
+
+  Kernel kernels[kDeviceTypeCount] = {};
+
+  bool is(uint32_t tag) const { return tags & tag; }
+  bool writes_input(size_t input) const { return writes && writes(input); }
+};
+
+// What a shape rule sees.
+struct Inference {
+  const Op& op;
+  const Inputs& in;
+  const Attrs& attrs;
+  Tensors& out;
+  bool has_strides;  // false while an explicit program is built
+
+  // Declares the next result. It is contiguous, unless the rule gives it other dense strides.
+  TensorImpl& result(const Dims& shape, DType dtype) {
+    return *out.emplace_back(Tensor::make(shape, dtype));
+  }
+
+  template <ErrorKind kind = ErrorKind::Runtime, class... Parts>
+  [[noreturn]] void fail(const Parts&... parts) const {
+    mg::fail<kind>(op.name, ": ", parts...);
+  }
+  // The common float dtype of these inputs, of which all but the first may be absent.
+  DType floats(std::initializer_list<size_t> inputs) const;
+};
+
+void register_ops(std::initializer_list<Op*> ops);
+const Op& find_op(std::string_view name);
+std::vector<const Op*> all_ops();
+const Kernel& kernel_of(const Op& op, Device device);
+
+// The one entry point: infers the results, then runs the kernel or, under a recorder, appends a
+// node, then extends the tape. Defined in ops/apply.cpp.
+Tensors apply(const Op& op, const Inputs& inputs, const Attrs& attrs = {});
+
+inline Tensor apply_one(const Op& op, const Inputs& inputs, const Attrs& attrs = {}) {
+  return std::move(apply(op, inputs, attrs)[0]);
+}
+
+}  // namespace mg

@@ -1,0 +1,52 @@
+#pragma once
+
+#include "core/context.h"
+#include "core/op.h"
+
+namespace mg {
+
+// Takes the place of the kernels. While one is active, apply() works on proxies: tensors with a
+// shape, a dtype and a history, but no data. Real tensors are never touched.
+class Recorder {
+ public:
+  virtual ~Recorder() = default;
+
+  // The proxy for a tensor: itself, or the stand-in of one from outside, the same at every call.
+  virtual Tensor lift(const Tensor& tensor) = 0;
+  // The outputs are new proxies, which the recorder numbers.
+  virtual void record(const Op& op, const Inputs& inputs, const Attrs& attrs,
+                      const Tensors& outputs) = 0;
+
+  // Called before a proxy's .grad is read, and after it is assigned.
+  virtual void reading_grad(const Tensor& proxy);
+  virtual void assigned_grad(const Tensor& proxy);
+
+  // Says that eager mode would have made a view of `source` where a program has to make `copy`.
+  virtual void copied_instead_of_viewed(const Tensor& /*copy*/, const Tensor& /*source*/) {}
+
+  const uint64_t id = unique_id();
+  const bool has_strides;  // whether proxies have concrete sizes and strides
+
+  static uint64_t unique_id();
+
+ protected:
+  explicit Recorder(bool has_strides) : has_strides(has_strides) {}
+};
+
+inline bool strides_known() { return !context().recorder || context().recorder->has_strides; }
+
+// The tensor as the active recorder sees it, if there is one.
+inline Tensor lifted(const Tensor& tensor) {
+  return context().recorder && tensor ? context().recorder->lift(tensor) : tensor;
+}
+
+// For a proxy that is used where its recorder is not active.
+[[noreturn]] void fail_stray_proxy(const Tensor& proxy);
+
+// Raises unless the values of the tensor can be read now. `reader` names the attempt.
+void require_values(const Tensor& tensor, std::string_view reader);
+
+// Tells the line of user code that is running, as "train.py:12". The binding sets it.
+inline std::string (*user_line)() = [] { return std::string(); };
+
+}  // namespace mg

@@ -1,0 +1,119 @@
+#include "ops/apply.h"
+
+#include "autograd/tape.h"
+#include "core/launch.h"
+#include "core/recorder.h"
+
+namespace mg {
+namespace {
+
+// The device of the call: that of its inputs.
+Device check_inputs(const Op& op, const Inputs& inputs, const Attrs& attrs, const Context& now) {
+  const TensorImpl* first = nullptr;
+  for (const Tensor& input : inputs) {
+    if (!input) continue;
+    if (input->recorder && !now.recorder) fail_stray_proxy(input);
+    if (!first) first = input.get();
+    if (input->device().type != first->device().type) {
+      fail(op.name, ": expected one device, got ", first->device(), " and ", input->device());
+    }
+  }
+  return first ? first->device() : attrs.device;
+}
+
+void check_write(std::string_view op, const Tensor& target, const Context& now) {
+  const Storage& storage = *target->storage;
+  if (storage.read_only && now.recorder) {
+    fail<ErrorKind::Trace>(op,
+                           ": a program cannot change a NumPy array that is read-only, or that "
+                           "it wraps itself. Make a copy with minigrad.tensor()");
+  }
+  if (storage.read_only) fail(op, ": this tensor shares the memory of a read-only array");
+  if (now.body && storage.body != now.body && !(now.random_state && target == *now.random_state)) {
+    fail<ErrorKind::Trace>(op,
+                           ": the body of cond() or while_loop() cannot change a tensor from "
+                           "outside it. Return the new value instead");
+  }
+  if (strides_known() && !target->is_injective()) {
+    fail(op, ": several elements of this ", target,
+         " tensor share one address, as after expand(); clone() it before changing it");
+  }
+}
+
+void mark_written(const Tensor& target) { target->storage->version += !target->silent; }
+
+void make_view(const Op& op, const Tensor& source, const Attrs& attrs, TensorImpl& view,
+               const Context& now) {
+  view.storage = source->storage;
+  view.offset = source->offset;
+  view.silent |= source->silent;
+  if (strides_known()) op.restride(*source, view, attrs);
+  if (!op.gradient) return;
+  view.untracked = source->untracked || !now.grad_enabled;
+  if (view.untracked) return;
+  view.base = source->base ? source->base : source;
+  view.rebases = view.base->rebases;
+}
+
+Tensors apply_lifted(const Op& op, const Inputs& inputs, const Attrs& attrs, const Context& now) {
+  const Device device = check_inputs(op, inputs, attrs, now);
+  Tensors outputs;
+  if (op.expand && op.expand(inputs, attrs, outputs)) return outputs;
+
+  const bool has_strides = strides_known();
+  Inference inference{op, inputs, attrs, outputs, has_strides};
+  op.infer(inference);
+  const bool on_tape = now.grad_enabled && op.gradient && any_requires_grad(inputs);
+  for (size_t i = 0; op.writes && i < inputs.size(); ++i) {
+    if (!op.writes(i)) continue;
+    check_write(op.name, inputs[i], now);
+    if (on_tape) check_differentiable_write(inputs[i]);
+  }
+
+  if (op.is(kView)) {
+    make_view(op, inputs[0], attrs, *outputs[0], now);
+  } else {
+    for (const Tensor& output : outputs) {
+      const size_t bytes = has_strides ? byte_size(output->shape, output->dtype) : 0;
+      if (has_strides && output->strides.empty())
+        output->strides = contiguous_strides(output->shape);
+      output->storage = Storage::allocate(device, now.recorder ? 0 : bytes);
+    }
+  }
+  if (now.recorder) {
+    now.recorder->record(op, inputs, attrs, outputs);
+  } else if (!op.is(kView)) {
+    launch(op, inputs, attrs, outputs, device);
+  }
+
+  for (size_t i = 0; op.writes && i < inputs.size(); ++i) {
+    if (op.writes(i)) mark_written(inputs[i]);
+  }
+  if (on_tape && !op.writes) extend_tape(op, inputs, attrs, outputs);
+  if (on_tape && op.writes && is_floating(inputs[0]->dtype))
+    rebase(op, inputs[0], inputs[1], attrs);
+  return outputs;
+}
+
+}  // namespace
+
+Tensors apply(const Op& op, const Inputs& inputs, const Attrs& attrs) {
+  const Context& now = context();
+  if (!now.recorder) return apply_lifted(op, inputs, attrs, now);
+  Tensors proxies;
+  for (const Tensor& input : inputs) proxies.push_back(lifted(input));
+  return apply_lifted(op, proxies, attrs, now);
+}
+
+void apply_into(const Op& op, const Inputs& inputs, const Tensor& target) {
+  const Attrs attrs;
+  const Device device = check_inputs(op, inputs, attrs, context());
+  Tensors outputs;
+  Inference inference{op, inputs, attrs, outputs, false};
+  op.infer(inference);
+  check_write(op.name, target, context());
+  launch(op, inputs, attrs, {target}, device);
+  mark_written(target);
+}
+
+}  // namespace mg

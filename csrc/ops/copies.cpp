@@ -1,0 +1,170 @@
+#include "autograd/engine.h"
+#include "core/recorder.h"
+#include "ops/apply.h"
+#include "ops/ops.h"
+#include "ops/shape_rules.h"
+
+namespace mg {
+namespace {
+
+// The order of the dimensions in memory, as cast_op takes it.
+Dims order_of(MemoryFormat format, const Tensor& x) {
+  if (format == MemoryFormat::Preserve) return {};
+  if (format == MemoryFormat::ChannelsLast) {
+    if (x->rank() != 4) fail("channels_last: expected 4 dimensions, got shape ", x->shape);
+    return {1, 3, 2, 0};
+  }
+  Dims order;
+  for (int d = x->rank(); d-- > 0;) order.push_back(d);
+  return order;
+}
+
+void infer_cast(Inference& c) {
+  broadcast_result(c, c.attrs.dtype);
+  if (c.has_strides && !c.attrs.ints.empty()) {
+    c.out[0]->strides = dense_strides(c.in[0]->shape, Ints(as_ints(c.attrs.ints)));
+  }
+}
+
+bool expand_contiguous(const Inputs& in, const Attrs& attrs, Tensors& results) {
+  if (!strides_known()) return false;
+  const Tensor& x = in[0];
+  const Layout wanted{x->shape, dense_strides(x->shape, Ints(as_ints(attrs.ints)))};
+  const bool fits = x->matches(wanted) || x->extent() == 0;
+  results.push_back(fits ? x : apply_one(cast_op, in, {.ints = attrs.ints, .dtype = x->dtype}));
+  return true;
+}
+
+// ints: as cast_op's. Whether it copies depends on strides, so an explicit program keeps it whole.
+Op contiguous_op = {.name = "contiguous",
+                    .tags = kView,
+                    .infer = [](Inference& c) { c.result(c.in[0]->shape, c.in[0]->dtype); },
+                    .gradient = [](Backward& b, size_t) { return b.grad(); },
+                    .expand = expand_contiguous};
+
+void infer_copy(Inference& c) {
+  if (cannot_broadcast_to(c.in[1]->shape, c.in[0]->shape)) {
+    c.fail("cannot broadcast ", c.in[1]->shape, " to ", c.in[0]->shape);
+  }
+}
+
+bool expand_overlapping_copy(const Inputs& in, const Attrs& attrs, Tensors&) {
+  if (!strides_known() || !may_overlap(*in[0], *in[1])) return false;
+  apply(copy_op, {in[0], clone(in[1])}, attrs);
+  return true;
+}
+
+Tensor copy_gradient(Backward& b, size_t input) {
+  if (input == 1) return b.grad();
+  return b.attrs.ints.empty() ? full_like(b.grad(), 0) : Tensor();
+}
+
+// The elements under the view belong to the source, and the others to the old base.
+Tensor copy_into_view_gradient(Backward& b, size_t input) {
+  const auto [base, view] = zero_base_and_view(b.attrs, b.grad());
+  copy_(base, b.grad());
+  if (input == 1) return view;
+  copy_(view, 0);
+  return base;
+}
+
+// Finishes an in-place operation whose result was computed apart.
+void write_back(const Tensor& target, const Tensor& result) {
+  apply(copy_op, {target, result}, {.ints = {true}});
+}
+
+void check_in_place(const Op& op, const Tensor& target, DType dtype, const Dims& other) {
+  if (category(dtype) > category(target->dtype)) {
+    fail(op.name, "_: a ", dtype, " result cannot be stored in a ", target->dtype, " tensor");
+  }
+  if (cannot_broadcast_to(other, target->shape)) {
+    fail(op.name, "_: cannot broadcast ", other, " to ", target->shape);
+  }
+}
+
+bool on_tape(const Inputs& inputs) {
+  return context().grad_enabled && std::ranges::any_of(inputs, [](const Tensor& input) {
+           return requires_grad(lifted(input));
+         });
+}
+
+// The target as an input: a copy, if the gradient will need the old values.
+Tensor before_write(const Op& op, const Tensor& target, const Tensor& other) {
+  const bool saved =
+      (op.reads[0] & kIn0 && on_tape({target})) || (op.reads[1] & kIn0 && on_tape({other}));
+  return saved ? clone(target) : target;
+}
+
+}  // namespace
+
+// Also the plain copy. ints: the dimensions of the result, fastest first; with none, as the
+// input's.
+Op cast_op = {
+    .name = "cast", .tags = kElementwise, .infer = infer_cast, .gradient = [](Backward& b, size_t) {
+      return b.grad();
+    }};
+
+// The only write that autograd has to understand. ints: one if the source was computed from the
+// target, whose old history then needs no gradient of its own.
+Op copy_op = {.name = "copy_",
+              .infer = infer_copy,
+              .gradient = copy_gradient,
+              .writes = [](size_t input) { return input == 0; },
+              .expand = expand_overlapping_copy};
+
+// Exists only on the tape: the new history of a base, after copy_() into a view of it.
+Op copy_into_view_op = {.name = "copy_", .gradient = copy_into_view_gradient};
+
+Tensor cast(const Tensor& x, DType dtype) {
+  return x->dtype == dtype ? x : apply_one(cast_op, {x}, {.dtype = dtype});
+}
+
+Tensor clone(const Tensor& x, MemoryFormat format) {
+  return apply_one(cast_op, {x}, {.ints = order_of(format, x), .dtype = x->dtype});
+}
+
+Tensor clone_like(const Tensor& x, const Layout& layout) {
+  if (!layout.is_dense() || layout.is_contiguous()) return clone(x, MemoryFormat::Contiguous);
+  const Layout* const like[] = {&layout};
+  return apply_one(cast_op, {x},
+                   {.ints = to_dims(memory_order(x->shape, like)), .dtype = x->dtype});
+}
+
+Tensor contiguous(const Tensor& x, MemoryFormat format) {
+  if (format == MemoryFormat::Preserve) return x;
+  return apply_one(contiguous_op, {x}, {.ints = order_of(format, x)});
+}
+
+void copy_(const Tensor& target, const Operand& source) {
+  if (source.tensor) return void(apply(copy_op, {target, *source.tensor}));
+  if (!source.number.fits(target->dtype)) {
+    fail("fill_: ", source.number, " does not fit in a ", target->dtype, " tensor");
+  }
+  apply(copy_op, {target, as_tensor(source, target->dtype, target)});
+}
+
+void in_place(const Op& op, const Tensor& target) {
+  const bool promotes = op.is(kFloating) && !is_floating(target->dtype);
+  check_in_place(op, target, promotes && &op != &floor_op ? kDefaultFloat : target->dtype, {});
+  if (!promotes && !context().recorder && !on_tape({target}))
+    return apply_into(op, {target}, target);
+  write_back(target, unary(op, before_write(op, target, {})));
+}
+
+void in_place(const Op& op, const Tensor& target, const Operand& operand) {
+  const DType dtype = common_dtype(op, target, operand);
+  const Tensor other = as_tensor(operand, dtype, target);
+  check_in_place(op, target, op.is(kPredicate) ? DType::Bool : dtype, other->shape);
+  const bool direct = !context().recorder && !other->recorder && !target->recorder &&
+                      dtype == target->dtype && !op.is(kPredicate | kCanFail) &&
+                      !on_tape({target, other}) && !may_overlap(*target, *other);
+  if (direct) return apply_into(op, {target, other}, target);
+  const bool shared = lifted(other)->storage == lifted(target)->storage;
+  const Tensor result = apply_one(op, {cast(before_write(op, target, other), dtype),
+                                       shared && on_tape({target, other}) ? clone(other) : other});
+  write_back(target, result);
+}
+
+void register_copy_ops() { register_ops({&cast_op, &contiguous_op, &copy_op}); }
+
+}  // namespace mg

@@ -1,0 +1,126 @@
+#include <cmath>
+
+#include "autograd/engine.h"
+#include "ops/ops.h"
+
+namespace mg {
+namespace {
+
+constexpr size_t kMaxRank = 64;
+
+void infer_created(Inference& c) {
+  check_shape(c.op.name, c.attrs.ints);
+  backend_of(c.attrs.device);
+  c.result(c.attrs.ints, c.attrs.dtype);
+}
+
+// ints: the shape. scalars: the value.
+Op full_op = {.name = "full", .infer = infer_created};
+
+// ints: the count. scalars: start and step.
+Op arange_op = {.name = "arange", .infer = infer_created};
+
+void infer_cat(Inference& c) {
+  const int64_t dim = c.attrs.integer(0);
+  const Tensor& first = c.in[0];
+  Dims shape = first->shape;
+  Dim total = 0;
+  for (const Tensor& part : c.in) {
+    if (part->rank() == first->rank()) shape[dim] = part->shape[dim];
+    if (known_different(shape, part->shape) || part->dtype != first->dtype) {
+      c.fail("cannot join ", first, " and ", part, " along dimension ", dim);
+    }
+    total = total + shape[dim];
+  }
+  shape[dim] = total;
+  c.result(shape, first->dtype);
+}
+
+Tensor cat_gradient(Backward& b, size_t input) {
+  const int64_t dim = b.attrs.integer(0);
+  if (b.shared.empty()) {
+    Dim start = 0;
+    for (size_t i = 0; i < b.needed.size(); start = start + b.shape(i++)[dim]) {
+      b.shared.push_back(b.needed[i] ? narrow(b.grad(), dim, start, b.shape(i)[dim]) : Tensor());
+    }
+  }
+  return std::move(b.shared[input]);
+}
+
+// ints: the dimension.
+Op cat_op = {.name = "cat", .infer = infer_cat, .gradient = cat_gradient};
+
+}  // namespace
+
+void check_shape(std::string_view op, const Dims& shape) {
+  if (shape.size() > kMaxRank) fail(op, ": a tensor has at most ", kMaxRank, " dimensions");
+  for (Dim size : shape) {
+    if (known_less(size, 0)) fail(op, ": the shape ", shape, " has a negative size");
+  }
+}
+
+Tensor full(const Dims& shape, Scalar value, DType dtype, Device device) {
+  return apply_one(full_op, {},
+                   {.ints = shape, .scalars = {value}, .dtype = dtype, .device = device});
+}
+
+Tensor full_like(const Tensor& x, Scalar value) {
+  return full(x->shape, value, x->dtype, x->device());
+}
+
+Tensor arange(Scalar start, Scalar stop, Scalar step, DType dtype, Device device) {
+  const double stride = step.to<double>();
+  if (stride == 0) fail("arange: the step must not be zero");
+  if (dtype == DType::Bool) fail("arange: not defined for bool tensors");
+  Dim count;
+  bool backwards;
+  if (is_floating(start.dtype()) || is_floating(stop.dtype()) || is_floating(step.dtype())) {
+    const double steps = (stop.to<double>() - start.to<double>()) / stride;
+    if (!(std::abs(steps) < -double(Dim::kLowest)) || !start.fits(dtype) || !stop.fits(dtype)) {
+      fail("arange: cannot count from ", start, " to ", stop, " by ", step, " in ", dtype);
+    }
+    count = static_cast<int64_t>(std::ceil(steps));
+    backwards = steps < 0;
+  } else {
+    count = 0 - floor_divide(start.dim() - stop.dim(), step.dim());
+    backwards =
+        stride > 0 ? known_less(stop.dim(), start.dim()) : known_less(start.dim(), stop.dim());
+  }
+  if (backwards) fail("arange: a step of ", step, " does not lead from ", start, " to ", stop);
+  return apply_one(arange_op, {},
+                   {.ints = {count}, .scalars = {start, step}, .dtype = dtype, .device = device});
+}
+
+Tensor cat(const Tensors& parts, int64_t dim) {
+  if (parts.empty()) fail<ErrorKind::Value>("cat: expected at least one tensor");
+  DType dtype = parts[0]->dtype;
+  int rank = 0;
+  for (const Tensor& part : parts) {
+    if (part->rank() == 0) fail("cat: cannot join 0-d tensors; use stack()");
+    dtype = promote(dtype, part->dtype);
+    rank = std::max(rank, part->rank());
+  }
+  Tensors inputs;
+  for (const Tensor& part : parts) {
+    // As in PyTorch, tensor([]) can start an accumulation of any shape.
+    if (rank == 1 || !known_equal(part->shape, {0})) inputs.push_back(cast(part, dtype));
+  }
+  return apply_one(cat_op, inputs, {.ints = {wrap_dim("cat", dim, inputs[0]->rank())}});
+}
+
+Tensor stack(const Tensors& parts, int64_t dim) {
+  if (parts.empty()) fail("stack: expected at least one tensor");
+  dim = wrap_dim("stack", dim, parts[0]->rank() + 1);
+  Tensors inputs;
+  for (const Tensor& part : parts) {
+    if (known_different(part->shape, parts[0]->shape)) {
+      fail("stack: expected one shape, got ", parts[0]->shape, " and ", part->shape);
+    }
+    inputs.push_back(unsqueeze(part, dim));
+  }
+  return cat(inputs, dim);
+}
+
+void register_creation_ops() { register_ops({&full_op, &arange_op, &cat_op}); }
+
+}  // namespace mg

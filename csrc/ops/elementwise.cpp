@@ -1,0 +1,223 @@
+#include <cmath>
+
+#include "autograd/engine.h"
+#include "ops/ops.h"
+#include "ops/shape_rules.h"
+
+namespace mg {
+namespace {
+
+void infer_elementwise(Inference& c) {
+  const DType dtype = c.in[0]->dtype;
+  for (const Tensor& input : c.in) {
+    if (input->dtype != dtype) c.fail("expected one dtype, got ", c.in[0], " and ", input);
+  }
+  if ((c.op.is(kFloating) && !is_floating(dtype)) || (c.op.is(kNumeric) && dtype == DType::Bool) ||
+      (c.op.is(kIntegral) && is_floating(dtype))) {
+    c.fail("not defined for ", dtype, " tensors");
+  }
+  broadcast_result(c, c.op.is(kPredicate) ? DType::Bool : dtype);
+}
+
+void infer_where(Inference& c) {
+  if (c.in[0]->dtype != DType::Bool) c.fail("expected a bool condition, got ", c.in[0]);
+  if (c.in[1]->dtype != c.in[2]->dtype)
+    c.fail("expected one dtype, got ", c.in[1], " and ", c.in[2]);
+  broadcast_result(c, c.in[1]->dtype);
+}
+
+using Rule = Tensor (*)(Backward&, size_t);
+
+constexpr Op elementwise(std::string_view name, uint32_t tags, Rule gradient = nullptr,
+                         std::array<uint16_t, 3> reads = {}) {
+  return {.name = name,
+          .tags = kElementwise | tags,
+          .infer = infer_elementwise,
+          .gradient = gradient,
+          .reads = reads};
+}
+
+constexpr uint16_t kBoth = kIn0 | kIn1;
+
+Tensor zero_gradient(Backward& b, size_t) { return full_like(b.grad(), 0); }
+
+// A tie gives half to each side.
+template <bool kMaximum>
+Tensor extremum_gradient(Backward& b, size_t i) {
+  const Tensor mine = b.input(i), other = b.input(1 - i);
+  const Tensor loses = kMaximum ? less(mine, other) : less(other, mine);
+  return where(loses, 0, where(equal(mine, other), b.grad() / 2, b.grad()));
+}
+
+Tensor pow_gradient(Backward& b, size_t i) {
+  const Tensor base = b.input(0), exponent = b.input(1);
+  if (i == 0) return where(equal(exponent, 0), 0, b.grad() * exponent * pow(base, exponent - 1));
+  const Tensor flat = equal(base, 0) * binary(le_op, 0, exponent);
+  return b.grad() * where(flat, 0, b.output() * unary(log_op, base));
+}
+
+// Fused derivatives: they take the gradient and the forward result.
+Op relu_backward_op = elementwise(
+    "relu_backward", kFloating,
+    [](Backward& b, size_t i) { return i ? Tensor() : binary(b.node->op, b.grad(), b.input(1)); },
+    {kIn1});
+Op tanh_backward_op = elementwise("tanh_backward", kFloating,
+                                  [](Backward& b, size_t i) {
+                                    return i ? b.grad() * b.input(0) * b.input(1) * -2
+                                             : binary(b.node->op, b.grad(), b.input(1));
+                                  },
+                                  {kIn1, kBoth});
+Op sigmoid_backward_op = elementwise("sigmoid_backward", kFloating,
+                                     [](Backward& b, size_t i) {
+                                       return i ? b.grad() * b.input(0) * (1 - 2 * b.input(1))
+                                                : binary(b.node->op, b.grad(), b.input(1));
+                                     },
+                                     {kIn1, kBoth});
+
+template <Op& derivative>
+Tensor fused_gradient(Backward& b, size_t) {
+  return binary(derivative, b.grad(), b.output());
+}
+
+Op relu_op = elementwise("relu", kUnary | kNumeric, fused_gradient<relu_backward_op>, {kOut0});
+Op tanh_op = elementwise("tanh", kUnary | kFloating, fused_gradient<tanh_backward_op>, {kOut0});
+Op sigmoid_op =
+    elementwise("sigmoid", kUnary | kFloating, fused_gradient<sigmoid_backward_op>, {kOut0});
+Op sign_op = elementwise("sign", kUnary | kNumeric, zero_gradient);
+Op erf_op = elementwise("erf", kUnary | kFloating,
+                        [](Backward& b, size_t) {
+                          const Tensor x = b.input(0);
+                          return b.grad() * unary(exp_op, -(x * x)) * M_2_SQRTPI;
+                        },
+                        {kIn0});
+Op sin_op = elementwise(
+    "sin", kUnary | kFloating,
+    [](Backward& b, size_t) { return b.grad() * unary(find_op("cos"), b.input(0)); }, {kIn0});
+Op cos_op =
+    elementwise("cos", kUnary | kFloating,
+                [](Backward& b, size_t) { return -b.grad() * unary(sin_op, b.input(0)); }, {kIn0});
+Op where_op = {.name = "where",
+               .tags = kElementwise,
+               .infer = infer_where,
+               .gradient =
+                   [](Backward& b, size_t i) {
+                     return i == 1 ? where(b.input(0), b.grad(), 0)
+                                   : where(b.input(0), 0, b.grad());
+                   },
+               .reads = {0, kIn0, kIn0}};
+
+// PyTorch's rule: a number yields to a 0-d tensor, and that to a tensor with dimensions, unless it
+// is of a higher category.
+DType promoted(const Operand& a, const Operand& b) {
+  const auto weight = [](const Operand& x) { return !x.tensor ? 0 : (*x.tensor)->rank() ? 2 : 1; };
+  const auto dtype = [](const Operand& x) {
+    if (x.tensor) return (*x.tensor)->dtype;
+    return is_floating(x.number.dtype()) ? kDefaultFloat : x.number.dtype();
+  };
+  if (weight(a) < weight(b)) return promoted(b, a);
+  const bool yields = weight(b) < weight(a) && category(dtype(b)) <= category(dtype(a));
+  return yields ? dtype(a) : promote(dtype(a), dtype(b));
+}
+
+}  // namespace
+
+Op add_op = elementwise("add", kBinary, [](Backward& b, size_t) { return b.grad(); });
+Op sub_op = elementwise("sub", kBinary | kNumeric,
+                        [](Backward& b, size_t i) { return i ? -b.grad() : b.grad(); });
+Op mul_op = elementwise(
+    "mul", kBinary, [](Backward& b, size_t i) { return b.grad() * b.input(1 - i); }, {kIn1, kIn0});
+Op div_op =
+    elementwise("div", kBinary | kFloating,
+                [](Backward& b, size_t i) {
+                  const Tensor divisor = b.input(1);
+                  return i ? -b.grad() * (b.input(0) / divisor / divisor) : b.grad() / divisor;
+                },
+                {kIn1, kBoth});
+Op pow_op = elementwise("pow", kBinary | kNumeric, pow_gradient, {kBoth, kBoth | kOut0});
+Op floor_divide_op = elementwise("floor_divide", kBinary | kNumeric | kCanFail, zero_gradient);
+Op remainder_op =
+    elementwise("remainder", kBinary | kNumeric | kCanFail,
+                [](Backward& b, size_t i) {
+                  return i ? -b.grad() * binary(floor_divide_op, b.input(0), b.input(1)) : b.grad();
+                },
+                {0, kBoth});
+Op maximum_op = elementwise("maximum", kBinary, extremum_gradient<true>, {kBoth, kBoth});
+Op minimum_op = elementwise("minimum", kBinary, extremum_gradient<false>, {kBoth, kBoth});
+Op eq_op = elementwise("eq", kBinary | kPredicate);
+Op ne_op = elementwise("ne", kBinary | kPredicate);
+Op lt_op = elementwise("lt", kBinary | kPredicate);
+Op le_op = elementwise("le", kBinary | kPredicate);
+Op bitwise_and_op = elementwise("bitwise_and", kBinary | kIntegral);
+Op bitwise_or_op = elementwise("bitwise_or", kBinary | kIntegral);
+Op bitwise_xor_op = elementwise("bitwise_xor", kBinary | kIntegral);
+
+Op neg_op = elementwise("neg", kUnary | kNumeric, [](Backward& b, size_t) { return -b.grad(); });
+Op abs_op =
+    elementwise("abs", kUnary | kNumeric,
+                [](Backward& b, size_t) { return b.grad() * unary(sign_op, b.input(0)); }, {kIn0});
+Op floor_op = elementwise("floor", kUnary | kFloating, zero_gradient);
+Op exp_op = elementwise("exp", kUnary | kFloating,
+                        [](Backward& b, size_t) { return b.grad() * b.output(); }, {kOut0});
+Op log_op = elementwise("log", kUnary | kFloating,
+                        [](Backward& b, size_t) { return b.grad() / b.input(0); }, {kIn0});
+Op sqrt_op = elementwise("sqrt", kUnary | kFloating,
+                         [](Backward& b, size_t) { return b.grad() / (b.output() * 2); }, {kOut0});
+
+DType common_dtype(const Op& op, const Operand& a, const Operand& b) {
+  const DType dtype = promoted(a, b);
+  if (op.is(kFloating) && !is_floating(dtype)) return kDefaultFloat;
+  // Arithmetic wraps a number that does not fit, but a comparison must see it whole.
+  if (op.is(kPredicate) && !(a.number.fits(dtype) && b.number.fits(dtype))) return DType::Int64;
+  return dtype;
+}
+
+Tensor as_tensor(const Operand& operand, DType dtype, const Operand& other) {
+  if (operand.tensor) return cast(*operand.tensor, dtype);
+  return full({}, operand.number, dtype, other.tensor ? (*other.tensor)->device() : Device());
+}
+
+Tensor unary(const Op& op, const Tensor& x) {
+  if (!op.is(kFloating) || is_floating(x->dtype)) return apply_one(op, {x});
+  return &op == &floor_op ? clone(x) : apply_one(op, {cast(x, kDefaultFloat)});
+}
+
+Tensor binary(const Op& op, const Operand& a, const Operand& b) {
+  if (a.tensor && b.tensor) {
+    const DType dtype = (*a.tensor)->dtype;
+    if (dtype == (*b.tensor)->dtype && is_floating(dtype))
+      return apply_one(op, {*a.tensor, *b.tensor});
+  }
+  const DType dtype = common_dtype(op, a, b);
+  return apply_one(op, {as_tensor(a, dtype, b), as_tensor(b, dtype, a)});
+}
+
+Tensor where(const Tensor& condition, const Operand& a, const Operand& b) {
+  const DType dtype = promoted(a, b);
+  return apply_one(where_op,
+                   {condition, as_tensor(a, dtype, condition), as_tensor(b, dtype, condition)});
+}
+
+Tensor pow(const Operand& base, const Operand& exponent) {
+  if (base.tensor && !exponent.tensor && !exponent.number.is_free()) {
+    const Tensor x = cast(*base.tensor, common_dtype(pow_op, base, exponent));
+    const double power = exponent.number.to<double>();
+    if (power < 0 && !is_floating(x->dtype)) {
+      fail("pow: an integer tensor cannot be raised to a negative integer power");
+    }
+    if (power == 2 && x->dtype != DType::Bool) return x * x;
+    if (power == 3 && x->dtype != DType::Bool) return x * x * x;
+    if (power == 0.5) return unary(sqrt_op, x);
+  }
+  return binary(pow_op, base, exponent);
+}
+
+void register_elementwise_ops() {
+  register_ops({&add_op, &sub_op, &mul_op, &div_op, &pow_op, &floor_divide_op, &remainder_op});
+  register_ops({&maximum_op, &minimum_op, &eq_op, &ne_op, &lt_op, &le_op, &where_op});
+  register_ops({&bitwise_and_op, &bitwise_or_op, &bitwise_xor_op});
+  register_ops({&neg_op, &abs_op, &sign_op, &floor_op, &exp_op, &log_op, &sqrt_op, &erf_op});
+  register_ops({&sin_op, &cos_op, &relu_op, &tanh_op, &sigmoid_op});
+  register_ops({&relu_backward_op, &tanh_backward_op, &sigmoid_backward_op});
+}
+
+}  // namespace mg

@@ -1,0 +1,87 @@
+#include "autograd/engine.h"
+#include "ops/ops.h"
+
+namespace mg {
+namespace {
+
+void infer_matmul(Inference& c) {
+  const Tensor &a = c.in[0], &b = c.in[1], &bias = c.in[2];
+  Dims left = a->shape, right = b->shape;
+  if (c.attrs.integer(0)) std::swap(left[left.size() - 2], left.back());
+  if (c.attrs.integer(1)) std::swap(right[right.size() - 2], right.back());
+  const Dim rows = left[left.size() - 2], inner = right[right.size() - 2], columns = right.back();
+  if (known_different(left.back(), inner)) {
+    c.fail("cannot multiply ", left, " by ", right, ": inner sizes ", left.back(), " and ", inner,
+           " differ");
+  }
+  for (const Tensor& other : {b, bias}) {
+    if (other && other->dtype != a->dtype) {
+      c.fail("expected one dtype, got ", a, " and ", other, "; convert one of them with .to()");
+    }
+  }
+  if (a->dtype == DType::Bool) c.fail("not defined for bool tensors");
+  if (bias && known_different(bias->shape, {columns})) {
+    c.fail("expected a bias of shape (", columns, ",), got ", bias->shape);
+  }
+  left.resize(left.size() - 2);
+  right.resize(right.size() - 2);
+  Dims shape = broadcast_shapes("matmul, over the batch dimensions", left, right);
+  shape.push_back(rows);
+  shape.push_back(columns);
+  c.result(shape, a->dtype);
+}
+
+Tensor matmul_gradient(Backward& b, size_t input);
+
+// Takes a, b and an optional bias. ints: whether a, and b, have their last two dimensions
+// exchanged.
+Op matmul_op = {
+    .name = "matmul", .infer = infer_matmul, .gradient = matmul_gradient, .reads = {kIn1, kIn0}};
+
+Tensor multiply(const Tensor& a, bool transpose_a, const Tensor& b, bool transpose_b,
+                const Tensor& bias = {}) {
+  return apply_one(matmul_op, {a, b, bias}, {.ints = {transpose_a, transpose_b}});
+}
+
+Tensor matmul_gradient(Backward& b, size_t input) {
+  const bool transpose_a = b.attrs.integer(0), transpose_b = b.attrs.integer(1);
+  Tensor grad = b.grad();
+  if (input == 2) return grad;
+  Tensor other = b.input(1 - input);
+  if (input == 0) {
+    return transpose_a ? multiply(other, transpose_b, grad, true)
+                       : multiply(grad, false, other, !transpose_b);
+  }
+  // A matrix that the whole batch shares gets one product over all rows, rather than a sum of many.
+  if (b.shape(1).size() == 2 && other->rank() > 2 && !transpose_a) {
+    grad = flatten(grad, 0, -2);
+    other = flatten(other, 0, -2);
+  }
+  return transpose_b ? multiply(grad, true, other, transpose_a)
+                     : multiply(other, !transpose_a, grad, false);
+}
+
+}  // namespace
+
+Tensor matmul(const Tensor& a, const Tensor& b) {
+  if (a->rank() == 0 || b->rank() == 0) {
+    fail("matmul: cannot multiply ", a->shape, " by ", b->shape, ": both need a dimension");
+  }
+  if (b->rank() == 1) return select(matmul(a, unsqueeze(b, 1)), -1, 0);
+  if (a->rank() == 1) return select(matmul(unsqueeze(a, 0), b), -2, 0);
+  return multiply(a, false, b, false);
+}
+
+Tensor linear(const Tensor& x, const Tensor& weight, const Tensor& bias) {
+  if (x->rank() == 0 || weight->rank() == 0 || weight->rank() > 2) {
+    fail("linear: cannot apply a weight of shape ", weight->shape, " to ", x->shape);
+  }
+  if (weight->rank() == 1) return bias ? matmul(x, weight) + bias : matmul(x, weight);
+  if (bias && !known_equal(bias->shape, {weight->shape[0]})) return linear(x, weight, {}) + bias;
+  if (x->rank() == 1) return select(linear(unsqueeze(x, 0), weight, bias), 0, 0);
+  return multiply(x, false, weight, true, bias);
+}
+
+void register_matmul_op() { register_ops({&matmul_op}); }
+
+}  // namespace mg

@@ -1,0 +1,106 @@
+#include "autograd/engine.h"
+#include "core/context.h"
+#include "ops/ops.h"
+#include "ops/shape_rules.h"
+
+namespace mg {
+namespace {
+
+Dim values_per_channel(const Tensor& x) {
+  Dims others = x->shape;
+  others.erase(1);
+  return product(others);
+}
+
+// Declares a result like `x`, and two with a value per channel.
+void normalized_results(Inference& c, const Tensor& x) {
+  image_result(c, x->shape, x->dtype, *x);
+  c.result({x->shape[1]}, x->dtype);
+  c.result({x->shape[1]}, x->dtype);
+}
+
+void infer_batch_norm(Inference& c) {
+  const Tensor& x = c.in[0];
+  c.floats({0, 1, 2, 3, 4});
+  for (size_t i = 1; i < c.in.size(); ++i) {
+    if (c.in[i] && known_different(c.in[i]->shape, {x->shape[1]})) {
+      c.fail("an input of shape ", x->shape, " needs parameters and statistics of shape (",
+             x->shape[1], ",), got ", c.in[i]->shape);
+    }
+  }
+  if (c.attrs.integer(0) && known_less(values_per_channel(x), 2)) {
+    c.fail<ErrorKind::Value>("training needs more than 1 value per channel, got shape ", x->shape);
+  }
+  normalized_results(c, x);
+}
+
+// Takes the gradient, x, weight, mean and variance; gives the gradients of x, weight and bias.
+Op batch_norm_backward_op = {.name = "batch_norm_backward",
+                             .infer = [](Inference& c) { normalized_results(c, c.in[1]); }};
+
+// The same from differentiable parts.
+Tensors composed_backward(const Backward& b) {
+  const Tensor &grad = b.grad(), x = b.input(0), weight = b.input(1);
+  const bool training = b.attrs.integer(0);
+  Dims channel(x->rank(), 1);
+  channel[1] = x->shape[1];
+  Ints others = {0};
+  for (int d = 2; d < x->rank(); ++d) others.push_back(d);
+  const auto average = [&](const Tensor& t) { return mean(t, others, true); };
+
+  const Tensor centred = x - (training ? average(x) : view(b.output(1), channel));
+  const Tensor variance = training ? average(centred * centred) : view(b.output(2), channel);
+  const Tensor deviation = unary(sqrt_op, variance + b.attrs.real(0));
+  const Tensor normalized = centred / deviation;
+  Tensor through = training ? grad - average(grad) - normalized * average(grad * normalized) : grad;
+  if (weight) through = through * reshape(weight, channel);
+  return {through / deviation, sum(grad * normalized, others), sum(grad, others)};
+}
+
+Tensor batch_norm_gradient(Backward& b, size_t input) {
+  if (input > 2) fail("batch_norm: there is no gradient for the running statistics");
+  if (b.shared.empty()) {
+    b.shared = context().grad_enabled
+                   ? composed_backward(b)
+                   : apply(batch_norm_backward_op,
+                           {b.grad(), b.input(0), b.input(1), b.output(1), b.output(2)}, b.attrs);
+  }
+  return std::move(b.shared[input]);
+}
+
+constexpr uint16_t kSaved = kIn0 | kIn1 | kOut1 | kOut2;
+
+}  // namespace
+
+// Takes x and the optional weight, bias, running mean and running variance. Gives the result, and
+// the mean and biased variance that it used. It writes nothing. ints: training. scalars: epsilon.
+Op batch_norm_op = {.name = "batch_norm",
+                    .infer = infer_batch_norm,
+                    .gradient = batch_norm_gradient,
+                    .reads = {kSaved, kSaved, kSaved}};
+
+Tensor batch_norm(const Tensor& x, const Tensor& running_mean, const Tensor& running_var,
+                  const Tensor& weight, const Tensor& bias, bool training, const Operand& momentum,
+                  double eps) {
+  if (x->rank() < 2)
+    fail<ErrorKind::Value>("batch_norm: expected shape (N, C, ...), got ", x->shape);
+  if (bool(running_mean) != bool(running_var) || (!training && !running_mean)) {
+    fail<ErrorKind::Value>("batch_norm: expected both running_mean and running_var");
+  }
+  if (!(eps >= 0)) fail<ErrorKind::Value>("batch_norm: expected eps >= 0, got ", eps);
+  const Tensors results = apply(batch_norm_op, {x, weight, bias, running_mean, running_var},
+                                {.ints = {training}, .scalars = {eps}});
+  if (training && running_mean) {
+    const Scoped no_grad(context().grad_enabled, false);
+    const Scoped update(context().updating, true);
+    const Dim count = values_per_channel(x);
+    const Tensor unbiased = results[2] * Scalar(count) / Scalar(count - 1);
+    in_place(add_op, running_mean, (results[1] - running_mean) * momentum);
+    in_place(add_op, running_var, (unbiased - running_var) * momentum);
+  }
+  return results[0];
+}
+
+void register_normalization_ops() { register_ops({&batch_norm_op, &batch_norm_backward_op}); }
+
+}  // namespace mg

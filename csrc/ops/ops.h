@@ -1,0 +1,208 @@
+#pragma once
+
+#include <array>
+#include <optional>
+
+#include "core/op.h"
+
+// The functions that users and gradient rules call. They follow PyTorch: they promote, wrap
+// dimensions and choose primitives, so that each primitive can stay strict and simple.
+namespace mg {
+
+// ---- elementwise.cpp ----
+
+// A borrowed tensor, or a number.
+struct Operand {
+  Operand(const Tensor& tensor) : tensor(&tensor) {}
+  Operand(Scalar number) : number(number) {}
+  Operand(double number) : number(number) {}
+  Operand(int number) : number(number) {}
+
+  const Tensor* tensor = nullptr;
+  Scalar number;
+};
+
+extern Op add_op, sub_op, mul_op, div_op, pow_op, floor_divide_op, remainder_op, maximum_op,
+    minimum_op, eq_op, ne_op, lt_op, le_op, bitwise_and_op, bitwise_or_op, bitwise_xor_op, neg_op,
+    abs_op, floor_op, exp_op, log_op, sqrt_op, cast_op;
+
+// The dtype that a binary operation computes in.
+DType common_dtype(const Op& op, const Operand& a, const Operand& b);
+// The operand as a tensor of that dtype, on the device of `other` if it is a number.
+Tensor as_tensor(const Operand& operand, DType dtype, const Operand& other);
+Dims broadcast_shapes(std::string_view op, const Dims& a, const Dims& b);
+
+Tensor unary(const Op& op, const Tensor& x);
+Tensor binary(const Op& op, const Operand& a, const Operand& b);
+Tensor where(const Tensor& condition, const Operand& a, const Operand& b);
+Tensor pow(const Operand& base, const Operand& exponent);
+
+inline Tensor operator+(const Operand& a, const Operand& b) { return binary(add_op, a, b); }
+inline Tensor operator-(const Operand& a, const Operand& b) { return binary(sub_op, a, b); }
+inline Tensor operator*(const Operand& a, const Operand& b) { return binary(mul_op, a, b); }
+inline Tensor operator/(const Operand& a, const Operand& b) { return binary(div_op, a, b); }
+inline Tensor operator-(const Tensor& x) { return unary(neg_op, x); }
+inline Tensor maximum(const Operand& a, const Operand& b) { return binary(maximum_op, a, b); }
+inline Tensor equal(const Operand& a, const Operand& b) { return binary(eq_op, a, b); }
+inline Tensor less(const Operand& a, const Operand& b) { return binary(lt_op, a, b); }
+
+// ---- copies.cpp ----
+
+extern Op copy_op, copy_into_view_op;
+
+enum class MemoryFormat { Preserve, Contiguous, ChannelsLast };
+
+// The tensor itself if it has that dtype.
+Tensor cast(const Tensor& x, DType dtype);
+Tensor clone(const Tensor& x, MemoryFormat format = MemoryFormat::Preserve);
+// A copy with the strides of `layout` if those are dense, and otherwise contiguous.
+Tensor clone_like(const Tensor& x, const Layout& layout);
+// The tensor itself if it has that format.
+Tensor contiguous(const Tensor& x, MemoryFormat format = MemoryFormat::Contiguous);
+
+void copy_(const Tensor& target, const Operand& source);
+// target = op(target), or op(target, other).
+void in_place(const Op& op, const Tensor& target);
+void in_place(const Op& op, const Tensor& target, const Operand& other);
+
+// ---- views.cpp ----
+
+extern Op as_strided_op, detach_op, requires_grad_op;
+
+Tensor view(const Tensor& x, const Dims& shape);
+Tensor reshape(const Tensor& x, const Dims& shape);  // a view if it can be
+Tensor flatten(const Tensor& x, int64_t first, int64_t last);
+Tensor permute(const Tensor& x, const Ints& dims);
+Tensor transpose(const Tensor& x, int64_t a, int64_t b);
+Tensor expand(const Tensor& x, const Dims& shape);
+Tensor squeeze(const Tensor& x, const Ints& dims);  // those of them that have size 1
+Tensor unsqueeze(const Tensor& x, int64_t dim);
+Tensor slice(const Tensor& x, int64_t dim, Dim start, Dim stop, int64_t step = 1);  // as Python
+Tensor narrow(const Tensor& x, int64_t dim, Dim start, Dim length);
+Tensor select(const Tensor& x, int64_t dim, Dim index);
+// With `silent`, this is .data: autograd does not notice writes through it.
+Tensor detach(const Tensor& x, bool silent = false);
+void requires_grad_(const Tensor& x, bool wanted);
+
+// Where a view lies in its base, as the attributes of as_strided_op and copy_into_view_op.
+Attrs describe_view(const Layout& view, const Layout& base);
+// A new tensor with the layout of such a base, and that view of it.
+struct BaseAndView {
+  Tensor base, view;
+};
+BaseAndView zero_base_and_view(const Attrs& description, const Tensor& like);
+
+// ---- creation.cpp ----
+
+Tensor full(const Dims& shape, Scalar value, DType dtype, Device device = {});
+Tensor full_like(const Tensor& x, Scalar value);
+Tensor arange(Scalar start, Scalar stop, Scalar step, DType dtype, Device device = {});
+Tensor cat(const Tensors& parts, int64_t dim);
+Tensor stack(const Tensors& parts, int64_t dim);
+// Raises for `op` if a size is negative, or if there are too many.
+void check_shape(std::string_view op, const Dims& shape);
+
+// ---- random.cpp ----
+
+// A generator's state is an int64 tensor: the seed and the number of ticks taken. Where a function
+// takes a state, null stands for the default one.
+extern Op random_tick_op, dropout_op;
+
+Tensor make_random_state(uint64_t seed, uint64_t tick = 0);
+const Tensor& default_random_state();
+// The key for one random operation.
+Tensor random_tick(const Tensor& state = {});
+// A new state, whose draws depend on the key alone.
+Tensor random_fork(const Tensor& key);
+
+Tensor uniform(const Dims& shape, double low, double high, DType dtype, const Tensor& state);
+Tensor normal(const Dims& shape, double mean, double deviation, DType dtype, const Tensor& state);
+Tensor randint(const Dims& shape, Dim low, Dim high, DType dtype, const Tensor& state);
+Tensor randperm(Dim count, const Tensor& state);
+Tensor dropout(const Tensor& x, double p, bool training);
+
+// ---- reductions.cpp ----
+
+// No dimensions means all of them.
+Tensor sum(const Tensor& x, const Ints& dims = {}, bool keepdim = false);
+Tensor mean(const Tensor& x, const Ints& dims = {}, bool keepdim = false);
+Tensor amax(const Tensor& x, const Ints& dims = {}, bool keepdim = false);
+Tensor amin(const Tensor& x, const Ints& dims = {}, bool keepdim = false);
+Tensor argmax(const Tensor& x, std::optional<int64_t> dim, bool keepdim);
+Tensor argmin(const Tensor& x, std::optional<int64_t> dim, bool keepdim);
+// Undoes the broadcast of a tensor of this shape.
+Tensor sum_to(const Tensor& x, const Dims& shape);
+
+// ---- losses.cpp ----
+
+enum class Reduction { None, Mean, Sum };
+
+Tensor softmax(const Tensor& x, int64_t dim);
+Tensor log_softmax(const Tensor& x, int64_t dim);
+Tensor nll_loss(const Tensor& log_probabilities, const Tensor& target, const Tensor& weight,
+                Reduction reduction, int64_t ignore_index);
+
+// ---- matmul.cpp ----
+
+Tensor matmul(const Tensor& a, const Tensor& b);
+Tensor linear(const Tensor& x, const Tensor& weight, const Tensor& bias);
+
+// ---- convolution.cpp ----
+
+using Pair = std::array<int64_t, 2>;  // for height and width
+
+Tensor conv2d(const Tensor& x, const Tensor& weight, const Tensor& bias, Pair stride, Pair padding,
+              Pair dilation, int64_t groups);
+// The maxima, and their int32 positions within each plane.
+Tensors max_pool2d(const Tensor& x, Pair kernel, Pair stride, Pair padding, Pair dilation,
+                   bool ceil_mode);
+
+// ---- normalization.cpp ----
+
+extern Op batch_norm_op;
+
+// While training, moves the running statistics by `momentum`: a number, or a 0-d tensor.
+Tensor batch_norm(const Tensor& x, const Tensor& running_mean, const Tensor& running_var,
+                  const Tensor& weight, const Tensor& bias, bool training, const Operand& momentum,
+                  double eps);
+
+// ---- indexing.cpp ----
+
+Tensor gather(const Tensor& x, int64_t dim, const Tensor& index);
+Tensor scatter(const Tensor& x, int64_t dim, const Tensor& index, const Tensor& source,
+               bool accumulate);
+Tensor index_select(const Tensor& x, int64_t dim, const Tensor& index);
+// NumPy's indexing by integer tensors, which broadcast together. indices[d] is for dimension d;
+// a null one keeps its dimension whole.
+Tensor index(const Tensor& x, const Tensors& indices);
+// Writes the values, broadcast, to these positions of the flattened tensor.
+void put_(const Tensor& x, const Tensor& positions, const Tensor& values);
+// A row of coordinates for each element that is not zero. Its shape makes it eager only.
+Tensor nonzero(const Tensor& x);
+
+// ---- optimizers.cpp ----
+
+// One parameter's share of a fused update. A slot that the settings do not need is empty.
+struct UpdateTarget {
+  Tensor parameter;
+  Gradient grad;
+  Tensors state;  // the step count, then the slots
+};
+void optimizer_update(const Op& op, const Tensor& rate, const Tensor& settings,
+                      std::span<const UpdateTarget> targets);
+
+// Each file registers its operations. mg::initialize() calls these.
+void register_elementwise_ops();
+void register_view_ops();
+void register_copy_ops();
+void register_creation_ops();
+void register_random_ops();
+void register_reduction_ops();
+void register_loss_ops();
+void register_matmul_op();
+void register_convolution_ops();
+void register_normalization_ops();
+void register_indexing_ops();
+void register_optimizer_ops();
+
+}  // namespace mg

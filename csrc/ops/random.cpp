@@ -1,0 +1,116 @@
+#include <cmath>
+#include <random>
+
+#include "autograd/engine.h"
+#include "core/context.h"
+#include "ops/ops.h"
+
+namespace mg {
+namespace {
+
+void infer_key(Inference& c) { c.result({2}, DType::Int64); }
+
+void infer_draw(Inference& c) {
+  check_shape(c.op.name, c.attrs.ints);
+  c.result(c.attrs.ints, c.attrs.dtype);
+}
+
+void infer_randint(Inference& c) {
+  const Dim low = c.attrs.scalars[0].dim(), high = c.attrs.scalars[1].dim();
+  if (known_less(high - 1, low)) c.fail("expected low < high, got ", low, " and ", high);
+  if (!Scalar(low).fits(c.attrs.dtype) || !Scalar(high - 1).fits(c.attrs.dtype)) {
+    c.fail("the range from ", low, " to ", high, " does not fit in ", c.attrs.dtype);
+  }
+  infer_draw(c);
+}
+
+Op random_fork_op = {.name = "random_fork", .infer = infer_key};
+
+// Each takes a key. ints: the shape. scalars: the two parameters of the distribution.
+Op uniform_op = {.name = "uniform", .infer = infer_draw};
+Op normal_op = {.name = "normal", .infer = infer_draw};
+Op randint_op = {.name = "randint", .infer = infer_randint};
+Op randperm_op = {.name = "randperm", .infer = infer_draw};
+
+// A draw that is refused takes no tick.
+Tensor draw(const Op& op, const Attrs& attrs, const Tensor& state) {
+  Tensors unused;
+  const Inputs none = {};
+  Inference check{op, none, attrs, unused, false};
+  op.infer(check);
+  return apply_one(op, {random_tick(state)}, attrs);
+}
+
+}  // namespace
+
+Op random_tick_op = {
+    .name = "random_tick", .infer = infer_key, .writes = [](size_t) { return true; }};
+
+// Takes the tensor and a key. scalars: the probability. The gradient draws the same mask again.
+Op dropout_op = {
+    .name = "dropout",
+    .infer = [](Inference& c) { c.result(c.in[0]->shape, c.floats({0})); },
+    .gradient = [](Backward& b,
+                   size_t) { return apply_one(dropout_op, {b.grad(), b.input(1)}, b.attrs); },
+    .reads = {kIn1}};
+
+Tensor make_random_state(uint64_t seed, uint64_t tick) {
+  Tensor state = allocate_tensor({2}, DType::Int64);
+  state->data_as<uint64_t>()[0] = seed;
+  state->data_as<uint64_t>()[1] = tick;
+  state->silent = true;  // threads share it, and no gradient depends on it
+  return state;
+}
+
+const Tensor& default_random_state() {
+  static const Tensor* const state = [] {
+    std::random_device entropy;
+    return new Tensor(make_random_state(uint64_t{entropy()} << 31 ^ entropy()));
+  }();
+  return *state;
+}
+
+Tensor random_tick(const Tensor& state) {
+  const Tensor* own = context().random_state;
+  return apply_one(random_tick_op, {state ? state : own ? *own : default_random_state()});
+}
+
+Tensor random_fork(const Tensor& key) { return apply_one(random_fork_op, {key}); }
+
+Tensor uniform(const Dims& shape, double low, double high, DType dtype, const Tensor& state) {
+  if (!is_floating(dtype)) fail("uniform: expected a floating-point dtype, got ", dtype);
+  if (!(low <= high) || !std::isfinite(high - low)) {
+    fail("uniform: expected finite bounds with low <= high, got ", low, " and ", high);
+  }
+  return draw(uniform_op, {.ints = shape, .scalars = {low, high}, .dtype = dtype}, state);
+}
+
+Tensor normal(const Dims& shape, double mean, double deviation, DType dtype, const Tensor& state) {
+  if (!is_floating(dtype)) fail("normal: expected a floating-point dtype, got ", dtype);
+  if (!(deviation >= 0)) fail("normal: expected std >= 0, got ", deviation);
+  return draw(normal_op, {.ints = shape, .scalars = {mean, deviation}, .dtype = dtype}, state);
+}
+
+Tensor randint(const Dims& shape, Dim low, Dim high, DType dtype, const Tensor& state) {
+  return draw(randint_op, {.ints = shape, .scalars = {low, high}, .dtype = dtype}, state);
+}
+
+Tensor randperm(Dim count, const Tensor& state) {
+  return draw(randperm_op, {.ints = {count}, .dtype = DType::Int64}, state);
+}
+
+Tensor dropout(const Tensor& x, double p, bool training) {
+  if (!(p >= 0 && p <= 1)) {
+    fail<ErrorKind::Value>("dropout: expected a probability between 0 and 1, got ", p);
+  }
+  if (!training || p == 0) return x;
+  if (!is_floating(x->dtype)) fail("dropout: expected a floating-point tensor, got ", x);
+  return apply_one(dropout_op, {x, random_tick()}, {.scalars = {p}});
+}
+
+void register_random_ops() {
+  register_ops({&random_tick_op, &random_fork_op, &uniform_op, &normal_op, &randint_op});
+  register_ops({&randperm_op, &dropout_op});
+}
+
+}  // namespace mg

@@ -1,0 +1,369 @@
+#include "autograd/engine.h"
+#include "core/recorder.h"
+#include "ops/ops.h"
+
+namespace mg {
+namespace {
+
+// Fills in a size of -1, and checks the number of elements.
+Dims resolve_shape(std::string_view op, const Layout& x, Dims shape) {
+  Dim* open = nullptr;
+  Dim known = 1;
+  for (Dim& size : shape) {
+    if (!open && known_equal(size, -1)) {
+      open = &size;
+    } else {
+      known = known * size;
+    }
+  }
+  const Dims asked = shape;
+  if (open && known_equal(known, 0)) fail(op, ": the size -1 in ", asked, " could be anything");
+  if (open) *open = floor_divide(x.numel(), known);
+  const auto negative = [](Dim size) { return known_less(size, 0); };
+  if (std::ranges::any_of(shape, negative) || known_different(product(shape), x.numel())) {
+    fail(op, ": cannot arrange the ", x.numel(), " elements of ", x.shape, " as ", asked);
+  }
+  check_shape(op, shape);
+  return shape;
+}
+
+// Strides that give `from` this shape without a copy. Each run of dimensions that is evenly spaced
+// in memory must hold a whole number of the new dimensions.
+std::optional<Ints> view_strides(const Layout& from, const Dims& shape) {
+  if (from.is_contiguous()) return contiguous_strides(shape);
+  Ints strides(shape.size());
+  int next = static_cast<int>(shape.size()) - 1;
+  for (int d = from.rank() - 1; d >= 0;) {
+    while (d > 0 && from.sizes()[d] == 1) --d;
+    const int64_t step = from.strides[d];
+    int64_t run = from.sizes()[d--], covered = 1;
+    while (d >= 0 && (from.sizes()[d] == 1 || from.strides[d] == run * step))
+      run *= from.sizes()[d--];
+    for (; next >= 0 && (covered < run || shape[next] == 1); --next) {
+      strides[next] = covered * step;
+      covered *= shape[next].value();
+    }
+    if (covered != run) return std::nullopt;
+  }
+  return strides;
+}
+
+void infer_reshape(Inference& c) {
+  c.result(resolve_shape(c.op.name, *c.in[0], c.attrs.ints), c.in[0]->dtype);
+}
+
+Tensor reshape_gradient(Backward& b, size_t) { return reshape(b.grad(), b.shape(0)); }
+
+// ints: the shape.
+Op view_op = {.name = "view",
+              .tags = kView,
+              .infer = infer_reshape,
+              .restride =
+                  [](const Layout& from, Layout& to, const Attrs&) {
+                    std::optional<Ints> strides = view_strides(from, to.shape);
+                    if (!strides) {
+                      fail("view: a tensor of shape ", from.shape, " with strides ", from.strides,
+                           " cannot be viewed as ", to.shape,
+                           "; use reshape(), which copies if it must");
+                    }
+                    to.strides = std::move(*strides);
+                  },
+              .gradient = reshape_gradient};
+
+bool expand_reshape(const Inputs& in, const Attrs& attrs, Tensors& results) {
+  if (!strides_known()) return false;
+  const Dims shape = resolve_shape("reshape", *in[0], attrs.ints);
+  const bool viewable = view_strides(*in[0], shape).has_value();
+  results.push_back(view(viewable ? in[0] : clone(in[0], MemoryFormat::Contiguous), shape));
+  return true;
+}
+
+// Whether it copies depends on strides, so an explicit program keeps it whole.
+Op reshape_op = {.name = "reshape",
+                 .tags = kView,
+                 .infer = infer_reshape,
+                 .gradient = reshape_gradient,
+                 .expand = expand_reshape};
+
+// ints: for each dimension of the result, the one that it comes from.
+Op permute_op = {.name = "permute",
+                 .tags = kView,
+                 .infer =
+                     [](Inference& c) {
+                       TensorImpl& result = c.result({}, c.in[0]->dtype);
+                       for (int64_t d : as_ints(c.attrs.ints))
+                         result.shape.push_back(c.in[0]->shape[d]);
+                     },
+                 .restride =
+                     [](const Layout& from, Layout& to, const Attrs& attrs) {
+                       for (int64_t d : as_ints(attrs.ints)) to.strides.push_back(from.strides[d]);
+                     },
+                 .gradient =
+                     [](Backward& b, size_t) {
+                       Ints inverse(b.attrs.ints.size());
+                       for (size_t d = 0; d < inverse.size(); ++d) inverse[b.attrs.integer(d)] = d;
+                       return permute(b.grad(), inverse);
+                     }};
+
+void infer_expand(Inference& c) {
+  const Dims& from = c.in[0]->shape;
+  Dims& shape = c.result(c.attrs.ints, c.in[0]->dtype).shape;
+  bool valid = from.size() <= shape.size();
+  for (size_t back = 1; valid && back <= from.size(); ++back) {
+    const Dim old = from[from.size() - back];
+    Dim& size = shape[shape.size() - back];
+    if (known_equal(size, -1)) size = old;
+    valid = !known_different(old, 1) || !known_different(old, size);
+  }
+  if (!valid) c.fail("cannot expand ", from, " to ", c.attrs.ints);
+  check_shape(c.op.name, shape);
+  if (c.has_strides) byte_size(shape, c.in[0]->dtype);
+}
+
+// ints: the shape, where -1 keeps a size.
+Op expand_op = {.name = "expand",
+                .tags = kView,
+                .infer = infer_expand,
+                .restride =
+                    [](const Layout& from, Layout& to, const Attrs&) {
+                      to.strides.resize(to.rank() - from.rank());
+                      for (int d = 0; d < from.rank(); ++d) {
+                        const bool kept = from.shape[d] == to.shape[to.strides.size()];
+                        to.strides.push_back(kept ? from.strides[d] : 0);
+                      }
+                    },
+                .gradient = [](Backward& b, size_t) { return b.grad(); }};
+
+// The gradient of an operation that picks some elements.
+Tensor placed_in_zeros(Backward& b, size_t) {
+  const Tensor grad = full(b.shape(0), 0, b.grad()->dtype, b.grad()->device());
+  copy_(apply_one(b.node->op, {grad}, b.attrs), b.grad());
+  return grad;
+}
+
+// ints: dimension, start, length, step.
+Op slice_op = {.name = "slice",
+               .tags = kView,
+               .infer =
+                   [](Inference& c) {
+                     const Dim start = c.attrs.ints[1], length = c.attrs.ints[2];
+                     Dim& size = c.result(c.in[0]->shape, c.in[0]->dtype).shape[c.attrs.integer(0)];
+                     if (known_less(start, 0) || known_less(length, 0) || known_less(size, start) ||
+                         known_less(size - 1, start + (length - 1) * c.attrs.ints[3])) {
+                       c.fail(length, " elements from ", start, " on do not fit in dimension ",
+                              c.attrs.ints[0], " of ", c.in[0]->shape);
+                     }
+                     size = length;
+                   },
+               .restride =
+                   [](const Layout& from, Layout& to, const Attrs& attrs) {
+                     const int64_t dim = attrs.integer(0);
+                     to.strides = from.strides;
+                     to.offset += attrs.integer(1) * from.strides[dim];
+                     if (attrs.integer(2) > 1) to.strides[dim] *= attrs.integer(3);
+                   },
+               .gradient = placed_in_zeros};
+
+// ints: dimension, index (negative from the end).
+Op select_op = {.name = "select",
+                .tags = kView,
+                .infer =
+                    [](Inference& c) {
+                      const int64_t dim = c.attrs.integer(0);
+                      const Dim index = c.attrs.ints[1], size = c.in[0]->shape[dim];
+                      if (known_less(index + size, 0) || known_less(size - 1, index)) {
+                        c.fail<ErrorKind::Index>("index ", index, " is out of range for dimension ",
+                                                 dim, " of size ", size);
+                      }
+                      c.result(c.in[0]->shape, c.in[0]->dtype).shape.erase(dim);
+                    },
+                .restride =
+                    [](const Layout& from, Layout& to, const Attrs& attrs) {
+                      const int64_t dim = attrs.integer(0), index = attrs.integer(1);
+                      to.strides = from.strides;
+                      to.strides.erase(dim);
+                      to.offset +=
+                          (index < 0 ? index + from.sizes()[dim] : index) * from.strides[dim];
+                    },
+                .gradient = placed_in_zeros};
+
+// Reads what describe_view() wrote: for the view and then the base, the rank, shape, strides and
+// offset, which counts from the base's.
+std::array<Layout, 2> read_description(const Attrs& attrs) {
+  std::array<Layout, 2> layouts;
+  std::span<const int64_t> rest = as_ints(attrs.ints);
+  for (Layout& layout : layouts) {
+    const int64_t rank = rest[0];
+    layout = {to_dims(rest.subspan(1, rank)), Ints(rest.subspan(1 + rank, rank)),
+              rest[1 + 2 * rank]};
+    rest = rest.subspan(2 + 2 * rank);
+  }
+  return layouts;
+}
+
+Tensor as_strided_gradient(Backward& b, size_t) {
+  auto [view, base] = read_description(b.attrs);
+  for (int d = 0; d < view.rank(); ++d) {
+    if (view.strides[d] == 0 && view.shape[d] > 1) view.shape[d] = 1;
+  }
+  const BaseAndView grad = zero_base_and_view(describe_view(view, base), b.grad());
+  copy_(grad.view, sum_to(b.grad(), view.shape));
+  return grad.base;
+}
+
+bool expand_requires_grad(const Inputs& in, const Attrs& attrs, Tensors&) {
+  set_requires_grad(in[0], attrs.integer(0));
+  return !context().recorder;
+}
+
+}  // namespace
+
+// ints: see describe_view(). Only autograd uses it, and it stays within the extent of its input.
+Op as_strided_op = {
+    .name = "as_strided",
+    .tags = kView,
+    .infer = [](Inference& c) { c.result(read_description(c.attrs)[0].shape, c.in[0]->dtype); },
+    .restride =
+        [](const Layout&, Layout& to, const Attrs& attrs) {
+          const Layout view = read_description(attrs)[0];
+          to.strides = view.strides;
+          to.offset += view.offset;
+        },
+    .gradient = as_strided_gradient};
+
+// ints: whether the result is silent.
+Op detach_op = {
+    .name = "detach",
+    .tags = kView,
+    .infer =
+        [](Inference& c) { c.result(c.in[0]->shape, c.in[0]->dtype).silent = c.attrs.integer(0); },
+    .restride = [](const Layout& from, Layout& to, const Attrs&) { to.strides = from.strides; }};
+
+// ints: the new flag. An operation so that a replay sets it too.
+Op requires_grad_op = {
+    .name = "requires_grad_", .infer = [](Inference&) {}, .expand = expand_requires_grad};
+
+Attrs describe_view(const Layout& view, const Layout& base) {
+  Attrs attrs;
+  for (const Layout* layout : {&view, &base}) {
+    attrs.ints.push_back(layout->rank());
+    attrs.ints.append(layout->shape);
+    attrs.ints.append(to_dims(layout->strides));
+    attrs.ints.push_back(layout->offset - base.offset);
+  }
+  return attrs;
+}
+
+BaseAndView zero_base_and_view(const Attrs& description, const Tensor& like) {
+  const auto [view, base] = read_description(description);
+  if (!base.is_injective()) {
+    fail("backward: cannot follow an in-place change to a tensor whose elements share addresses");
+  }
+  const Tensor memory = full({base.extent()}, 0, like->dtype, like->device());
+  return {apply_one(as_strided_op, {memory}, describe_view(base, *memory)),
+          apply_one(as_strided_op, {memory}, describe_view(view, *memory))};
+}
+
+Tensor view(const Tensor& x, const Dims& shape) { return apply_one(view_op, {x}, {.ints = shape}); }
+
+Tensor reshape(const Tensor& x, const Dims& shape) {
+  return apply_one(reshape_op, {x}, {.ints = shape});
+}
+
+Tensor flatten(const Tensor& x, int64_t first, int64_t last) {
+  first = wrap_dim("flatten", first, x->rank());
+  last = wrap_dim("flatten", last, x->rank());
+  if (first > last) fail("flatten: start_dim ", first, " comes after end_dim ", last);
+  if (x->rank() == 0) return view(x, {1});
+  if (first == last) return x;
+  const std::span<const Dim> sizes = x->shape;
+  Dims shape(sizes.first(first));
+  shape.push_back(product(sizes.subspan(first, last + 1 - first)));
+  shape.append(sizes.subspan(last + 1));
+  return reshape(x, shape);
+}
+
+Tensor permute(const Tensor& x, const Ints& dims) {
+  Attrs attrs;
+  for (int64_t dim : dims) {
+    const Dim wrapped = wrap_dim("permute", dim, x->rank());
+    if (std::ranges::count(attrs.ints, wrapped) == 0) attrs.ints.push_back(wrapped);
+  }
+  if (dims.size() != x->rank() || attrs.ints.size() != x->rank()) {
+    fail("permute: ", dims, " does not name each dimension of ", x->shape, " once");
+  }
+  return apply_one(permute_op, {x}, attrs);
+}
+
+Tensor transpose(const Tensor& x, int64_t a, int64_t b) {
+  a = wrap_dim("transpose", a, x->rank());
+  b = wrap_dim("transpose", b, x->rank());
+  Attrs attrs;
+  for (int d = 0; d < x->rank(); ++d) attrs.ints.push_back(d == a ? b : d == b ? a : d);
+  return apply_one(permute_op, {x}, attrs);
+}
+
+Tensor expand(const Tensor& x, const Dims& shape) {
+  return apply_one(expand_op, {x}, {.ints = shape});
+}
+
+Tensor squeeze(const Tensor& x, const Ints& dims) {
+  Dims shape;
+  Ints wrapped;
+  for (int64_t dim : dims) wrapped.push_back(wrap_dim("squeeze", dim, x->rank()));
+  for (int d = 0; d < x->rank(); ++d) {
+    if (std::ranges::count(wrapped, d) == 0 || x->shape[d] != 1) shape.push_back(x->shape[d]);
+  }
+  return view(x, shape);
+}
+
+Tensor unsqueeze(const Tensor& x, int64_t dim) {
+  Dims shape = x->shape;
+  shape.insert(wrap_dim("unsqueeze", dim, x->rank() + 1), 1);
+  return view(x, shape);
+}
+
+namespace {
+
+int existing_dim(std::string_view op, const Tensor& x, int64_t dim) {
+  if (x->rank() == 0) fail<ErrorKind::Index>(op, ": a 0-d tensor has no dimension to index");
+  return wrap_dim(op, dim, x->rank());
+}
+
+}  // namespace
+
+Tensor slice(const Tensor& x, int64_t dim, Dim start, Dim stop, int64_t step) {
+  dim = existing_dim("slice", x, dim);
+  if (step <= 0) fail<ErrorKind::Value>("slice: the step must be positive, got ", step);
+  start = slice_bound(start, x->shape[dim]);
+  const Dim distance = max(slice_bound(stop, x->shape[dim]) - start, 0);
+  step = std::min(step, -Dim::kLowest / 2);
+  return apply_one(slice_op, {x},
+                   {.ints = {dim, start, floor_divide(distance + (step - 1), step), step}});
+}
+
+Tensor narrow(const Tensor& x, int64_t dim, Dim start, Dim length) {
+  dim = existing_dim("narrow", x, dim);
+  if (known_less(start, 0)) start = start + x->shape[dim];
+  return apply_one(slice_op, {x}, {.ints = {dim, start, length, 1}});
+}
+
+Tensor select(const Tensor& x, int64_t dim, Dim index) {
+  return apply_one(select_op, {x}, {.ints = {existing_dim("select", x, dim), index}});
+}
+
+Tensor detach(const Tensor& x, bool silent) {
+  return apply_one(detach_op, {x}, {.ints = {silent}});
+}
+
+void requires_grad_(const Tensor& x, bool wanted) {
+  if (!x->recorder && !strides_known()) return set_requires_grad(x, wanted);
+  apply(requires_grad_op, {x}, {.ints = {wanted}});
+}
+
+void register_view_ops() {
+  register_ops({&view_op, &reshape_op, &permute_op, &expand_op, &slice_op, &select_op});
+  register_ops({&as_strided_op, &detach_op, &requires_grad_op});
+}
+
+}  // namespace mg
