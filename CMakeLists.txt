@@ -34,6 +34,9 @@ endfunction()
 sources_in(sources core autograd ops program cpu)
 add_library(minigrad_core STATIC ${sources} csrc/minigrad.cpp)
 target_link_libraries(minigrad_core PUBLIC Threads::Threads)
+# Parsing the standard headers would otherwise take half of the build.
+target_precompile_headers(minigrad_core PRIVATE <algorithm> <atomic> <cmath> <functional> <map>
+                          <memory> <mutex> <optional> <ranges> <span> <string> <unordered_map> <vector>)
 
 # The vector loops, once per instruction set. See csrc/cpu/isa.h.
 function(add_instruction_set name vector_bytes)

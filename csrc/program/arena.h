@@ -1,0 +1,23 @@
+#pragma once
+
+#include "program/graph.h"
+
+namespace mg {
+
+struct Range {
+  size_t offset = 0, bytes = 0;
+};
+
+// Where the temporary buffers and the scratch of a graph lie in one block of memory.
+struct Arena {
+  size_t bytes = 0;
+  std::vector<size_t> offsets;            // by buffer
+  std::vector<size_t> scratch;            // by node
+  std::vector<std::vector<Range>> freed;  // by node: what is dead after it
+};
+
+// With `reuse`, a dead range is given out again, and an elementwise result overwrites an input that
+// dies with it. Without, every buffer has a range of its own.
+Arena plan_arena(const Graph& graph, const std::vector<size_t>& scratch_bytes, bool reuse);
+
+}  // namespace mg

@@ -1,0 +1,57 @@
+#pragma once
+
+#include <unordered_map>
+
+#include "core/recorder.h"
+#include "program/program.h"
+
+namespace mg {
+
+// Records a Program. A tensor from outside becomes an input when it is first used.
+class Builder : public Recorder {
+ public:
+  // The builder of a control-flow body has a parent, and takes its outside tensors through it.
+  explicit Builder(bool has_strides, Recorder* parent = nullptr)
+      : Recorder(has_strides), parent_(parent) {}
+
+  Tensor lift(const Tensor& tensor) override;
+  void record(const Op& op, const Inputs& inputs, const Attrs& attrs,
+              const Tensors& outputs) override;
+  void copied_instead_of_viewed(const Tensor& copy, const Tensor& source) override;
+
+  // An input that whoever runs the program supplies. With strides, it is taken to be contiguous.
+  Tensor add_input(const Dims& shape, DType dtype, bool wants_grad = false);
+  void emit(int64_t id, const Tensors& tensors);
+
+  virtual const Program& recorded() const { return program; }
+
+  Program program;
+  Tensors sources;  // by input: the outside tensor that it stands for, or null
+
+ protected:
+  virtual bool owns(const Tensor& proxy) const { return proxy->recorder == id; }
+  // Adds an input for an outside tensor, and gives its proxy: the earlier one, if it has one.
+  Tensor capture(const Tensor& outside);
+
+  // By outside tensor, and by its storage.
+  std::unordered_map<const TensorImpl*, Tensor> proxies_;
+  std::unordered_map<const Storage*, Ref<Storage>> storages_;
+
+ private:
+  // Such a copy is as good as the view only while neither it nor its source is changed.
+  struct FalseView {
+    Ref<Storage> copy, source;
+    uint64_t source_version;
+  };
+
+  void number(const Tensor& proxy);
+  void check_false_view(const Tensor& proxy, bool written) const;
+
+  std::unordered_map<const Storage*, FalseView> false_views_;
+  Recorder* parent_;
+};
+
+// A tensor without data that behaves like `outside`: layout, dtype, permissions, requires_grad.
+Tensor stand_in_for(const Tensor& outside, Ref<Storage> storage = {});
+
+}  // namespace mg

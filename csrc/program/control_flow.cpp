@@ -1,0 +1,209 @@
+#include "program/control_flow.h"
+
+#include <chrono>
+
+#include "ops/ops.h"
+#include "program/builder.h"
+#include "program/executable.h"
+#include "program/pullback.h"
+
+namespace mg {
+namespace {
+
+// The payload of both operations. Their inputs are a random key, the predicate or the loop
+// variables, and what each body captured. A body's inputs are a random state, the loop variables,
+// and its captures. The ints of the operation are the values of `symbols`.
+struct Control : Payload {
+  std::array<std::shared_ptr<const Executable>, 2> bodies;
+  size_t loop_vars = 0;
+  std::vector<Dim> symbols;
+  std::vector<Value> results;
+
+  std::string describe() const override {
+    return concat("\n", bodies[0]->program, "\n---\n", bodies[1]->program);
+  }
+  Bindings bindings(const Attrs& attrs) const {
+    Bindings pairs;
+    for (size_t i = 0; i < symbols.size(); ++i) pairs.emplace_back(symbols[i], attrs.ints[i]);
+    return pairs;
+  }
+};
+
+extern Op cond_op, while_op;
+
+Tensors copies(const Tensors& tensors) {
+  Tensors fresh;
+  for (const Tensor& tensor : tensors) fresh.push_back(clone(tensor, MemoryFormat::Contiguous));
+  return fresh;
+}
+
+Tensors call_user(const Body& body, const Tensor& random_state, const Tensors& loop_vars) {
+  const Scoped inside(context().body, Recorder::unique_id());
+  const Scoped generator(context().random_state, &random_state);
+  return body(copies(loop_vars));
+}
+
+void check_predicate(std::string_view op, const Tensors& predicate) {
+  if (predicate.size() != 1 || known_different(predicate[0]->numel(), 1)) {
+    fail(op, ": expected a condition of one element, got ", predicate);
+  }
+}
+
+bool holds(std::string_view op, const Tensors& predicate) {
+  check_predicate(op, predicate);
+  if (predicate[0]->recorder) fail_stray_proxy(predicate[0]);
+  return dispatch(predicate[0]->dtype,
+                  [&]<class T>() { return *predicate[0]->data_as<T>() != T(); });
+}
+
+void check_alike(const Op& op, const Tensors& a, const Tensors& b) {
+  const auto alike = [](const Tensor& x, const Tensor& y) {
+    return x->dtype == y->dtype && !known_different(x->shape, y->shape);
+  };
+  if (std::ranges::equal(a, b, alike)) return;
+  fail(&op == &cond_op ? "cond: both branches must give the same shapes and dtypes, got "
+                       : "while_loop: the loop variables must keep their shapes and dtypes, got ",
+       a, " and ", b);
+}
+
+// The meaning of both operations on real tensors. call(i, state, loop_vars) runs body i.
+template <class CallBody>
+Tensors evaluate(const Op& op, const Tensor& key, Tensors values, const CallBody& call) {
+  const Tensor state = random_fork(key);
+  if (&op == &cond_op) return call(holds(op.name, values) ? 0 : 1, state, Tensors());
+  auto checked = std::chrono::steady_clock::now();
+  while (holds(op.name, call(0, state, values))) {
+    Tensors next = call(1, state, values);
+    check_alike(op, values, next);
+    values = std::move(next);
+    if (const auto now = std::chrono::steady_clock::now();
+        now - checked > std::chrono::milliseconds(50)) {
+      check_interrupt();
+      checked = now;
+    }
+  }
+  return values;
+}
+
+// The same for recorded bodies, which run as plans or join the tape.
+Tensors evaluate_recorded(const Op& op, const Inputs& in, const Attrs& attrs, bool planned) {
+  const Control& control = attrs.payload_as<Control>();
+  const Bindings bindings = control.bindings(attrs);
+  const size_t first_capture = 1 + (&op == &cond_op ? 1 : control.loop_vars);
+  Tensors values;
+  for (size_t i = 1; i < first_capture; ++i) values.push_back(in[i]);
+  return evaluate(op, in[0], values, [&](int which, const Tensor& state, const Tensors& loop_vars) {
+    const Executable& body = *control.bodies[which];
+    Tensors inputs = {state};
+    inputs.append(loop_vars);
+    const size_t captures = body.program.inputs.size() - inputs.size();
+    const size_t first = which == 0 ? first_capture : in.size() - captures;
+    for (size_t i = 0; i < captures; ++i) inputs.push_back(in[first + i]);
+    std::vector<Event> events;
+    if (planned) {
+      body.plan(inputs, bindings, body.signature(inputs, bindings))->run(inputs, events);
+    } else {
+      body.interpret(inputs, bindings, events);
+    }
+    return std::move(events.back().tensors);
+  });
+}
+
+void infer_control(Inference& c) {
+  const Control& control = c.attrs.payload_as<Control>();
+  const Bindings bindings = control.bindings(c.attrs);
+  for (const Value& result : control.results) {
+    for (Dim& size : c.result(result.shape, result.dtype).shape) size = size.bind(bindings);
+  }
+}
+
+template <Op& op>
+constexpr Op control_op(std::string_view name) {
+  return {.name = name,
+          .tags = kCanFail | kManyGradients,
+          .infer = infer_control,
+          .gradient = gradient_by_running_again,
+          .expand =
+              [](const Inputs& in, const Attrs& attrs, Tensors& results) {
+                if (context().recorder) return false;
+                results = copies(evaluate_recorded(op, in, attrs, false));
+                return true;
+              },
+          .kernels = {{[](const Call& call) {
+            run_on_tensors(call, [&](const Tensors& in, const Tensors& out) {
+              Tensors results = evaluate_recorded(op, in, call.attrs, true);
+              check_alike(op, out, results);
+              return results;
+            });
+          }}}};
+}
+
+Op cond_op = control_op<cond_op>("cond");
+Op while_op = control_op<while_op>("while_loop");
+
+Tensors record(const Op& op, const Tensor& key, const Tensors& values,
+               std::array<const Body*, 2> bodies) {
+  Recorder* const outer = context().recorder;
+  auto control = std::make_shared<Control>();
+  Tensors inputs = {key};
+  inputs.append(values);
+  const Tensors loop_vars = &op == &while_op ? values : Tensors();
+  control->loop_vars = loop_vars.size();
+
+  std::array<Tensors, 2> results;
+  for (int which = 0; which < 2; ++which) {
+    Builder builder(outer->has_strides, outer);
+    const Scoped recording(context().recorder, &builder);
+    const Tensor state = builder.add_input({2}, DType::Int64);
+    Tensors parameters;
+    for (const Tensor& var : loop_vars) {
+      parameters.push_back(builder.add_input(var->shape, var->dtype, is_floating(var->dtype)));
+    }
+    results[which] = call_user(*bodies[which], state, parameters);
+    builder.emit(0, results[which]);
+    inputs.append(std::span<const Tensor>(builder.sources).subspan(1 + loop_vars.size()));
+    for (Dim symbol : symbols_of(builder.program)) symbol.collect_symbols(control->symbols);
+    control->bodies[which] = std::make_shared<Executable>(std::move(builder.program));
+  }
+
+  if (&op == &while_op) check_predicate(op.name, results[0]);
+  const Tensors& declared = &op == &while_op ? loop_vars : results[0];
+  check_alike(op, declared, results[1]);
+  for (const Tensor& result : declared) {
+    control->results.push_back({result->shape, result->dtype});
+    for (Dim size : result->shape) size.collect_symbols(control->symbols);
+  }
+  return apply(op, inputs, {.ints = Dims(control->symbols), .payload = control});
+}
+
+Tensors control_flow(const Op& op, const Tensors& values, std::array<const Body*, 2> bodies) {
+  const Tensor key = random_tick();
+  if (context().recorder) return record(op, key, values, bodies);
+  return copies(evaluate(op, key, values, [&](int which, const Tensor& state, const Tensors& vars) {
+    return call_user(*bodies[which], state, vars);
+  }));
+}
+
+}  // namespace
+
+Tensors cond(const Tensor& predicate, const Body& if_true, const Body& if_false) {
+  check_predicate("cond", {predicate});
+  return control_flow(cond_op, {detach(predicate)}, {&if_true, &if_false});
+}
+
+Tensors while_loop(const Body& condition, const Body& body, const Tensors& loop_vars) {
+  return control_flow(while_op, loop_vars, {&condition, &body});
+}
+
+Attrs transform_bodies(const Attrs& attrs,
+                       const std::function<Program(const Program&)>& transform) {
+  const auto* original = dynamic_cast<const Control*>(attrs.payload.get());
+  if (!original) return attrs;
+  auto control = std::make_shared<Control>(*original);
+  for (auto& body : control->bodies) body = std::make_shared<Executable>(transform(body->program));
+  return {.ints = attrs.ints, .payload = control};
+}
+
+void register_control_flow_ops() { register_ops({&cond_op, &while_op, &pullback_op}); }
+
+}  // namespace mg

@@ -1,0 +1,24 @@
+#pragma once
+
+#include "program/program.h"
+
+// cond() and while_loop(). Eagerly they call their bodies; under a recorder each body becomes a
+// program of its own. Either way they take one random tick, a body works on copies of the loop
+// variables and cannot change anything else, and the results are fresh, contiguous tensors.
+namespace mg {
+
+using Body = std::function<Tensors(const Tensors& loop_vars)>;
+
+Tensors cond(const Tensor& predicate, const Body& if_true, const Body& if_false);
+Tensors while_loop(const Body& condition, const Body& body, const Tensors& loop_vars);
+
+// For a control-flow instruction, the same attributes with each of its programs transformed.
+// Other attributes come back as they are.
+Attrs transform_bodies(const Attrs& attrs, const std::function<Program(const Program&)>& transform);
+
+// Long loops call this now and then. The binding makes it raise after Ctrl-C.
+inline void (*check_interrupt)() = [] {};
+
+void register_control_flow_ops();
+
+}  // namespace mg

@@ -1,0 +1,311 @@
+#include "program/explicit.h"
+
+#include "ops/ops.h"
+
+namespace mg {
+namespace {
+
+// Takes the targets, a seed for each, then the inputs; gives a gradient and a flag for each input.
+// ints: the number of targets. It builds a graph of its own if the tape is on.
+Op gradients_op = {
+    .name = "gradients",
+    .tags = kManyGradients,
+    .infer =
+        [](Inference& c) {
+          for (size_t i = 2 * c.attrs.integer(0); i < c.in.size(); ++i) {
+            c.result(c.in[i]->shape, c.in[i]->dtype);
+            c.result({}, DType::Bool);
+          }
+        },
+    // Never called: it only makes the results require a gradient while the program is built.
+    .gradient = [](Backward&, size_t) { return Tensor(); },
+    .expand =
+        [](const Inputs& in, const Attrs& attrs, Tensors& results) {
+          if (!strides_known()) return false;
+          std::array<Tensors, 3> parts;
+          for (size_t i = 0; i < in.size(); ++i) {
+            parts[std::min<size_t>(i / attrs.integer(0), 2)].push_back(in[i]);
+          }
+          const Gradients grads =
+              gradients(parts[0], parts[1], parts[2], {true, context().grad_enabled});
+          for (size_t i = 0; i < grads.size(); ++i) {
+            const auto& [value, present] = grads[i];
+            results.push_back(value ? clone_like(value, *parts[2][i]) : full_like(parts[2][i], 0));
+            results.push_back(present ? present : full({}, bool(value), DType::Bool));
+          }
+          return true;
+        }};
+
+void check_unchanged(const Value& recorded, const Tensor& now) {
+  if (recorded.dtype == now->dtype && known_equal(recorded.shape, now->shape)) return;
+  fail<ErrorKind::Trace>("a tensor was ", recorded.dtype, " ", recorded.shape,
+                         " when the program first used it, but is ", now,
+                         " now. Convert the model before building the program");
+}
+
+// Sizes that each suit their own feed may still not suit each other.
+std::string describe_feeds(const Program& program, const Tensors& inputs) {
+  std::string text;
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    const Value& value = program.values[program.inputs[i]];
+    if (value.is_feed)
+      text += concat(text.empty() ? " (fed: '" : ", '", value.name, "' ", inputs[i]->shape);
+  }
+  return text.empty() ? text : text + ")";
+}
+
+}  // namespace
+
+void Job::run(const Tensors& feeds, std::vector<Event>& events, PlanRunner runner) const {
+  const Program& program = executable->program;
+  Tensors inputs;
+  Bindings bindings;
+  const Tensor* feed = feeds.begin();
+  for (size_t i = 0; i < sources.size(); ++i) {
+    const Value& value = program.values[program.inputs[i]];
+    if (sources[i]) {
+      if (fixed[i]) check_unchanged(value, sources[i]);
+      inputs.push_back(sources[i]);
+      continue;
+    }
+    if (feed == feeds.end() || (*feed)->dtype != value.dtype ||
+        known_different((*feed)->shape, value.shape)) {
+      fail<ErrorKind::Value>("feed '", value.name, "': expected ", value.dtype, " ", value.shape,
+                             ", got ", feed == feeds.end() ? Tensor() : *feed);
+    }
+    // A program sees every feed as contiguous, and never changes the caller's.
+    Tensor data = alias(*feed++);
+    inputs.push_back(executable->written[i] ? clone(data, MemoryFormat::Contiguous)
+                                            : contiguous(data));
+    for (int d = 0; d < data->rank(); ++d) {
+      if (value.shape[d].is_free()) bindings.emplace_back(value.shape[d], data->shape[d]);
+    }
+  }
+
+  std::shared_ptr<const Plan> plan;
+  try {
+    plan = executable->plan(inputs, bindings, executable->signature(inputs, bindings));
+  } catch (const Error& error) {
+    Error explained(error.kind, concat(error.what(), describe_feeds(program, inputs)));
+    explained.recorded_at = error.recorded_at;
+    throw explained;
+  }
+  plan ? runner(*plan, inputs, events) : executable->interpret(inputs, bindings, events);
+
+  for (Tensor& fetch : events.back().tensors) {
+    const auto holds_it = [&](const Tensor& input) { return input->storage == fetch->storage; };
+    fetch = alias(fetch);
+    if (std::ranges::any_of(inputs, holds_it)) fetch = mg::clone(fetch);
+  }
+}
+
+bool ExplicitBuilder::owns(const Tensor& proxy) const {
+  return proxy->recorder == id || std::ranges::any_of(ancestors_, [&](const auto& ancestor) {
+           return proxy->recorder == ancestor.first && proxy->value < ancestor.second;
+         });
+}
+
+Tensor ExplicitBuilder::lift(const Tensor& tensor) {
+  if (tensor->recorder) return Builder::lift(tensor);
+  if (context().grad_enabled && edge_of(tensor).node) {
+    fail<ErrorKind::Trace>(
+        "this ", tensor,
+        " tensor has a history from outside the program, which "
+        "no run can follow. Compute it inside program_guard, or detach() it first");
+  }
+  const Tensor proxy = Builder::lift(tensor);
+  check_unchanged(program.values[proxy->value], tensor);
+  proxy->wants_grad = requires_grad(tensor);
+  return proxy;
+}
+
+Tensor ExplicitBuilder::add_feed(const std::string& name, Dims shape, DType dtype) {
+  if (find(name)) fail<ErrorKind::Value>("the program already has a variable named '", name, "'");
+  for (size_t d = 0; d < shape.size(); ++d) {
+    if (known_equal(shape[d], -1)) shape[d] = Dim::symbol(concat(name, ".shape[", d, "]"));
+  }
+  check_shape("data", shape);
+  const Tensor feed = add_input(shape, dtype);
+  program.values[feed->value].name = name;
+  program.values[feed->value].is_feed = true;
+  return feed;
+}
+
+Tensor ExplicitBuilder::find(const std::string& name) const {
+  for (int value = 0; value < program.values.size(); ++value) {
+    if (value_name(program, value) != name) continue;
+    const size_t input = std::ranges::find(program.inputs, value) - program.inputs.begin();
+    if (input < sources.size() && sources[input]) return sources[input];
+    const Value& info = program.values[value];
+    Tensor variable =
+        Tensor::make(Layout{info.shape, {}}, info.dtype, Storage::borrow({}, nullptr));
+    variable->recorder = id;
+    variable->value = value;
+    return variable;
+  }
+  return {};
+}
+
+std::string ExplicitBuilder::name_of(const Tensor& tensor) {
+  const Scoped no_grad(context().grad_enabled, false);
+  return value_name(program, lift(tensor)->value);
+}
+
+void ExplicitBuilder::set_name(const Tensor& tensor, const std::string& name) {
+  if (find(name)) fail<ErrorKind::Value>("the program already has a variable named '", name, "'");
+  const int value = lift(tensor)->value;
+  program.values[value].name = name;
+}
+
+// By value: whether a gradient could flow from the targets to it.
+std::vector<bool> ExplicitBuilder::differentiable_sources(const Tensors& targets) {
+  const std::vector<int> owners = memory_owners(program);
+  std::vector<bool> reached(owners.size()), memory_reached(owners.size());
+  const auto reach = [&](int value) {
+    if (value < 0 || !is_floating(program.values[value].dtype)) return;
+    reached[value] = memory_reached[owners[value]] = true;
+  };
+  for (const Tensor& target : targets) reach(target->value);
+  for (auto at = program.code.rbegin(); at != program.code.rend(); ++at) {
+    if (!at->op->gradient || !at->grad_enabled) continue;
+    const bool flows = at->op->writes
+                           ? memory_reached[owners[at->inputs[0]]]
+                           : std::ranges::any_of(at->outputs, [&](int v) { return reached[v]; });
+    if (flows) std::ranges::for_each(at->inputs, reach);
+  }
+  return reached;
+}
+
+Gradients ExplicitBuilder::differentiate(const Tensors& targets, const Tensors& seeds,
+                                         const Tensors& inputs) {
+  if (targets.empty()) fail<ErrorKind::Value>("gradients: expected at least one target");
+  Tensors arguments;
+  for (size_t i = 0; i < targets.size(); ++i) {
+    if (!seeds[i] && !known_equal(targets[i]->numel(), 1)) {
+      fail("backward: expected a loss of one element, got shape ", targets[i]->shape,
+           "; reduce it with sum() or mean()");
+    }
+    arguments.push_back(lift(targets[i]));
+  }
+  const std::vector<bool> reached = differentiable_sources(arguments);
+  arguments.append(seeds);
+  std::vector<size_t> found;
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    const Tensor input = lift(inputs[i]);
+    if (input->value >= reached.size() || !reached[input->value]) continue;
+    if (program.values[input->value].is_feed && !input->wants_grad) {
+      program.code.insert(program.code.begin(),
+                          {&requires_grad_op, {input->value}, {}, {.ints = {true}}});
+      input->wants_grad = true;
+    }
+    arguments.push_back(input);
+    found.push_back(i);
+  }
+  Gradients grads(inputs.size());
+  if (found.empty()) return grads;
+  const Tensors results = apply(gradients_op, arguments, {.ints = {int64_t(targets.size())}});
+  for (size_t i = 0; i < found.size(); ++i) grads[found[i]] = {results[2 * i], results[2 * i + 1]};
+  return grads;
+}
+
+Tensors ExplicitBuilder::parameters_behind(const Tensor& target) {
+  const std::vector<bool> reached = differentiable_sources({lift(target)});
+  Tensors parameters;
+  for (size_t i = 0; i < sources.size(); ++i) {
+    if (requires_grad(sources[i]) && reached[program.inputs[i]]) parameters.push_back(sources[i]);
+  }
+  return parameters;
+}
+
+Job ExplicitBuilder::prune(const Tensors& fetches, bool with_updates,
+                           std::vector<bool>* kept) const {
+  const std::vector<int> owners = memory_owners(program);
+  std::vector<bool> needed(owners.size()), memory_needed(owners.size()), outside(owners.size());
+  for (size_t i = 0; i < sources.size(); ++i) outside[program.inputs[i]] = bool(sources[i]);
+  const auto need = [&](int value) {
+    if (value >= 0) needed[value] = memory_needed[owners[value]] = true;
+  };
+
+  Program part{program.values, {}, {{.op = &emit_op, .inputs = {}, .attrs = {.ints = {kFetches}}}}};
+  for (const Tensor& fetch : fetches) {
+    if (!owns(fetch))
+      fail<ErrorKind::Value>("the fetched ", fetch, " variable belongs to another program");
+    part.code[0].inputs.push_back(fetch->value);
+    need(fetch->value);
+  }
+  bool differentiated_later = false;
+  for (size_t n = program.code.size(); n-- > 0;) {
+    const Instruction& at = program.code[n];
+    const bool counts = with_updates && !at.retired;
+    bool keep = (counts && at.op == &emit_op) ||
+                std::ranges::any_of(at.outputs, [&](int v) { return needed[v]; });
+    for (size_t i = 0; i < at.inputs.size(); ++i) {
+      if (!at.op->writes_input(i) && at.op != &requires_grad_op) continue;
+      const int owner = owners[at.inputs[i]];
+      keep |= outside[owner] ? counts : memory_needed[owner];
+    }
+    if (!keep) continue;
+    if (!at.refusal.empty()) fail<ErrorKind::Trace>(at.refusal);
+    if (kept) (*kept)[n] = true;
+    std::ranges::for_each(at.inputs, need);
+    part.code.push_back(at);
+    if (at.op == &gradients_op)
+      part.code.back().grad_enabled &= std::exchange(differentiated_later, true);
+  }
+  std::ranges::reverse(part.code);
+
+  // A feed is also needed for its sizes.
+  const std::vector<Dim> symbols = symbols_of(part);
+  const auto is_mentioned = [&](Dim size) {
+    return std::ranges::any_of(symbols, [&](Dim symbol) { return known_equal(symbol, size); });
+  };
+  Job job;
+  for (size_t i = 0; i < sources.size(); ++i) {
+    const int value = program.inputs[i];
+    if (!needed[value] && std::ranges::none_of(program.values[value].shape, is_mentioned)) continue;
+    needed[value] = false;
+    part.inputs.push_back(value);
+    job.sources.push_back(sources[i]);
+  }
+  for (const Instruction& at : part.code) {
+    for (int value : at.outputs) needed[value] = false;
+  }
+  if (const auto missing = std::ranges::find(needed, true); missing != needed.end()) {
+    fail<ErrorKind::Value>("the variable ", value_name(program, missing - needed.begin()),
+                           " is part of an update, which a test program does not compute");
+  }
+  job.fixed = inputs_used_outside_updates(part);
+  job.executable = std::make_shared<Executable>(std::move(part));
+  return job;
+}
+
+Job ExplicitBuilder::make_job(const Tensors& fetches) const { return prune(fetches, true); }
+
+Tensor ExplicitBuilder::evaluate(const Tensor& variable) {
+  std::vector<bool> kept(program.code.size());
+  const Job job = prune({lift(variable)}, false, &kept);
+  if (std::ranges::count(job.sources, Tensor())) {
+    fail<ErrorKind::Trace>(
+        "a parameter or buffer cannot be made from a feed, which has no value yet");
+  }
+  const Scoped paused(context().recorder, nullptr);
+  std::vector<Event> events;
+  job.executable->interpret(job.sources, {}, events);
+  for (size_t n = 0; n < kept.size(); ++n) program.code[n].retired |= kept[n];
+  return alias(events.back().tensors[0]);
+}
+
+std::shared_ptr<ExplicitBuilder> ExplicitBuilder::clone(bool for_test) const {
+  auto copy = std::make_shared<ExplicitBuilder>();
+  copy->program = for_test ? test_program(program) : program;
+  copy->sources = sources;
+  copy->proxies_ = proxies_;
+  copy->storages_ = storages_;
+  copy->ancestors_ = ancestors_;
+  copy->ancestors_.emplace_back(id, program.values.size());
+  return copy;
+}
+
+void register_explicit_ops() { register_ops({&gradients_op}); }
+
+}  // namespace mg

@@ -1,0 +1,62 @@
+#pragma once
+
+#include "autograd/engine.h"
+#include "program/builder.h"
+#include "program/executable.h"
+
+namespace mg {
+
+// What an Executor runs: the part of a program that some fetches and the updates need.
+struct Job {
+  // The feeds, in the order of the inputs that have no source, get the values of the free sizes.
+  // Appends the events that the run reached; the last one of a whole run holds the fetches.
+  void run(const Tensors& feeds, std::vector<Event>& events, PlanRunner runner = run_plan) const;
+
+  std::shared_ptr<const Executable> executable;
+  Tensors sources;
+  std::vector<bool> fixed;  // by input: it has to keep the shape and dtype that were recorded
+};
+
+// Builds a static.Program. Sizes may be free and strides are unknown, so backward cannot run yet:
+// it is recorded as one instruction, which the ordinary tape expands at each replay.
+class ExplicitBuilder : public Builder {
+ public:
+  static constexpr int64_t kFetches = -1;  // the id of their event
+
+  ExplicitBuilder() : Builder(false) {}
+
+  Tensor lift(const Tensor& tensor) override;
+
+  // A size of -1 is free.
+  Tensor add_feed(const std::string& name, Dims shape, DType dtype);
+  // The variable or outside tensor of that name, or null.
+  Tensor find(const std::string& name) const;
+  std::string name_of(const Tensor& tensor);
+  void set_name(const Tensor& tensor, const std::string& name);
+
+  // A gradient is null if no target can depend on that input. Otherwise it has a `present` flag.
+  Gradients differentiate(const Tensors& targets, const Tensors& seeds, const Tensors& inputs);
+  // The outside tensors that require a gradient and that the target may depend on.
+  Tensors parameters_behind(const Tensor& target);
+
+  // Computes a variable now, once, which is how it can become a parameter.
+  Tensor evaluate(const Tensor& variable);
+
+  std::shared_ptr<ExplicitBuilder> clone(bool for_test) const;
+  Job make_job(const Tensors& fetches) const;
+
+ private:
+  bool owns(const Tensor& proxy) const override;
+  std::vector<bool> differentiable_sources(const Tensors& targets);
+  Job prune(const Tensors& fetches, bool with_updates, std::vector<bool>* kept = nullptr) const;
+
+  // A clone knows the variables that its ancestors had when it was made: (id, count).
+  std::vector<std::pair<uint64_t, size_t>> ancestors_;
+};
+
+// Drops the updates, and turns dropout and batch normalization to their evaluation forms.
+Program test_program(const Program& program);
+
+void register_explicit_ops();
+
+}  // namespace mg

@@ -1,0 +1,65 @@
+#pragma once
+
+#include "program/program.h"
+
+// A Graph is a program for one set of input layouts. Views are gone: an operand names a buffer, the
+// version that it expects (the number of writes so far), and a layout within it. Every pass keeps
+// the order of the reads and writes of each buffer, and moves nothing across a node that can fail.
+namespace mg {
+
+struct Buffer {
+  size_t bytes = 0;
+  int input = -1;        // its place among the inputs of the program
+  Tensor constant = {};  // its contents, if they are known
+  uint32_t writes = 0;
+  bool escapes = false;  // an event hands it out
+  bool bumps = false;    // autograd has to see that this input was written
+
+  bool is_temporary() const { return input < 0 && !constant && !escapes; }
+  // Whether it holds one value for good, which no one else can change.
+  bool is_pure() const { return input < 0 && !escapes && writes == 0; }
+};
+
+struct Access {
+  int buffer = -1;  // -1 for an optional input that is absent
+  uint32_t version = 0;
+  DType dtype = kDefaultFloat;
+  Layout layout = {};
+
+  bool same_elements(const Access& other) const {
+    return buffer == other.buffer && dtype == other.dtype && layout.same_elements(other.layout);
+  }
+};
+
+// An output of version 0 creates its buffer. Only a fused node writes through an output, which then
+// has the version that the write makes. An emit has its id, then a number for each tensor: equal
+// numbers mean the same tensor, and the program's inputs have theirs.
+struct GraphNode {
+  const Op* op;
+  Attrs attrs;
+  std::vector<Access> in, out;
+  const std::string* line;
+};
+
+struct Graph {
+  size_t input_count = 0;
+  Device device;
+  std::vector<Buffer> buffers;
+  std::vector<GraphNode> nodes;
+};
+
+// Keeps pointers into the program.
+Graph lower(const Program& program, const Tensors& inputs, const Bindings& bindings);
+
+// Raises if an operand lies outside its buffer, or finds it in another version than it expects.
+void check_graph(const Graph& graph, std::string_view after_pass);
+std::string to_text(const Graph& graph);
+
+// The passes, each in near-linear time.
+void remove_dead_code(Graph& graph);
+void merge_common_subexpressions(Graph& graph);
+void fold_constants(Graph& graph);
+void fuse_elementwise(Graph& graph);
+extern Op fused_op;
+
+}  // namespace mg

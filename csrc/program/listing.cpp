@@ -1,0 +1,93 @@
+#include "program/program.h"
+
+namespace mg {
+namespace {
+
+std::string declaration(const Program& program, int value) {
+  const Value& info = program.values[value];
+  return concat(value_name(program, value), ": ", info.dtype, info.shape);
+}
+
+template <class Items, class Describe>
+std::string joined(const Items& items, Describe describe) {
+  std::string text;
+  for (const auto& item : items) text += (text.empty() ? "" : ", ") + describe(item);
+  return text;
+}
+
+std::string quoted(std::string_view label) {
+  std::string text = "\"";
+  for (char c : label) {
+    if (c == '"' || c == '\\' || c == '\n') text += '\\';
+    text += c == '\n' ? 'n' : c;
+  }
+  return text + '"';
+}
+
+}  // namespace
+
+std::string value_name(const Program& program, int value) {
+  if (value < 0) return "None";
+  const std::string& name = program.values[value].name;
+  return name.empty() ? concat("%", value) : name;
+}
+
+std::string describe_attrs(const Attrs& attrs) {
+  std::string text;
+  if (!attrs.ints.empty())
+    text += concat(" [", joined(attrs.ints, [](Dim d) { return to_text(d); }), "]");
+  for (const Scalar& scalar : attrs.scalars) text += concat(" ", scalar);
+  if (!attrs.payload) return text;
+  text += " {";
+  const std::string inner = attrs.payload->describe();
+  for (char c : inner) text += c == '\n' ? "\n    " : std::string(1, c);
+  return text + (inner.find('\n') == inner.npos ? "}" : "\n}");
+}
+
+std::string to_text(const Program& program) {
+  std::string text;
+  for (int value : program.inputs) text += concat("input ", declaration(program, value), "\n");
+  std::string_view line;
+  for (const Instruction& instruction : program.code) {
+    if (instruction.retired) continue;
+    if (!instruction.line.empty() && instruction.line != line) {
+      text += concat("# ", line = instruction.line, "\n");
+    }
+    const std::string results =
+        joined(instruction.outputs, [&](int value) { return declaration(program, value); });
+    const std::string arguments =
+        joined(instruction.inputs, [&](int value) { return value_name(program, value); });
+    text +=
+        concat(instruction.update ? "update " : "", results, results.empty() ? "" : " = ",
+               instruction.op->name, "(", arguments, ")", describe_attrs(instruction.attrs), "\n");
+  }
+  if (!text.empty()) text.pop_back();
+  return text;
+}
+
+std::string to_dot(const Program& program) {
+  std::string text = "digraph program {\n";
+  std::vector<std::string> sources(program.values.size());
+  for (int value : program.inputs) {
+    sources[value] = concat("input", value);
+    text += concat("  ", sources[value], " [label=", quoted(declaration(program, value)), "];\n");
+  }
+  for (size_t n = 0; n < program.code.size(); ++n) {
+    const Instruction& instruction = program.code[n];
+    const std::string node = concat("op", n);
+    std::string label(instruction.op->name);
+    for (int value : instruction.outputs) {
+      label += "\n" + declaration(program, value);
+      sources[value] = node;
+    }
+    text += concat("  ", node, " [shape=box, label=", quoted(label), "];\n");
+    for (size_t i = 0; i < instruction.inputs.size(); ++i) {
+      if (instruction.inputs[i] < 0) continue;
+      text += concat("  ", sources[instruction.inputs[i]], " -> ", node,
+                     instruction.op->writes_input(i) ? " [dir=both, color=red]" : "", ";\n");
+    }
+  }
+  return text + "}\n";
+}
+
+}  // namespace mg

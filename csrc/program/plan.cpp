@@ -1,0 +1,223 @@
+#include "program/plan.h"
+
+#include <cstdio>
+#include <cstdlib>
+#include <cstring>
+
+#include "core/launch.h"
+
+namespace mg {
+namespace {
+
+struct Pass {
+  std::string_view name;
+  void (*run)(Graph&);
+};
+constexpr Pass kPasses[] = {{"dce", remove_dead_code},
+                            {"cse", merge_common_subexpressions},
+                            {"fold", fold_constants},
+                            {"fuse", fuse_elementwise}};
+
+// The comma-separated words of MINIGRAD_DEBUG.
+class DebugOptions {
+ public:
+  DebugOptions() {
+    const char* text = std::getenv("MINIGRAD_DEBUG");
+    for (std::string_view rest = text ? text : ""; !rest.empty();) {
+      const std::string_view word = rest.substr(0, rest.find(','));
+      rest.remove_prefix(std::min(rest.size(), word.size() + 1));
+      const auto disables = [&](const Pass& pass) { return word == concat("no-", pass.name); };
+      if (word != "dump" && word != "poison" && word != "no-reuse" &&
+          std::ranges::none_of(kPasses, disables)) {
+        fail<ErrorKind::Value>(
+            "MINIGRAD_DEBUG: expected dump, poison, no-dce, no-cse, no-fold, "
+            "no-fuse or no-reuse, separated by commas; got '",
+            word, "'");
+      }
+      words_.emplace_back(word);
+    }
+  }
+  bool has(std::string_view word) const { return std::ranges::count(words_, word) > 0; }
+
+ private:
+  std::vector<std::string> words_;
+};
+
+// As floats these bytes are NaN, and as integers -1.
+void poison(std::byte* arena, Range range) {
+  if (range.bytes) std::memset(arena + range.offset, 0xFF, range.bytes);
+}
+
+}  // namespace
+
+Plan::Plan(Graph graph) : graph_(std::move(graph)) {
+  const DebugOptions debug;
+  const auto finished = [&](std::string_view pass) {
+    if (debug.has("dump")) std::fputs(concat("after ", pass, ":\n", graph_).c_str(), stderr);
+    check_graph(graph_, pass);
+  };
+  finished("lowering");
+  for (const Pass& pass : kPasses) {
+    if (debug.has(concat("no-", pass.name))) continue;
+    pass.run(graph_);
+    finished(pass.name);
+  }
+
+  prepare_steps();
+  std::vector<size_t> scratch(graph_.nodes.size());
+  for (const Step& step : steps_) {
+    if (step.prepared) scratch[step.node - graph_.nodes.data()] = step.prepared->scratch_bytes;
+  }
+  arena_ = plan_arena(graph_, scratch, !debug.has("no-reuse"));
+  assign_slots();
+  poison_ = debug.has("poison");
+  if (debug.has("dump")) {
+    std::fputs(
+        concat("plan: ", steps_.size(), " kernels, an arena of ", arena_.bytes, " bytes\n").c_str(),
+        stderr);
+  }
+}
+
+void Plan::prepare_steps() {
+  for (const GraphNode& node : graph_.nodes) {
+    footprint_ +=
+        sizeof node + (node.in.size() + node.out.size()) * (sizeof(Access) + sizeof(Array));
+    if (node.op == &emit_op) {
+      emits_.push_back(&node);
+      continue;
+    }
+    const size_t first = operands_.size();
+    for (const auto* accesses : {&node.in, &node.out}) {
+      for (const Access& a : *accesses) {
+        operands_.push_back({nullptr, a.dtype, a.buffer >= 0, a.layout.sizes(), a.layout.strides});
+      }
+    }
+    const auto arrays = std::span<const Array>(operands_).subspan(first);
+    const Call call{arrays.first(node.in.size()), arrays.last(node.out.size()), node.attrs};
+    if (is_idle(*node.op, call.out)) {
+      operands_.resize(first);
+      continue;
+    }
+    const Kernel& kernel = kernel_of(*node.op, graph_.device);
+    steps_.push_back({kernel.run, &node, kernel.prepare ? kernel.prepare(call) : nullptr, first});
+    most_operands_ = std::max(most_operands_, arrays.size());
+  }
+}
+
+void Plan::assign_slots() {
+  slot_of_.resize(graph_.buffers.size());
+  shared_.resize(graph_.buffers.size());
+  std::vector<int64_t> tensor_in(graph_.buffers.size(), -1);
+  for (size_t i = 0; i < graph_.input_count; ++i) slot_of_[i] = 1 + (tensor_in[i] = i);
+  uint32_t next = 1 + graph_.input_count;
+  for (const GraphNode* emit : emits_) {
+    for (size_t i = 0; i < emit->in.size(); ++i) {
+      const int buffer = emit->in[i].buffer;
+      const int64_t tensor = emit->attrs.integer(1 + i);
+      if (buffer < 0) continue;
+      tensor_count_ = std::max<size_t>(tensor_count_, tensor + 1);
+      if (slot_of_[buffer] == 0) {
+        slot_of_[buffer] = next++;
+        tensor_in[buffer] = tensor;
+        results_.push_back(buffer);
+      }
+      if (tensor_in[buffer] != tensor) shared_[buffer] = true;
+    }
+  }
+  for (const Step& step : steps_) {
+    for (const auto* accesses : {&step.node->in, &step.node->out}) {
+      for (const Access& a : *accesses) {
+        if (a.buffer >= 0 && graph_.buffers[a.buffer].constant && slot_of_[a.buffer] == 0) {
+          slot_of_[a.buffer] = next++;
+          constants_.push_back(a.buffer);
+          footprint_ += graph_.buffers[a.buffer].bytes;
+        }
+        const size_t offset = a.layout.offset * item_size(a.dtype);
+        addresses_.push_back(a.buffer < 0
+                                 ? Address{0, 0}
+                                 : Address{slot_of_[a.buffer], arena_.offsets[a.buffer] + offset});
+      }
+    }
+  }
+  for (size_t b = 0; b < graph_.buffers.size(); ++b) {
+    if (slot_of_[b] == 0) graph_.buffers[b].constant = {};
+  }
+}
+
+void Plan::run(const Tensors& inputs, std::vector<Event>& events) const {
+  const Block arena(graph_.device, arena_.bytes);
+  SmallVector<std::byte*, 128> slots = {arena.data()};
+  for (const Tensor& input : inputs) slots.push_back(input->data());
+  Storages results;
+  for (int buffer : results_) {
+    results.push_back(Storage::allocate(graph_.device, graph_.buffers[buffer].bytes));
+    slots.push_back(results.back()->data);
+  }
+  for (int buffer : constants_) slots.push_back(graph_.buffers[buffer].constant->data());
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    if (graph_.buffers[i].bumps) ++inputs[i]->storage->version;
+  }
+
+  const Step* step = steps_.data();
+  try {
+    run_steps(slots, step);
+  } catch (...) {
+    deliver(inputs, results, step->node, events);
+    try {
+      throw;
+    } catch (Error& error) {
+      if (error.recorded_at.empty()) error.recorded_at = *step->node->line;
+      throw;
+    }
+  }
+  deliver(inputs, results, nullptr, events);
+}
+
+void Plan::run_steps(std::span<std::byte* const> slots, const Step*& step) const {
+  if (poison_) poison(slots[0], {0, arena_.bytes});
+  SmallVector<Array, 32> arrays(most_operands_);
+  for (; step != steps_.data() + steps_.size(); ++step) {
+    const GraphNode& node = *step->node;
+    const size_t inputs = node.in.size(), outputs = node.out.size(),
+                 n = &node - graph_.nodes.data();
+    for (size_t i = 0; i < inputs + outputs; ++i) {
+      const Address& address = addresses_[step->first_operand + i];
+      arrays[i] = operands_[step->first_operand + i];
+      if (arrays[i].defined) arrays[i].data = slots[address.slot] + address.offset;
+    }
+    step->run({{arrays.data(), inputs},
+               {arrays.data() + inputs, outputs},
+               node.attrs,
+               step->prepared.get(),
+               slots[0] + arena_.scratch[n]});
+    if (!poison_) continue;
+    for (const Range& range : arena_.freed[n]) poison(slots[0], range);
+  }
+}
+
+void Plan::deliver(const Tensors& inputs, const Storages& results, const GraphNode* failed,
+                   std::vector<Event>& events) const {
+  SmallVector<Tensor, 16> made(std::max(tensor_count_, inputs.size()) - inputs.size());
+  const auto tensor_for = [&](const Access& a, int64_t number) -> Tensor {
+    if (number < 0) return {};
+    if (number < inputs.size()) return inputs[number];
+    Tensor& tensor = made[number - inputs.size()];
+    if (tensor) return tensor;
+    const bool in_input = a.buffer < inputs.size();
+    tensor = Tensor::make(
+        a.layout, a.dtype,
+        in_input ? inputs[a.buffer]->storage : results[slot_of_[a.buffer] - 1 - inputs.size()]);
+    if (in_input) tensor->offset += inputs[a.buffer]->offset;
+    tensor->untracked = shared_[a.buffer];  // its siblings would not learn of a new history
+    return tensor;
+  };
+  for (const GraphNode* emit : emits_) {
+    if (failed && emit > failed) break;
+    Event& event = events.emplace_back(Event{emit->attrs.integer(0), {}});
+    for (size_t i = 0; i < emit->in.size(); ++i) {
+      event.tensors.push_back(tensor_for(emit->in[i], emit->attrs.integer(1 + i)));
+    }
+  }
+}
+
+}  // namespace mg

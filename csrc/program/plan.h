@@ -1,0 +1,56 @@
+#pragma once
+
+#include "program/arena.h"
+
+namespace mg {
+
+// A flat list of prepared kernels. It owns no memory but its constants: an operand is an offset
+// into a slot, and each run fills the slots with its inputs, fresh results and a borrowed arena.
+// Any number of threads may run one plan at a time.
+class Plan {
+ public:
+  // Runs the passes, as MINIGRAD_DEBUG says.
+  explicit Plan(Graph graph);
+  Plan(const Plan&) = delete;
+
+  // Appends the events that the run reached, also if it then fails.
+  void run(const Tensors& inputs, std::vector<Event>& events) const;
+
+  size_t footprint() const { return footprint_; }  // roughly, in bytes
+  size_t arena_bytes() const { return arena_.bytes; }
+  const Graph& graph() const { return graph_; }
+
+ private:
+  struct Address {
+    uint32_t slot;
+    size_t offset;
+  };
+  struct Step {
+    void (*run)(const Call&);
+    const GraphNode* node;
+    std::shared_ptr<const Prepared> prepared;
+    size_t first_operand;
+  };
+  using Storages = SmallVector<Ref<Storage>, 16>;
+
+  void prepare_steps();
+  void assign_slots();
+  void run_steps(std::span<std::byte* const> slots, const Step*& step) const;
+  void deliver(const Tensors& inputs, const Storages& results, const GraphNode* failed,
+               std::vector<Event>& events) const;
+
+  Graph graph_;
+  Arena arena_;
+  std::vector<Step> steps_;
+  std::vector<const GraphNode*> emits_;
+  std::vector<Array> operands_;  // without their data
+  std::vector<Address> addresses_;
+  // The slots are the arena, the inputs, then these buffers.
+  std::vector<int> results_, constants_;
+  std::vector<uint32_t> slot_of_;  // by buffer
+  std::vector<bool> shared_;       // by buffer: several tensors that leave the run lie in it
+  size_t tensor_count_ = 0, most_operands_ = 0, footprint_ = 0;
+  bool poison_ = false;
+};
+
+}  // namespace mg

@@ -1,0 +1,214 @@
+#include "program/trace.h"
+
+#include <cstring>
+
+#include "autograd/engine.h"
+#include "ops/ops.h"
+
+namespace mg {
+namespace {
+
+bool same_contents(const Tensor& a, const Tensor& b) {
+  if (a->dtype != b->dtype || !a->matches(*b)) return false;
+  const Tensor x = contiguous(alias(a)), y = contiguous(alias(b));
+  const size_t bytes = byte_size(x->shape, x->dtype);
+  return bytes == 0 || std::memcmp(x->data(), y->data(), bytes) == 0;
+}
+
+std::string describe(const Program& program, const Instruction& instruction) {
+  std::string text =
+      concat(instruction.op->name, instruction.inputs, describe_attrs(instruction.attrs));
+  for (int value : instruction.outputs) text += concat(" -> ", program.values[value].dtype);
+  return text + (instruction.grad_enabled ? "" : " without a gradient");
+}
+
+}  // namespace
+
+// A tensor that is reached in two ways has two inputs but one proxy. The signature then insists
+// that later calls have the same tensor in both places.
+Tensor Trace::add(const Tensor& outside, Origin origin) {
+  if (outside->recorder) fail_stray_proxy(outside);
+  const Tensor proxy = capture(outside);
+  input_of_.try_emplace(proxy->value, origins_.size());
+  origins_.push_back(origin);
+  return proxy;
+}
+
+Tensor Trace::add_argument(const Tensor& tensor) {
+  return add(tensor, {.argument = argument_count_++});
+}
+
+Tensor Trace::lift(const Tensor& tensor) {
+  if (!tensor->recorder && captured_.insert(tensor.get()).second) return add(tensor, {});
+  return Builder::lift(tensor);
+}
+
+void Trace::record(const Op& op, const Inputs& inputs, const Attrs& attrs, const Tensors& outputs) {
+  Builder::record(op, inputs, attrs, outputs);
+  if (&op == &requires_grad_op && input_of_.contains(inputs[0]->value)) {
+    emit(attrs.integer(0) ? kSetRequiresGrad : kClearRequiresGrad, {inputs[0]});
+  }
+  if (&op != &emit_op) return;
+  Event& event = emitted_.emplace_back(Event{attrs.integer(0), {}});
+  for (const Tensor& input : inputs) event.tensors.push_back(input);
+}
+
+void Trace::reading_grad(const Tensor& proxy) {
+  const auto found = input_of_.find(proxy->value);
+  if (found == input_of_.end() || !grad_settled_.insert(found->second).second) return;
+  const int input = found->second;
+  if (const Tensor grad = sources[input]->grad.value) {
+    proxy->grad.value = add(grad, {.grad_of = input});
+  } else {
+    without_grad_.push_back(input);
+  }
+}
+
+void Trace::assigned_grad(const Tensor& proxy) {
+  if (const auto found = input_of_.find(proxy->value); found != input_of_.end()) {
+    grad_settled_.insert(found->second);
+  }
+  emit(kSetGrad, {proxy, proxy->grad.value, proxy->grad.present});
+}
+
+// An assignment of .grad matters only if it is the last, or if a failure could make it the last.
+void Trace::drop_overwritten_grads() {
+  std::unordered_set<int> assigned_later;
+  std::vector<Instruction> kept;
+  size_t event = emitted_.size();
+  for (auto at = program.code.rbegin(); at != program.code.rend(); ++at) {
+    if (at->op->is(kCanFail)) assigned_later.clear();
+    if (at->op == &emit_op && emitted_[--event].id == kSetGrad &&
+        !assigned_later.insert(at->inputs[0]).second) {
+      emitted_[event].tensors.clear();
+    } else {
+      kept.push_back(std::move(*at));
+    }
+  }
+  program.code.assign(std::make_move_iterator(kept.rbegin()), std::make_move_iterator(kept.rend()));
+}
+
+// A plan makes no history. If something that outlives the call needs one, the call is interpreted.
+void Trace::find_live_history() {
+  std::unordered_map<const Storage*, int> users;
+  for (const auto& [outside, proxy] : proxies_) ++users[proxy->storage.get()];
+  for (const auto& [outside, proxy] : proxies_) {
+    if (!proxy->node) continue;
+    interpreted_ = true;
+    if (users[proxy->storage.get()] == 1) continue;
+    fail<ErrorKind::Trace>(
+        "an in-place change gives a ", proxy,
+        " tensor a history, while a view of "
+        "it also comes from outside. Make the view inside the compiled function");
+  }
+  for (const Event& event : emitted_) {
+    for (size_t i = event.id < 0; i < event.tensors.size(); ++i) {
+      const Tensor& tensor = event.tensors[i];
+      if (!requires_grad(tensor) || input_of_.contains(tensor->value)) continue;
+      if (event.id >= 0 && has_spent_history(tensor)) {
+        spent_.emplace_back(event.id, i);
+      } else {
+        interpreted_ = true;
+      }
+    }
+  }
+}
+
+void Trace::finish() {
+  drop_overwritten_grads();
+  find_live_history();
+  guarded_ = inputs_used_outside_updates(program);
+  for (size_t i = 0; i < sources.size(); ++i)
+    guarded_[i] = guarded_[i] || requires_grad(sources[i]);
+  executable_ = std::make_shared<Executable>(std::move(program));
+  expected_ = executable_->signature(sources, {}, &guarded_).key;
+  for (size_t i = 0; i < sources.size(); ++i) {
+    if (origins_[i].argument >= 0 || origins_[i].grad_of >= 0) sources[i] = {};
+  }
+  for (const auto& [outside, proxy] : proxies_) proxy->grad = {};
+  proxies_.clear();
+  storages_.clear();
+  emitted_.clear();
+}
+
+bool Trace::changes_tensors() const {
+  for (size_t i = 0; i < sources.size(); ++i) {
+    if (executable_->written[i] && sources[i] != default_random_state()) return true;
+  }
+  return std::ranges::any_of(recorded().code, [](const Instruction& instruction) {
+    return instruction.op == &emit_op && instruction.attrs.integer(0) < 0;
+  });
+}
+
+std::optional<Trace::Bound> Trace::bind(const Tensors& arguments) const {
+  if (arguments.size() != argument_count_ || context().grad_enabled != grad_enabled_) return {};
+  Bound call;
+  call.inputs.reserve(origins_.size());
+  for (size_t i = 0; i < origins_.size(); ++i) {
+    const auto [argument, grad_of] = origins_[i];
+    call.inputs.push_back(argument >= 0  ? arguments[argument]
+                          : grad_of >= 0 ? call.inputs[grad_of]->grad.value
+                                         : sources[i]);
+    if (!call.inputs[i]) return {};
+  }
+  for (int input : without_grad_) {
+    if (call.inputs[input]->grad.value) return {};
+  }
+  call.signature = executable_->signature(call.inputs, {});
+  if (call.signature.key == accepted_ && !accepted_.words.empty()) return call;
+  if (executable_->signature(call.inputs, {}, &guarded_).key != expected_) return {};
+  accepted_ = call.signature.key;
+  return call;
+}
+
+void Trace::run(const Bound& call, std::vector<Event>& events, PlanRunner runner) const {
+  try {
+    if (const auto plan =
+            interpreted_ ? nullptr : executable_->plan(call.inputs, {}, call.signature)) {
+      runner(*plan, call.inputs, events);
+    } else {
+      executable_->interpret(call.inputs, {}, events);
+    }
+  } catch (...) {
+    apply_events(events);
+    throw;
+  }
+  apply_events(events);
+}
+
+void Trace::apply_events(std::vector<Event>& events) const {
+  for (const auto& [id, tensors] : events) {
+    if (id == kSetGrad) {
+      const bool present = !tensors[2] || *tensors[2]->data_as<bool>();
+      tensors[0]->grad = {present ? tensors[1] : Tensor()};
+    } else if (id < 0) {
+      set_requires_grad(tensors[0], id == kSetRequiresGrad);
+    }
+    for (const auto& [event, position] : spent_) {
+      if (event == id) spend_history(tensors[position]);
+    }
+  }
+  std::erase_if(events, [](const Event& event) { return event.id < 0; });
+}
+
+std::optional<std::string> Trace::difference(const Trace& other) const {
+  const Program &before = executable_->program, &now = other.executable_->program;
+  for (size_t n = 0; n < std::min(before.code.size(), now.code.size()); ++n) {
+    const std::string was = describe(before, before.code[n]), is = describe(now, now.code[n]);
+    if (was != is) return concat(now.code[n].line, " gives ", is, ", but gave ", was);
+  }
+  if (before.code.size() != now.code.size() || before.inputs != now.inputs) {
+    return "it has other inputs, or another number of operations";
+  }
+  for (size_t i = 0; i < sources.size(); ++i) {
+    const Tensor &a = sources[i], &b = other.sources[i];
+    if (a == b || (a && b && !executable_->written[i] && same_contents(a, b))) continue;
+    const auto user = std::ranges::find_if(now.code, [&](const Instruction& instruction) {
+      return std::ranges::count(instruction.inputs, now.inputs[i]) > 0;
+    });
+    return concat(user == now.code.end() ? "it" : user->line, " uses another ", b, " tensor");
+  }
+  return {};
+}
+
+}  // namespace mg

@@ -1,0 +1,206 @@
+#pragma once
+
+#include <pybind11/pybind11.h>
+
+#include "autograd/engine.h"
+#include "ops/ops.h"
+
+// What the files of the Python module share: the Tensor type, and conversions of arguments.
+namespace mg::python {
+
+namespace py = pybind11;
+
+// Tensor is a native type rather than a py::class_, which would make small operations several
+// times slower.
+struct TensorObject {
+  PyObject base;
+  Tensor tensor;
+  PyObject* dict;
+  PyObject* weak_references;
+};
+
+extern PyTypeObject* tensor_type;
+
+inline bool is_tensor(PyObject* object) { return PyObject_TypeCheck(object, tensor_type); }
+inline const Tensor& unwrap(PyObject* object) {
+  return reinterpret_cast<TensorObject*>(object)->tensor;
+}
+// The tensor's one Python object, or None for a null tensor.
+py::object wrap(Tensor tensor);
+
+// A size that depends on a feed.
+struct FreeDim {
+  Dim dim;
+};
+
+py::object from_dim(Dim dim);
+py::object from_dtype(DType dtype);
+py::tuple from_gradients(const Gradients& grads);
+// These return false for an object of another kind.
+bool load_dim(py::handle object, Dim& dim);
+bool load_scalar(py::handle object, Scalar& scalar);
+// A tensor, a number, or a NumPy array, for which `converted` then holds a tensor.
+bool load_operand(py::handle object, Operand& operand, Tensor& converted);
+// An integer or a sequence of them.
+bool load_dims(py::handle object, Dims& dims);
+
+// Calls minigrad.tensor(), for lists and arrays.
+Tensor to_tensor(py::handle data);
+
+// Turns the exception that is being handled into Python's error state.
+void set_python_error();
+
+// Runs the body of a slot, which reports an exception by returning `failure`.
+template <class Result, class Body>
+Result guarded(Result failure, const Body& body) noexcept {
+  try {
+    return body();
+  } catch (...) {
+    set_python_error();
+    return failure;
+  }
+}
+
+// Arguments that may be None, or hold it.
+struct MaybeTensor : Tensor {};
+struct MaybeTensors : Tensors {};
+
+void define_errors(py::module_& module);
+void define_values(py::module_& module);
+void define_tensor_type(py::module_& module);
+void define_functions(py::module_& module);
+void define_arrays(py::module_& module);
+void define_training(py::module_& module);
+void define_programs(py::module_& module);
+void define_guards(py::module_& module);
+
+Tensor get_item(const Tensor& x, py::handle key);
+void set_item(const Tensor& x, py::handle key, py::handle value);
+py::object item(const Tensor& x, std::string_view reader);
+
+}  // namespace mg::python
+
+namespace pybind11::detail {
+
+template <>
+struct type_caster<mg::Tensor> {
+  static constexpr auto name = const_name("Tensor");
+  template <class>
+  using cast_op_type = const mg::Tensor&;
+  operator const mg::Tensor&() const { return *tensor; }
+
+  bool load(handle source, bool) {
+    if (mg::python::is_tensor(source.ptr())) tensor = &mg::python::unwrap(source.ptr());
+    return tensor != nullptr;
+  }
+  static handle cast(mg::Tensor result, return_value_policy, handle) {
+    return mg::python::wrap(std::move(result)).release();
+  }
+
+  const mg::Tensor* tensor = nullptr;
+};
+
+template <>
+struct type_caster<mg::python::MaybeTensor> {
+  PYBIND11_TYPE_CASTER(mg::python::MaybeTensor, const_name("Tensor | None"));
+  bool load(handle source, bool) {
+    if (mg::python::is_tensor(source.ptr())) value = {mg::python::unwrap(source.ptr())};
+    return value || source.is_none();
+  }
+};
+
+template <class List>
+  requires std::derived_from<List, mg::Tensors>
+struct type_caster<List> {
+  PYBIND11_TYPE_CASTER(List, const_name("list[Tensor]"));
+  bool load(handle source, bool) {
+    if (!PyList_Check(source.ptr()) && !PyTuple_Check(source.ptr())) return false;
+    for (Py_ssize_t i = 0; i < PySequence_Fast_GET_SIZE(source.ptr()); ++i) {
+      PyObject* item = PySequence_Fast_GET_ITEM(source.ptr(), i);
+      const bool absent = item == Py_None && std::same_as<List, mg::python::MaybeTensors>;
+      if (!absent && !mg::python::is_tensor(item)) return false;
+      value.push_back(absent ? mg::Tensor() : mg::python::unwrap(item));
+    }
+    return true;
+  }
+  static handle cast(const mg::Tensors& tensors, return_value_policy, handle) {
+    list items(tensors.size());
+    for (size_t i = 0; i < tensors.size(); ++i) {
+      PyList_SET_ITEM(items.ptr(), i, mg::python::wrap(tensors[i]).release().ptr());
+    }
+    return items.release();
+  }
+};
+
+template <>
+struct type_caster<mg::Dim> {
+  PYBIND11_TYPE_CASTER(mg::Dim, const_name("int"));
+  bool load(handle source, bool) { return mg::python::load_dim(source, value); }
+  static handle cast(mg::Dim dim, return_value_policy, handle) {
+    return mg::python::from_dim(dim).release();
+  }
+};
+
+template <>
+struct type_caster<mg::Dims> {
+  PYBIND11_TYPE_CASTER(mg::Dims, const_name("Sequence[int]"));
+  bool load(handle source, bool) { return mg::python::load_dims(source, value); }
+};
+
+// Dimensions: one, several, or None for all.
+template <>
+struct type_caster<mg::Ints> {
+  PYBIND11_TYPE_CASTER(mg::Ints, const_name("int | Sequence[int] | None"));
+  bool load(handle source, bool) {
+    mg::Dims dims;
+    if (!source.is_none() && !mg::python::load_dims(source, dims)) return false;
+    for (mg::Dim dim : dims) value.push_back(dim.value());
+    return true;
+  }
+};
+
+template <>
+struct type_caster<mg::Pair> {
+  PYBIND11_TYPE_CASTER(mg::Pair, const_name("int | tuple[int, int]"));
+  bool load(handle source, bool) {
+    mg::Dims dims;
+    if (!mg::python::load_dims(source, dims) || dims.empty() || dims.size() > 2) return false;
+    value = {dims[0].value(), dims.back().value()};
+    return true;
+  }
+};
+
+template <>
+struct type_caster<mg::Scalar> {
+  PYBIND11_TYPE_CASTER(mg::Scalar, const_name("float"));
+  bool load(handle source, bool) { return mg::python::load_scalar(source, value); }
+};
+
+template <>
+struct type_caster<mg::Operand> {
+  static constexpr auto name = const_name("Tensor | float");
+  template <class>
+  using cast_op_type = const mg::Operand&;
+  operator const mg::Operand&() const { return operand; }
+
+  bool load(handle source, bool) { return mg::python::load_operand(source, operand, converted); }
+
+  mg::Operand operand = 0;
+  mg::Tensor converted;
+};
+
+template <>
+struct type_caster<mg::DType> {
+  PYBIND11_TYPE_CASTER(mg::DType, const_name("dtype"));
+  bool load(handle source, bool) {
+    for (int i = 0; i < mg::kDTypeCount; ++i) {
+      if (source.is(mg::python::from_dtype(value = static_cast<mg::DType>(i)))) return true;
+    }
+    return false;
+  }
+  static handle cast(mg::DType dtype, return_value_policy, handle) {
+    return mg::python::from_dtype(dtype).release();
+  }
+};
+
+}  // namespace pybind11::detail

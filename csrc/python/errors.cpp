@@ -1,0 +1,97 @@
+#include "core/recorder.h"
+#include "program/control_flow.h"
+#include "python/binding.h"
+
+namespace mg::python {
+namespace {
+
+PyObject *trace_error, *out_of_memory_error;
+
+// The innermost frame that is not minigrad's own.
+std::string find_user_line() {
+  auto frame = py::reinterpret_borrow<py::object>(reinterpret_cast<PyObject*>(PyEval_GetFrame()));
+  for (; frame && !frame.is_none(); frame = frame.attr("f_back")) {
+    PyObject* const name = PyDict_GetItemString(frame.attr("f_globals").ptr(), "__name__");
+    const std::string module = name ? py::str(name) : py::str();
+    if (module.starts_with("minigrad.") || module == "contextlib") continue;
+    // A path may hold bytes that are not UTF-8.
+    const py::bytes path =
+        frame.attr("f_code").attr("co_filename").attr("encode")("utf-8", "replace");
+    return concat(std::string(path), ":",
+                  PyFrame_GetLineNumber(reinterpret_cast<PyFrameObject*>(frame.ptr())));
+  }
+  return {};
+}
+
+PyObject* exception_type(ErrorKind kind) {
+  PyObject* const types[] = {PyExc_RuntimeError, PyExc_ValueError,          PyExc_TypeError,
+                             PyExc_IndexError,   PyExc_NotImplementedError, out_of_memory_error,
+                             trace_error};
+  return types[static_cast<int>(kind)];
+}
+
+// A refusal begins with the user's line. Any other error keeps the words that it has in eager mode,
+// and gets the line at which its operation was recorded as a note.
+void raise(const Error& error) {
+  std::string message = error.what(), line = error.recorded_at;
+  if (error.kind == ErrorKind::Trace) {
+    if (line.empty()) line = find_user_line();
+    if (!line.empty()) message = concat(std::exchange(line, {}), ": ", message);
+  }
+  const py::handle type = exception_type(error.kind);
+  const py::object exception = type(message);
+  if (!line.empty()) {
+    py::list notes;
+    notes.append(concat("The operation was recorded at ", line));
+    exception.attr("__notes__") = notes;
+  }
+  PyErr_SetObject(type.ptr(), exception.ptr());
+}
+
+}  // namespace
+
+void set_python_error() {
+  try {
+    try {
+      throw;
+    } catch (const Error& error) {
+      raise(error);
+    }
+  } catch (py::error_already_set& error) {
+    error.restore();
+  } catch (const py::builtin_exception& error) {
+    error.set_error();
+  } catch (const std::bad_alloc&) {
+    PyErr_NoMemory();
+  } catch (const std::exception& error) {
+    PyErr_SetString(PyExc_RuntimeError, error.what());
+  }
+}
+
+void define_errors(py::module_& module) {
+  trace_error = PyErr_NewExceptionWithDoc(
+      "minigrad.TraceError", "Static mode cannot give eager mode's result for this line.",
+      PyExc_RuntimeError, nullptr);
+  out_of_memory_error = PyErr_NewExceptionWithDoc(
+      "minigrad.OutOfMemoryError", "A tensor does not fit in memory.",
+      py::make_tuple(py::handle(PyExc_RuntimeError), py::handle(PyExc_MemoryError)).ptr(), nullptr);
+  module.attr("TraceError") = py::handle(trace_error);
+  module.attr("OutOfMemoryError") = py::handle(out_of_memory_error);
+  py::register_local_exception_translator([](std::exception_ptr thrown) {
+    try {
+      std::rethrow_exception(thrown);
+    } catch (const Error&) {
+      set_python_error();
+    }
+  });
+
+  user_line = find_user_line;
+  check_interrupt = [] {
+    const py::gil_scoped_acquire gil;
+    if (PyErr_CheckSignals() != 0) throw py::error_already_set();
+  };
+  module.def("_user_line", find_user_line);
+  module.def("_refuse", [](const std::string& reason) { fail<ErrorKind::Trace>(reason); });
+}
+
+}  // namespace mg::python

@@ -1,0 +1,259 @@
+#include "core/recorder.h"
+#include "python/binding.h"
+
+// The operations that are hot enough to have no Python wrapper, and the primitives of the others.
+namespace mg::python {
+namespace {
+
+using namespace py::literals;
+
+class Definer {
+ public:
+  explicit Definer(py::module_& module) : module_(module) {}
+
+  template <class Function, class... Extra>
+  py::object method(const std::string& name, Function&& function, const Extra&... extra) {
+    const py::cpp_function bound(std::forward<Function>(function), py::name(name.c_str()),
+                                 py::scope(module_), extra...);
+    const auto unbound = py::reinterpret_steal<py::object>(PyInstanceMethod_New(bound.ptr()));
+    py::setattr(reinterpret_cast<PyObject*>(tensor_type), name.c_str(), unbound);
+    return bound;
+  }
+
+  // Both minigrad.name(x, ...) and x.name(...).
+  template <class Function, class... Extra>
+  void both(const std::string& name, Function&& function, const Extra&... extra) {
+    module_.attr(name.c_str()) =
+        method(name, std::forward<Function>(function), "input"_a, extra...);
+  }
+
+ private:
+  py::module_& module_;
+};
+
+// Sizes as PyTorch takes them: view(2, 3) or view((2, 3)).
+Dims sizes_in(const char* op, const py::args& args) {
+  Dims dims;
+  if (!load_dims(args.size() == 1 ? py::handle(args[0]) : py::handle(args), dims)) {
+    fail<ErrorKind::Type>(op, ": expected integers, got ", std::string(py::repr(args)));
+  }
+  return dims;
+}
+
+std::optional<int64_t> one_dim(const Ints& dims) {
+  if (dims.size() > 1) fail<ErrorKind::Type>("expected one dimension, got ", dims);
+  return dims.empty() ? std::nullopt : std::optional(dims[0]);
+}
+
+// The `other` of add() and sub(), times alpha.
+template <class Function>
+Tensor with_alpha(const Operand& other, const Scalar& alpha, const Function& function) {
+  if (!alpha.is_free() && alpha.to<double>() == 1) return function(other);
+  if (other.tensor) return function(other * alpha);
+  if (!is_floating(other.number.dtype()) && !is_floating(alpha.dtype())) {
+    return function(Scalar(other.number.dim() * alpha.dim()));
+  }
+  return function(other.number.to<double>() * alpha.to<double>());
+}
+
+void define_elementwise(Definer& define) {
+  for (const Op* op : all_ops()) {
+    const std::string name(op->name),
+        doc = concat("Apply ", name, " to each element, as PyTorch does.");
+    const char* const in_place_doc = "The same operation in place. Returns the tensor.";
+    if (op->is(kUnary)) {
+      define.both(name, [op](const Tensor& x) { return unary(*op, x); }, doc.c_str());
+      define.method(
+          name + "_", [op](const Tensor& x) { return in_place(*op, x), x; }, in_place_doc);
+    } else if (op == &add_op || op == &sub_op) {
+      const auto pure = [op](const Operand& a, const Operand& b, Scalar alpha) {
+        return with_alpha(b, alpha, [&](const Operand& scaled) { return binary(*op, a, scaled); });
+      };
+      const auto changing = [op](const Tensor& x, const Operand& b, Scalar alpha) {
+        return with_alpha(b, alpha,
+                          [&](const Operand& scaled) { return in_place(*op, x, scaled), x; });
+      };
+      define.both(name, pure, "other"_a, py::kw_only(), "alpha"_a = 1, doc.c_str());
+      define.method(name + "_", changing, "input"_a, "other"_a, py::kw_only(), "alpha"_a = 1,
+                    in_place_doc);
+    } else if (op->is(kBinary)) {
+      const py::arg second(op == &pow_op ? "exponent" : "other");
+      const auto pure = [op](const Operand& a, const Operand& b) {
+        return op == &pow_op ? pow(a, b) : binary(*op, a, b);
+      };
+      const auto changing = [op](const Tensor& x, const Operand& b) {
+        return in_place(*op, x, b), x;
+      };
+      define.both(name, pure, second, doc.c_str());
+      define.method(name + "_", changing, "input"_a, second, in_place_doc);
+    }
+  }
+}
+
+void define_views(Definer& define, py::module_& module) {
+  define.method(
+      "view", [](const Tensor& x, py::args shape) { return view(x, sizes_in("view", shape)); },
+      "The same elements in another shape. One size may be -1.");
+  module.attr("reshape") = define.method(
+      "reshape",
+      [](const Tensor& x, py::args shape) { return reshape(x, sizes_in("reshape", shape)); },
+      "As view(), but a copy if the strides allow no view.");
+  define.method(
+      "expand",
+      [](const Tensor& x, py::args shape) { return expand(x, sizes_in("expand", shape)); },
+      "A view that repeats dimensions of size 1. A size of -1 stays as it is.");
+  module.attr("permute") = define.method(
+      "permute",
+      [](const Tensor& x, py::args order) {
+        Ints dims;
+        for (Dim dim : sizes_in("permute", order)) dims.push_back(dim.value());
+        return permute(x, dims);
+      },
+      "A view with the dimensions in this order.");
+  define.both("flatten", flatten, "start_dim"_a = 0, "end_dim"_a = -1,
+              "Merge a range of dimensions into one.");
+  define.both("transpose", transpose, "dim0"_a, "dim1"_a, "A view with two dimensions exchanged.");
+  define.both("unsqueeze", unsqueeze, "dim"_a, "A view with a new dimension of size 1.");
+  define.both(
+      "squeeze",
+      [](const Tensor& x, Ints dims) {
+        for (int d = 0, all = dims.empty(); all && d < x->rank(); ++d) dims.push_back(d);
+        return squeeze(x, dims);
+      },
+      "dim"_a = py::none(), "A view without these dimensions, or any, where they have size 1.");
+  define.both("narrow", narrow, "dim"_a, "start"_a, "length"_a,
+              "A view of a range along one dimension.");
+  define.both("select", mg::select, "dim"_a, "index"_a,
+              "A view of one position along one dimension.");
+  define.both(
+      "detach", [](const Tensor& x) { return detach(x); }, "The same elements without a history.");
+}
+
+void define_copies(Definer& define, py::module_& module) {
+  define.method(
+      "copy_", [](const Tensor& x, const Operand& source, bool) { return copy_(x, source), x; },
+      "input"_a, "src"_a, "non_blocking"_a = false,
+      "Overwrite the elements, broadcasting and casting the source.");
+  module.def("_cast", cast);
+  module.def("_clone", [](const Tensor& x, int format) {
+    return clone(x, static_cast<MemoryFormat>(format));
+  });
+  module.def("_contiguous", [](const Tensor& x, int format) {
+    return contiguous(x, static_cast<MemoryFormat>(format));
+  });
+  module.def("_full", [](const Dims& shape, Scalar value, DType dtype, Device device) {
+    if (!value.fits(dtype)) fail("full: ", value, " does not fit in a ", dtype, " tensor");
+    return full(shape, value, dtype, device);
+  });
+  module.def("_arange", arange);
+  module.def("cat", cat, "tensors"_a, "dim"_a = 0,
+             "Join tensors along a dimension that they have.");
+  module.def("stack", stack, "tensors"_a, "dim"_a = 0,
+             "Join tensors of one shape along a new dimension.");
+}
+
+void define_reductions(Definer& define) {
+  const auto reduction = [&](const char* name, Tensor (*function)(const Tensor&, const Ints&, bool),
+                             const char* doc) {
+    define.both(name, function, "dim"_a = py::none(), "keepdim"_a = false, doc);
+  };
+  reduction("sum", sum, "The sum over these dimensions, or all. Integers sum as int64.");
+  reduction("mean", mean, "The mean over these dimensions, or all.");
+  reduction("amax", amax, "The largest value over these dimensions, or all.");
+  reduction("amin", amin, "The smallest value over these dimensions, or all.");
+  reduction(
+      "argmax",
+      [](const Tensor& x, const Ints& dim, bool keep) { return argmax(x, one_dim(dim), keep); },
+      "The first position of the largest value along a dimension, or in the flat tensor.");
+  reduction(
+      "argmin",
+      [](const Tensor& x, const Ints& dim, bool keep) { return argmin(x, one_dim(dim), keep); },
+      "The first position of the smallest value along a dimension, or in the flat tensor.");
+  define.both("softmax", softmax, "dim"_a,
+              "Exponentiate, and scale to a sum of 1 along a dimension.");
+  define.both("log_softmax", log_softmax, "dim"_a, "The logarithm of softmax(), computed stably.");
+}
+
+void define_indexing(Definer& define, py::module_& module) {
+  define.both("gather", gather, "dim"_a, "index"_a,
+              "Pick an element along a dimension for each index.");
+  define.both("index_select", index_select, "dim"_a, "index"_a,
+              "Pick whole slices along a dimension.");
+  define.both("nonzero", nonzero,
+              "A row of coordinates for each element that is not zero. Eager only.");
+  module.def("_scatter", scatter);
+  module.def("where", where, "condition"_a, "input"_a, "other"_a,
+             "Take input where the condition holds, and other elsewhere.");
+}
+
+void define_layers(Definer& define, py::module_& module) {
+  define.both("matmul", matmul, "other"_a,
+              "The matrix product, broadcast over leading dimensions.");
+  module.def(
+      "linear",
+      [](const Tensor& x, const Tensor& w, const MaybeTensor& b) { return linear(x, w, b); },
+      "input"_a, "weight"_a, "bias"_a = py::none(), "input @ weight.T + bias");
+  module.def("_conv2d", [](const Tensor& x, const Tensor& w, const MaybeTensor& b, Pair stride,
+                           Pair padding, Pair dilation, int64_t groups) {
+    return conv2d(x, w, b, stride, padding, dilation, groups);
+  });
+  module.def("_max_pool2d", max_pool2d);
+  module.def("_dropout", dropout);
+  module.def("_nll_loss", [](const Tensor& x, const Tensor& target, const MaybeTensor& weight,
+                             int reduction, int64_t ignore) {
+    return nll_loss(x, target, weight, static_cast<Reduction>(reduction), ignore);
+  });
+  module.def("_batch_norm", [](const Tensor& x, const MaybeTensor& mean, const MaybeTensor& var,
+                               const MaybeTensor& weight, const MaybeTensor& bias, bool training,
+                               const Operand& momentum, double eps) {
+    return batch_norm(x, mean, var, weight, bias, training, momentum, eps);
+  });
+}
+
+void define_random(py::module_& module) {
+  module.def("_random_state", make_random_state);
+  module.def("_default_random_state", default_random_state);
+  module.def("_uniform",
+             [](const Dims& shape, double low, double high, DType dtype, const MaybeTensor& state) {
+               return uniform(shape, low, high, dtype, state);
+             });
+  module.def("_normal",
+             [](const Dims& shape, double mean, double deviation, DType dtype,
+                const MaybeTensor& state) { return normal(shape, mean, deviation, dtype, state); });
+  module.def("_randint",
+             [](const Dims& shape, Dim low, Dim high, DType dtype, const MaybeTensor& state) {
+               return randint(shape, low, high, dtype, state);
+             });
+  module.def("_randperm",
+             [](Dim count, const MaybeTensor& state) { return randperm(count, state); });
+}
+
+}  // namespace
+
+void define_functions(py::module_& module) {
+  Definer define(module);
+  define_elementwise(define);
+  define_views(define, module);
+  define_copies(define, module);
+  define_reductions(define);
+  define_indexing(define, module);
+  define_layers(define, module);
+  define_random(module);
+
+  define.method(
+      "item", [](const Tensor& x) { return item(x, "item()"); },
+      "The only element, as a Python number.");
+  module.def("_placement", [](const Tensor& tensor) {
+    const Tensor x = strides_known() && !tensor->recorder ? lifted(tensor) : tensor;
+    if (x->strides.size() != x->rank()) {
+      fail<ErrorKind::Trace>(
+          "a variable has no strides until its program runs. Call contiguous() "
+          "or reshape() without asking first");
+    }
+    py::tuple strides(x->rank());
+    for (int d = 0; d < x->rank(); ++d) strides[d] = x->strides[d];
+    return py::make_tuple(strides, x->is_contiguous(), x->is_channels_last());
+  });
+}
+
+}  // namespace mg::python

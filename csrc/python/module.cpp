@@ -1,0 +1,39 @@
+#include "cpu/backend.h"
+#include "cpu/thread_pool.h"
+#include "minigrad.h"
+#include "python/binding.h"
+
+PYBIND11_MODULE(_C, module) {
+  using namespace mg;
+  using namespace mg::python;
+
+  initialize();
+  module.doc() = "The native core of minigrad. Only the names that minigrad exports are public.";
+  define_errors(module);
+  define_values(module);
+  define_tensor_type(module);
+  define_functions(module);
+  define_arrays(module);
+  define_training(module);
+  define_programs(module);
+  define_guards(module);
+
+  module.def("get_num_threads", cpu::num_threads, "The number of threads that operations may use.");
+  module.def("set_num_threads", cpu::set_num_threads, py::arg("count"),
+             "Set the number of threads that operations may use. Results do not depend on it.");
+  module.def("_active_isa", cpu::active_isa_name);
+  module.def("_supported_isas", [] {
+    py::list names;
+    for (const std::string& name : cpu::supported_isas()) names.append(name);
+    return names;
+  });
+  module.def("_operations", [] {
+    py::list names;
+    for (const Op* op : all_ops()) names.append(op->name);
+    return names;
+  });
+  module.def("_memory_use", [] {
+    const MemoryUse use = memory_use({});
+    return py::make_tuple(use.live, use.cached);
+  });
+}

@@ -1,0 +1,137 @@
+#include "program/control_flow.h"
+#include "program/explicit.h"
+#include "program/trace.h"
+#include "python/binding.h"
+
+namespace mg::python {
+namespace {
+
+// Takes the GIL back outside any destructor: at exit, Python ends a daemon thread by unwinding it.
+void run_without_gil(const Plan& plan, const Tensors& inputs, std::vector<Event>& events) {
+  std::exception_ptr failure;
+  PyThreadState* const thread = PyEval_SaveThread();
+  try {
+    plan.run(inputs, events);
+  } catch (const std::exception&) {
+    failure = std::current_exception();
+  }
+  PyEval_RestoreThread(thread);
+  if (failure) std::rethrow_exception(failure);
+}
+
+// Runs, and appends (id, tensors) to `reached` for each event, also if the run fails.
+template <class Run>
+void collect_events(py::list reached, const Run& run) {
+  std::vector<Event> events;
+  const auto hand_over = [&] {
+    for (const Event& event : events) reached.append(py::make_tuple(event.id, event.tensors));
+  };
+  try {
+    run(events);
+  } catch (const std::exception&) {
+    hand_over();
+    throw;
+  }
+  hand_over();
+}
+
+Body as_body(py::handle function) {
+  return [function](const Tensors& loop_vars) { return function(loop_vars).cast<Tensors>(); };
+}
+
+void define_explicit(py::module_& module) {
+  py::class_<Job>(module, "_Job")
+      .def("feeds",
+           [](const Job& job) {
+             py::list names;
+             const Program& program = job.executable->program;
+             for (size_t i = 0; i < job.sources.size(); ++i) {
+               if (!job.sources[i]) names.append(program.values[program.inputs[i]].name);
+             }
+             return names;
+           })
+      .def("plan_count", [](const Job& job) { return job.executable->plan_count(); })
+      .def("run", [](const Job& job, const Tensors& feeds, py::list reached) {
+        collect_events(
+            reached, [&](std::vector<Event>& events) { job.run(feeds, events, run_without_gil); });
+      });
+
+  py::class_<ExplicitBuilder, Builder, std::shared_ptr<ExplicitBuilder>>(module, "_ExplicitBuilder")
+      .def(py::init<>())
+      .def("add_feed", &ExplicitBuilder::add_feed)
+      .def("find", &ExplicitBuilder::find)
+      .def("name_of", &ExplicitBuilder::name_of)
+      .def("set_name", &ExplicitBuilder::set_name)
+      .def("parameters_behind", &ExplicitBuilder::parameters_behind)
+      .def("evaluate", &ExplicitBuilder::evaluate)
+      .def("clone", &ExplicitBuilder::clone)
+      .def("make_job", &ExplicitBuilder::make_job)
+      .def("differentiate", [](ExplicitBuilder& self, const Tensors& targets,
+                               const MaybeTensors& seeds, const Tensors& inputs) {
+        if (targets.size() != seeds.size())
+          fail<ErrorKind::Value>("gradients: expected one gradient for each target");
+        return from_gradients(self.differentiate(targets, seeds, inputs));
+      });
+}
+
+void define_trace(py::module_& module) {
+  py::class_<Trace::Bound>(module, "_Bound");
+  py::class_<Trace, Builder, std::shared_ptr<Trace>>(module, "_Trace")
+      .def(py::init<>())
+      .def("add_argument", &Trace::add_argument)
+      .def("finish", &Trace::finish)
+      .def("is_interpreted", &Trace::is_interpreted)
+      .def("writes", [](const Trace& self) { return self.changes_tensors(); })
+      .def("difference", [](const Trace& self,
+                            const Trace& other) { return self.difference(other).value_or(""); })
+      .def("bind",
+           [](const Trace& self, const Tensors& arguments) {
+             std::optional<Trace::Bound> call = self.bind(arguments);
+             return call ? py::cast(std::move(*call)) : py::none();
+           })
+      .def("run", [](const Trace& self, const Trace::Bound& call, py::list reached) {
+        collect_events(
+            reached, [&](std::vector<Event>& events) { self.run(call, events, run_without_gil); });
+      });
+}
+
+}  // namespace
+
+void define_programs(py::module_& module) {
+  py::class_<Builder, std::shared_ptr<Builder>>(module, "_Builder")
+      .def_readonly("id", &Builder::id)
+      .def("emit",
+           [](Builder& self, int64_t id, const Tensors& tensors) { self.emit(id, tensors); })
+      .def("__len__", [](const Builder& self) { return self.recorded().code.size(); })
+      .def("listing", [](const Builder& self) { return to_text(self.recorded()); })
+      .def("dot", [](const Builder& self) { return to_dot(self.recorded()); });
+  define_explicit(module);
+  define_trace(module);
+
+  // Sets this thread's recorder, or none, and returns what _restore_recorder() needs. Python keeps
+  // a builder alive for as long as it is in use.
+  module.def("_set_recorder", [](Builder* builder) {
+    Context& now = context();
+    return py::make_tuple(reinterpret_cast<uintptr_t>(std::exchange(now.recorder, builder)),
+                          std::exchange(now.body, 0),
+                          reinterpret_cast<uintptr_t>(std::exchange(now.random_state, nullptr)));
+  });
+  module.def("_restore_recorder", [](uintptr_t recorder, uint64_t body, uintptr_t random_state) {
+    context().recorder = reinterpret_cast<Recorder*>(recorder);
+    context().body = body;
+    context().random_state = reinterpret_cast<const Tensor*>(random_state);
+  });
+  module.def("_set_updating",
+             [](bool updating) { return std::exchange(context().updating, updating); });
+  module.def("_in_body", [] { return context().body != 0; });
+  module.def("_recorder_of", [](const Tensor& x) { return x->recorder; });
+
+  module.def("_cond", [](const Tensor& predicate, py::handle if_true, py::handle if_false) {
+    return cond(predicate, as_body(if_true), as_body(if_false));
+  });
+  module.def("_while_loop", [](py::handle condition, py::handle body, const Tensors& loop_vars) {
+    return while_loop(as_body(condition), as_body(body), loop_vars);
+  });
+}
+
+}  // namespace mg::python

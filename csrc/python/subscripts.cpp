@@ -1,0 +1,169 @@
+#include "core/recorder.h"
+#include "python/binding.h"
+
+// x[key]. Integers, slices, None and ... make a view; index tensors then pick from that view.
+namespace mg::python {
+namespace {
+
+struct Selection {
+  Tensor view;
+  Tensors indices;  // by dimension of the view; empty if the key has no index tensors
+  bool eagerly_a_view =
+      false;  // a recorder turned 0-d tensors, which count as integers, into indices
+};
+
+bool is_mask(const Tensor& index) { return index->dtype == DType::Bool; }
+
+struct Part {
+  py::handle object;
+  Tensor index = {};
+
+  int dimensions() const {
+    if (index) return is_mask(index) ? index->rank() : 1;
+    return !object.is_none() && object.ptr() != Py_Ellipsis;
+  }
+};
+
+Part read_part(py::handle object) {
+  PyObject* const raw = object.ptr();
+  if (is_tensor(raw)) return {object, unwrap(raw)};
+  if (!PyBool_Check(raw) && (!PySequence_Check(raw) || PyUnicode_Check(raw))) return {object};
+  const Tensor index = to_tensor(object);
+  return {object, known_equal(index->numel(), 0) && is_floating(index->dtype)
+                      ? cast(index, DType::Int64)
+                      : index};
+}
+
+Dim bound(PyObject* object, Dim otherwise) {
+  if (object == Py_None) return otherwise;
+  if (PyLong_Check(object))
+    return std::max<int64_t>(PyNumber_AsSsize_t(object, nullptr), Dim::kLowest);
+  Dim dim;
+  if (!load_dim(object, dim))
+    fail<ErrorKind::Type>("slice: expected integers, got ", Py_TYPE(object)->tp_name);
+  return dim;
+}
+
+void check_mask(const Tensor& mask, const Tensor& x, int dim) {
+  const Dims covered(std::span<const Dim>(x->shape).subspan(dim, mask->rank()));
+  if (known_different(mask->shape, covered)) {
+    fail<ErrorKind::Index>("a mask of shape ", mask->shape, " does not fit ", x->shape,
+                           " from dimension ", dim, " on");
+  }
+}
+
+Selection select_by(const Tensor& x, py::handle key) {
+  SmallVector<Part, 4> parts;
+  if (PyTuple_Check(key.ptr())) {
+    for (py::handle object : key) parts.push_back(read_part(object));
+  } else {
+    parts.push_back(read_part(key));
+  }
+  int spare = x->rank();
+  for (const Part& part : parts) spare -= part.dimensions();
+  if (spare < 0) fail<ErrorKind::Index>("too many indices for a tensor of shape ", x->shape);
+
+  Selection result{x, {}, context().recorder != nullptr};
+  Tensor& view = result.view;
+  int dim = 0;
+  const auto add_index = [&](const Tensor& index) {
+    result.indices.resize(dim++);
+    result.indices.push_back(index);
+    result.eagerly_a_view &= index->rank() == 0;
+  };
+  for (const auto& [object, index] : parts) {
+    Dim position;
+    if (index && is_mask(index)) {
+      check_mask(index, view, dim);
+      if (index->rank() == 0) view = unsqueeze(view, dim);
+      const Tensor rows = nonzero(index->rank() ? index : unsqueeze(index, 0));
+      for (int d = 0; d < rows->shape[1]; ++d) add_index(select(rows, 1, d));
+    } else if (index &&
+               (is_floating(index->dtype) || (index->rank() && index->dtype < DType::Int32))) {
+      fail<ErrorKind::Index>("expected an int64, int32 or bool tensor as an index, got ", index);
+    } else if (index && (index->rank() > 0 || context().recorder)) {
+      add_index(cast(index, DType::Int64));
+    } else if (object.is_none()) {
+      view = unsqueeze(view, dim++);
+    } else if (object.ptr() == Py_Ellipsis) {
+      dim += std::exchange(spare, 0);
+    } else if (PySlice_Check(object.ptr())) {
+      const auto* range = reinterpret_cast<PySliceObject*>(object.ptr());
+      if (range->start != Py_None || range->stop != Py_None || range->step != Py_None) {
+        view = slice(view, dim, bound(range->start, 0), bound(range->stop, INT64_MAX),
+                     bound(range->step, 1).value());
+      }
+      ++dim;
+    } else if (load_dim(object, position)) {
+      view = select(view, dim, position);
+    } else {
+      fail<ErrorKind::Index>("expected integers, slices, None, ... or tensors as indices, got ",
+                             Py_TYPE(object.ptr())->tp_name);
+    }
+  }
+  return result;
+}
+
+// Eager mode selects by a 0-d tensor before it looks at the other indices, so a program must too.
+Tensor pick(const Selection& selection) {
+  Tensor x = selection.view;
+  Tensors rest;
+  for (const Tensor& index : selection.indices) {
+    if (!index || index->rank() > 0) {
+      rest.push_back(index);
+      continue;
+    }
+    Tensors alone(rest.size());
+    alone.push_back(index);
+    x = mg::index(x, alone);
+  }
+  return std::ranges::count(rest, Tensor()) == rest.size() ? x : index(x, rest);
+}
+
+}  // namespace
+
+Tensor get_item(const Tensor& x, py::handle key) {
+  if (PyLong_CheckExact(key.ptr())) return select(x, 0, bound(key.ptr(), 0));
+  const Selection selection = select_by(x, key);
+  if (selection.indices.empty()) return selection.view == x ? expand(x, x->shape) : selection.view;
+  const Tensor picked = pick(selection);
+  if (selection.eagerly_a_view) context().recorder->copied_instead_of_viewed(picked, x);
+  return picked;
+}
+
+void set_item(const Tensor& x, py::handle key, py::handle value) {
+  Operand operand = 0;
+  Tensor converted;
+  if (!load_operand(value, operand, converted)) {
+    fail<ErrorKind::Type>("cannot assign a ", Py_TYPE(value.ptr())->tp_name,
+                          " to elements of a tensor");
+  }
+  if (!operand.number.fits(x->dtype))
+    fail(operand.number, " does not fit in a ", x->dtype, " tensor");
+  Tensor values = as_tensor(operand, x->dtype, x);
+
+  // One value under a mask needs no shape that depends on the mask.
+  if (is_tensor(key.ptr()) && is_mask(unwrap(key.ptr())) && values->rank() == 0) {
+    Tensor mask = unwrap(key.ptr());
+    if (mask->rank() <= x->rank()) {
+      check_mask(mask, x, 0);
+      Dims shape = x->shape;
+      std::fill(shape.begin() + mask->rank(), shape.end(), 1);
+      return copy_(x, where(reshape(mask, shape), values, x));
+    }
+  }
+
+  const Selection selection = select_by(x, key);
+  // The position of each picked element says where its value goes.
+  const Tensor& view = selection.view;
+  const Tensor positions =
+      selection.indices.empty()
+          ? view
+          : pick({reshape(arange(0, view->numel(), 1, DType::Int64, x->device()), view->shape),
+                  selection.indices});
+  while (values->rank() > positions->rank() && values->shape[0] == 1) values = select(values, 0, 0);
+  if (selection.indices.empty()) return copy_(view, values);
+  put_(view, positions, values);
+}
+
+}  // namespace mg::python

@@ -1,0 +1,92 @@
+#include "autograd/engine.h"
+#include "core/context.h"
+#include "python/binding.h"
+
+// Gradients and updates. A gradient crosses the binding as two lists: values and `present` flags.
+namespace mg::python {
+
+py::tuple from_gradients(const Gradients& grads) {
+  Tensors values, flags;
+  for (const Gradient& grad : grads) {
+    values.push_back(grad.value);
+    flags.push_back(grad.present);
+  }
+  return py::make_tuple(values, flags);
+}
+
+namespace {
+
+void check_seeds(const Tensors& roots, const Tensors& seeds) {
+  if (roots.size() != seeds.size())
+    fail("backward: got ", roots.size(), " tensors but ", seeds.size(), " gradients");
+}
+
+// Updates the parameters that have a gradient: their .grad, unless `given` has the two lists.
+// `states` maps a parameter to its step count and slots. Says whether anything was updated: as a
+// bool, or as a tensor if that depends on the run.
+py::object update(const std::string& name, const Tensor& rate, const Tensor& settings,
+                  const Tensors& parameters, py::handle states, py::handle given) {
+  MaybeTensors values, flags;
+  if (!given.is_none())
+    std::tie(values, flags) = given.cast<std::pair<MaybeTensors, MaybeTensors>>();
+  std::vector<UpdateTarget> targets;
+  targets.reserve(parameters.size());
+  for (size_t i = 0; i < parameters.size(); ++i) {
+    Gradient grad = given.is_none() ? grad_of(parameters[i]) : Gradient{values[i], flags[i]};
+    if (!grad.value) continue;
+    targets.push_back(
+        {parameters[i], std::move(grad), states[wrap(parameters[i])].cast<Tensors>()});
+  }
+  if (targets.empty()) return py::bool_(false);
+  optimizer_update(find_op(name), rate, settings, targets);
+
+  if (std::ranges::any_of(targets, [](const UpdateTarget& t) { return !t.grad.present; }))
+    return py::bool_(true);
+  Tensor any;
+  for (const UpdateTarget& target : targets)
+    any = any ? maximum(any, target.grad.present) : target.grad.present;
+  return wrap(any);
+}
+
+void zero_grad(const Tensors& parameters, bool set_to_none) {
+  const Scoped no_grad(context().grad_enabled, false);
+  for (const Tensor& parameter : parameters) {
+    Gradient grad = set_to_none ? Gradient() : grad_of(parameter);
+    if (!set_to_none && !grad.value) continue;
+    if (requires_grad(grad.value)) grad.value = detach(grad.value);
+    if (grad.value) copy_(grad.value, 0);
+    set_grad(parameter, std::move(grad));
+  }
+}
+
+}  // namespace
+
+void define_training(py::module_& module) {
+  module.def(
+      "is_grad_enabled", [] { return context().grad_enabled; },
+      "Whether operations in this thread extend the tape.");
+  module.def("_set_grad_enabled",
+             [](bool enabled) { return std::exchange(context().grad_enabled, enabled); });
+  module.def("_backward",
+             [](const Tensors& roots, const MaybeTensors& seeds, bool retain, bool create) {
+               check_seeds(roots, seeds);
+               backward(roots, seeds, {retain, create});
+             });
+  module.def("_gradients", [](const Tensors& roots, const MaybeTensors& seeds,
+                              const Tensors& inputs, bool retain, bool create) {
+    check_seeds(roots, seeds);
+    return from_gradients(gradients(roots, seeds, inputs, {retain, create}));
+  });
+  // Where it depends on the run whether a gradient exists, it holds zeros if it does not.
+  module.def("_existing_grads", [](const Tensors& parameters) {
+    Tensors grads;
+    for (const Tensor& parameter : parameters) {
+      if (Tensor grad = grad_of(parameter).value) grads.push_back(std::move(grad));
+    }
+    return grads;
+  });
+  module.def("_zero_grad", zero_grad);
+  module.def("_update", update);
+}
+
+}  // namespace mg::python

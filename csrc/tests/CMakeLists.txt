@@ -1,0 +1,22 @@
+file(GLOB tests CONFIGURE_DEPENDS *_test.cpp)
+add_executable(minigrad_tests main.cpp ${tests})
+target_link_libraries(minigrad_tests PRIVATE minigrad_core)
+target_compile_options(minigrad_tests PRIVATE -O0)  # the core does the work; this builds faster
+target_precompile_headers(minigrad_tests PRIVATE ../core/op.h)
+
+get_property(instruction_sets GLOBAL PROPERTY MINIGRAD_INSTRUCTION_SETS)
+foreach(set IN LISTS instruction_sets)
+  set(name ${set})
+  if(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
+    set(name neon)
+  endif()
+  add_test(NAME core_${name} COMMAND minigrad_tests)
+  set_tests_properties(core_${name} PROPERTIES ENVIRONMENT MINIGRAD_CPU_ISA=${name}
+                                               SKIP_RETURN_CODE 77)
+  if(NOT set STREQUAL "baseline")
+    add_test(NAME weak_symbols_${set}
+             COMMAND ${CMAKE_COMMAND} -DNM=${CMAKE_NM} -DSET=${set}
+                     "-DOBJECTS=$<TARGET_OBJECTS:simd_${set}>"
+                     -P ${CMAKE_CURRENT_SOURCE_DIR}/weak_symbols.cmake)
+  endif()
+endforeach()
