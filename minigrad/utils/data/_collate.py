@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from minigrad._C import Tensor, as_tensor, float64, stack, tensor
+from minigrad._C import Tensor, float64, stack
+from minigrad._creation import as_tensor, tensor
 
 _NUMERIC_KINDS = "biufc"
 

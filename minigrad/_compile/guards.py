@@ -1,0 +1,258 @@
+"""The Python state that a trace depends on.
+
+A place is a (holder, key) pair: an entry of a dict or a list, a closure cell, an attribute, or with
+the key `...` a length. Starting from the compiled function, `Guards` follows every global, closure
+variable and attribute that the user's code names, and notes what each place held before the trace.
+"""
+
+from __future__ import annotations
+
+import argparse
+import dis
+import functools
+import sys
+import types
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from minigrad import _C
+from minigrad._C import Tensor
+from minigrad._tree import PLAIN
+from minigrad.nn import Module
+
+MISSING = object()
+_OPEN_TYPES = (types.SimpleNamespace, argparse.Namespace)  # of the library, but only user data
+# Code calls these without naming them.
+_IMPLICIT = (
+    "forward",
+    "__call__",
+    "__init__",
+    "__getitem__",
+    "__getattr__",
+    "__enter__",
+    "__iter__",
+)
+
+
+class Guard(NamedTuple):
+    holder: Any
+    key: Any
+    expected: Any
+    label: str
+
+
+def read(holder: Any, key: Any) -> Any:
+    return _C._read_place(holder, key, MISSING)
+
+
+def write(holder: Any, key: Any, value: Any) -> None:
+    if isinstance(holder, types.CellType):
+        key = "cell_contents"
+    by_item = isinstance(holder, dict) or (isinstance(holder, list) and isinstance(key, int))
+    if value is not MISSING:
+        holder.__setitem__(key, value) if by_item else setattr(holder, key, value)
+    elif read(holder, key) is not MISSING:
+        holder.__delitem__(key) if by_item else delattr(holder, key)
+
+
+class _Names(NamedTuple):
+    globals: frozenset[str]
+    attributes: frozenset[str]
+    methods: frozenset[str]  # attributes that are only called
+
+
+@functools.lru_cache(maxsize=1024)
+def _names_in(code: types.CodeType) -> _Names:
+    found: tuple[set[str], set[str], set[str]] = (set(), set(), set())
+    for instruction in dis.get_instructions(code):
+        op, name = instruction.opname, instruction.argval
+        calls = op == "LOAD_ATTR" and sys.version_info >= (3, 12) and (instruction.arg or 0) & 1
+        if op in ("LOAD_GLOBAL", "STORE_GLOBAL", "LOAD_NAME"):
+            found[0].add(name)
+        elif calls or op in ("LOAD_METHOD", "LOAD_SUPER_ATTR"):
+            found[2].add(name)
+        elif op in ("LOAD_ATTR", "STORE_ATTR"):
+            found[1].add(name)
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            for names, inner in zip(found, _names_in(constant), strict=True):
+                names |= inner
+    return _Names(*map(frozenset, found))
+
+
+class Guards:
+    def __init__(self, skipped: set[tuple[int, Any]]) -> None:
+        self.places: list[Guard] = []
+        self.arrays: list[tuple[np.ndarray[Any, Any], tuple[Any, ...], str]] = []
+        self._placed = set(skipped)
+        self._seen: dict[int, object] = {}
+        self._pending: list[tuple[Any, str, bool]] = []
+        self._objects: list[tuple[Any, str, set[str]]] = []  # with the attributes done so far
+        self._module_keys: list[tuple[dict[str, Any], set[str], str]] = []
+        self._attributes: set[str] = set()
+        self._methods = set(_IMPLICIT)
+        self._packages: set[str] = set()  # installed, but the user's own
+
+    def first_change(self) -> str | None:
+        """The name of something that is not as it was before the trace."""
+        if (guard := _C._first_changed(self.places, MISSING)) is not None:
+            return str(guard.label)
+        for array, contents, label in self.arrays:
+            if _contents(array) != contents:
+                return f"the contents of {label}"
+        return None
+
+    def changed_places(self) -> list[Guard]:
+        """The places that hold something else now, new attributes of modules among them."""
+        changed = [
+            guard
+            for guard in self.places
+            if guard.key is not ...
+            and not _C._same_value(read(guard.holder, guard.key), guard.expected)
+        ]
+        for holder, keys, label in self._module_keys:
+            changed += [
+                Guard(holder, key, MISSING, f"{label}.{key}") for key in holder.keys() - keys
+            ]
+        return changed
+
+    def watch(self, value: Any, label: str) -> None:
+        """Guard all that user code can reach from `value` by name."""
+        if id(value) in self._seen:
+            return
+        if isinstance(value, types.FunctionType | types.MethodType):
+            self._packages.add((value.__module__ or "").partition(".")[0])
+        self._pending.append((value, label, False))
+        while self._pending:
+            while self._pending:
+                self._visit(*self._pending.pop())
+            for owner, name, done in self._objects:
+                self._visit_attributes(owner, name, done)
+
+    def _place(self, holder: Any, key: Any, label: str, whole: bool = False) -> None:
+        if (id(holder), key) not in self._placed:
+            self._placed.add((id(holder), key))
+            value = read(holder, key)
+            self.places.append(Guard(holder, key, value, label))
+            self._pending.append((value, label, whole))
+
+    def _is_users(self, module_name: str | None) -> bool:
+        package = (module_name or "").partition(".")[0]
+        if package in ("minigrad", "numpy") or package in sys.stdlib_module_names:
+            return False
+        path = getattr(sys.modules.get(package), "__file__", None) or ""
+        return package in self._packages or not ("site-packages" in path or "dist-packages" in path)
+
+    def _visit(self, value: Any, label: str, whole: bool) -> None:
+        """With `whole`, the numbers and strings inside a container count too."""
+        if isinstance(value, (*PLAIN, Tensor)) or value is MISSING or id(value) in self._seen:
+            return
+        self._seen[id(value)] = value
+        if isinstance(value, np.ndarray):
+            self.arrays.append((value, _contents(value), label))
+        elif isinstance(value, dict | list | tuple | set):
+            self._visit_container(value, label, whole)
+        elif isinstance(value, types.FunctionType):
+            self._visit_function(value, label)
+        elif isinstance(value, Module):
+            self._visit_module(value, label)
+        elif isinstance(value, types.ModuleType | type):
+            if self._is_users(value.__module__ if isinstance(value, type) else value.__name__):
+                self._objects.append((value, label, set()))
+        elif isinstance(value, _OPEN_TYPES) or self._is_users(type(value).__module__):
+            self._objects.append((value, label, set()))
+        else:
+            self._pending += [(part, label, False) for part in _wrapped(value)]
+
+    def _visit_container(self, items: Any, label: str, whole: bool) -> None:
+        counts = whole
+        for key, item in items.items() if isinstance(items, dict) else enumerate(items):
+            escaped = isinstance(item, Tensor) and _C._recorder_of(item)
+            if escaped or (_is_plain(item) and not whole):
+                continue
+            counts = True
+            if isinstance(items, dict | list):
+                self._place(items, key, f"{label}[{key!r}]", whole)
+            else:
+                self._pending.append((item, f"{label}[{key}]", whole))
+        if counts and not isinstance(items, tuple):
+            self._place(items, ..., f"the length of {label}")
+
+    def _visit_function(self, function: types.FunctionType, label: str) -> None:
+        self._pending += [(part, label, False) for part in _wrapped(function)]
+        if not self._is_users(function.__globals__.get("__name__")):
+            return
+        names = _names_in(function.__code__)
+        self._attributes |= names.attributes
+        self._methods |= names.methods
+        for name in sorted(names.globals & function.__globals__.keys()):
+            self._place(function.__globals__, name, name)
+        for name, cell in zip(
+            function.__code__.co_freevars, function.__closure__ or (), strict=True
+        ):
+            self._place(cell, None, name)
+        self._pending.append(((function.__defaults__, function.__kwdefaults__), label, False))
+
+    def _visit_module(self, module: Module, label: str) -> None:
+        self._packages.add(type(module).__module__.partition(".")[0])
+        own = vars(module)
+        for holder in (
+            own,
+            *(own[name] for name in ("_parameters", "_buffers", "_modules") if name in own),
+        ):
+            self._seen[id(holder)] = holder
+            self._module_keys.append((holder, set(holder), label))
+            for name in holder:
+                self._place(holder, name, f"{label}.{name.removeprefix('_')}", whole=True)
+            self._place(holder, ..., f"the set of attributes of {label}")
+        self._pending.append((type(module), label, False))
+
+    def _visit_attributes(self, owner: Any, label: str, done: set[str]) -> None:
+        is_class = isinstance(owner, type)
+        own = {} if is_class else getattr(owner, "__dict__", {})
+        classes = [
+            cls
+            for cls in (owner if is_class else type(owner)).__mro__
+            if self._is_users(cls.__module__)
+        ]
+        for name in sorted((self._attributes | self._methods) - done):
+            if name in self._attributes:
+                done.add(name)
+            inherited = [(cls, vars(cls)[name]) for cls in classes if name in vars(cls)]
+            if name in own and (name in self._attributes or callable(own[name])):
+                self._place(own, name, f"{label}.{name}")
+            for cls, member in inherited:
+                if isinstance(member, types.MemberDescriptorType):
+                    if not is_class:
+                        self._place(owner, name, f"{label}.{name}")
+                elif hasattr(member, "__get__"):
+                    if id(member) not in self._seen:
+                        self._pending.append((member, f"{label}.{name}", False))
+                elif name in self._attributes:
+                    self._place(cls, name, f"{cls.__name__}.{name}")
+                    if not is_class and hasattr(owner, "__dict__"):
+                        self._place(own, name, f"{label}.{name}")
+
+
+def _is_plain(value: Any) -> bool:
+    return isinstance(value, PLAIN) or (isinstance(value, tuple) and all(map(_is_plain, value)))
+
+
+def _wrapped(value: Any) -> Iterator[Any]:
+    """What a bound method, a decorator or a similar wrapper calls."""
+    if isinstance(value, types.MethodType):
+        yield from (value.__func__, value.__self__)
+    elif isinstance(value, functools.partial):
+        yield from (value.func, value.args, value.keywords)
+    elif isinstance(value, property):
+        yield from (value.fget, value.fset)
+    elif isinstance(value, staticmethod | classmethod):
+        yield value.__func__
+    elif callable(value):
+        yield getattr(value, "__dict__", {}).get("__wrapped__")
+
+
+def _contents(array: np.ndarray[Any, Any]) -> tuple[Any, ...]:
+    return array.shape, array.dtype, array.tobytes()

@@ -1,0 +1,149 @@
+"""One trace of a function: making it, telling whether it fits a call, and replaying it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from minigrad import _C, _recording, _tree
+from minigrad._C import Tensor
+from minigrad._compile.guards import Guards, read, write
+from minigrad.nn import Module
+from minigrad.static import Program
+
+# The places to which an earlier trace assigned tensors, by (id of the holder, key). A later trace
+# takes their tensors as further arguments, since they are different ones at every call.
+Carried = dict[tuple[int, Any], tuple[Any, Any]]
+
+
+class Trace(_recording.Recording):
+    builder: _C._Trace
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        structure: _tree.Structure,
+        tensors: list[Tensor],
+        carried: Carried,
+    ) -> None:
+        """Trace `function` on the arguments that have this structure. Nothing runs or changes."""
+        super().__init__(_C._Trace())
+        self.structure = structure
+        self.carried = dict(carried)
+        self._carried = list(carried.values())
+        self._guards = Guards(set(carried))
+        self._guards.watch(function, getattr(function, "__name__", type(function).__name__))
+        for leaf in _tree.leaves(structure):
+            self._guards.watch(leaf.value, "an argument")
+        self._plain_assignments: list[tuple[Any, _tree.Structure]] = []
+        self._newly_carried: Carried = {}
+
+        tensors = list(tensors)
+        self._carried_structure = self._read_carried(tensors)
+        originals = [read(*place) for place in self._carried]
+        try:
+            with _recording.using(self):
+                self._record(function, [self.builder.add_argument(tensor) for tensor in tensors])
+        finally:
+            for guard in self._guards.changed_places():
+                write(guard.holder, guard.key, guard.expected)
+            for place, original in zip(self._carried, originals, strict=True):
+                write(*place, original)
+        self.builder.finish()
+        carried.update(self._newly_carried)
+        self.program = Program(self)
+        # Calls that change nothing but the random state may overlap in time.
+        self.is_pure = (
+            len(self.effects) == 1 and not self.preparations and not self.builder.writes()
+        )
+
+    def _read_carried(self, tensors: list[Tensor]) -> _tree.Structure:
+        return _tree.flatten([read(*place) for place in self._carried], tensors)
+
+    def _record(self, function: Callable[..., Any], proxies: list[Tensor]) -> None:
+        remaining = iter(proxies)
+        args, kwargs = _tree.unflatten(self.structure, remaining)
+        for place, value in zip(
+            self._carried, _tree.unflatten(self._carried_structure, remaining), strict=True
+        ):
+            write(*place, value)
+        result = function(*args, **kwargs)
+
+        for guard in self._guards.changed_places():
+            self.assigned(guard.holder, guard.key)
+        for place in self._carried:
+            self.assigned(*place)
+        tensors: list[Tensor] = []
+        self._result = _tree.flatten(result, tensors)
+        self._arrays = [
+            leaf for leaf in _tree.leaves(self._result) if isinstance(leaf.value, np.ndarray)
+        ]
+        for leaf in _tree.leaves(self._result):
+            if not isinstance(leaf.value, (*_tree.PLAIN, np.ndarray, Module)):
+                raise _C.TraceError(
+                    f"{_C._user_line()}: a compiled function cannot return a {type(leaf.value).__name__}. "
+                    "Return tensors and plain values, in tuples, lists and dicts"
+                )
+        self.defer(lambda _: None, tensors)
+
+    def watch(self, value: object) -> None:
+        if isinstance(value, Module | np.ndarray | list):
+            self._guards.watch(value, type(value).__name__)
+
+    def assigned(self, holder: Any, key: Any) -> None:
+        value, tensors = read(holder, key), list[Tensor]()
+        if _C._in_body():
+            return  # what is still assigned at the end of the trace is refused then
+        structure = _tree.flatten(value, tensors)
+        if any(_C._recorder_of(tensor) for tensor in tensors):
+            self._newly_carried[id(holder), key] = holder, key
+            self.defer(
+                lambda now: write(holder, key, _tree.unflatten(structure, iter(now))), tensors
+            )
+        else:
+            self._plain_assignments.append((key, structure))
+            self.defer(lambda _: write(holder, key, value))
+
+    def bind(
+        self, structure: _tree.Structure, tensors: list[Tensor], guarded: bool = True
+    ) -> _C._Bound | None:
+        """The inputs for a replay, if that would do what the function does with these arguments."""
+        if structure != self.structure:
+            return None
+        if self._carried:
+            tensors = list(tensors)
+            if self._read_carried(tensors) != self._carried_structure:
+                return None
+        bound = self.builder.bind(tensors)
+        return None if bound is None or (guarded and self._guards.first_change()) else bound
+
+    def misfit(self, structure: _tree.Structure) -> str:
+        """Why `bind` gave None."""
+        if structure != self.structure:
+            return "the plain arguments changed"
+        if change := self._guards.first_change():
+            return f"{change} changed"
+        return "the shape, layout, dtype or gradient of a tensor changed, or the grad mode"
+
+    def replay(self, bound: _C._Bound) -> Any:
+        tensors = self.run(self.builder.run, bound)
+        if self._result is None:
+            return tensors[0]
+        for leaf in self._arrays:
+            leaf.value = leaf.value.copy()  # the caller may change the one that it got
+        return _tree.unflatten(self._result, iter(tensors))
+
+    def difference(self, other: Trace) -> str | None:
+        """What a new trace of the same call does differently."""
+        for trace in self, other:
+            for prepare in trace.preparations.values():
+                prepare()
+        if difference := self.builder.difference(other.builder):
+            return difference
+        if self._result != other._result:
+            return "it returns other plain values"
+        if self._plain_assignments != other._plain_assignments:
+            return "it assigns other plain values"
+        return None

@@ -1,0 +1,192 @@
+"""New tensors: from data, or filled with a pattern."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from minigrad import _C, _recording
+from minigrad._C import Tensor
+
+Shape = Sequence[int]
+DeviceLike = _C.device | str | None
+
+NUMPY_DTYPES = {
+    getattr(_C, name): np.dtype(name)
+    for name in ("bool", "uint8", "int8", "int16", "int32", "int64", "float32", "float64")
+}
+_FROM_NUMPY = {numpy: ours for ours, numpy in NUMPY_DTYPES.items()}
+_CPU = _C.device("cpu")
+
+
+def checked_device(device: DeviceLike) -> _C.device:
+    """The device of that name, if this build can use it."""
+    if device is None:
+        return _CPU
+    device = _C.device(device)
+    _C._require_device(device)
+    return device
+
+
+def finished(result: Tensor, requires_grad: bool) -> Tensor:
+    if requires_grad:
+        result.requires_grad = True
+    return result
+
+
+def shape_of(sizes: tuple[Any, ...], size: Shape | None) -> Shape:
+    """The shape in `zeros(2, 3)`, `zeros((2, 3))` or `zeros(size=(2, 3))`."""
+    if size is not None:
+        return size
+    return sizes[0] if len(sizes) == 1 and isinstance(sizes[0], tuple | list) else sizes
+
+
+def can_share(array: np.ndarray[Any, Any]) -> bool:
+    regular = all(stride >= 0 and stride % array.itemsize == 0 for stride in array.strides)
+    return array.dtype in _FROM_NUMPY and array.flags.aligned and regular
+
+
+def from_numpy(array: np.ndarray[Any, Any]) -> Tensor:
+    """A tensor that shares the array's memory."""
+    given: object = array
+    if isinstance(given, Tensor) and _recording.is_tracing():
+        return given  # an array that was passed to a compiled function
+    if not isinstance(given, np.ndarray):
+        raise TypeError(f"from_numpy: expected a NumPy array, got {type(array).__name__}")
+    if array.dtype not in _FROM_NUMPY:
+        names = ", ".join(str(dtype) for dtype in _FROM_NUMPY)
+        raise TypeError(f"from_numpy: expected one of {names}, got {array.dtype}; use astype()")
+    return _C._share_array(array, _FROM_NUMPY[array.dtype])
+
+
+def _first_element(data: Any) -> Any:
+    while isinstance(data, tuple | list) and data:
+        data = data[0]
+    return data
+
+
+def _snapshot(data: Any, dtype: _C.dtype | None) -> Tensor:
+    """The data as it is now, over an array of its own."""
+    array = np.array(data, order="C")
+    if array.dtype.kind not in "biuf":
+        raise TypeError(f"tensor: expected numbers that fit in 64 bits, got {data!r:.60}")
+    from_python = not isinstance(_first_element(data), np.ndarray | np.generic)
+    if dtype is None and from_python and array.dtype == np.float64 and not hasattr(data, "dtype"):
+        dtype = _C.float32
+    wanted = array.dtype.newbyteorder("=") if dtype is None else NUMPY_DTYPES[dtype]
+    with np.errstate(all="ignore"):
+        converted = array.astype(wanted, copy=False)
+        if from_python and wanted.kind in "iu" and (converted != np.trunc(array)).any():
+            raise RuntimeError(f"tensor: {data!r:.60} does not fit in {wanted}")
+    return from_numpy(converted)
+
+
+def _copy_of(data: Any, dtype: _C.dtype | None) -> Tensor:
+    if isinstance(data, Tensor):
+        return _C._clone(_C._cast(data.detach(), dtype or data.dtype), 0)
+    if isinstance(data, _C._FreeDim):
+        return full((), data, dtype=dtype)
+    if isinstance(data, tuple | list) and isinstance(_first_element(data), Tensor | _C._FreeDim):
+        return _C.stack([_copy_of(item, dtype) for item in data])
+    if _recording.active and _recording.state.recording:
+        _recording.state.recording.watch(data)
+    return _C._clone(_snapshot(data, dtype), 0)
+
+
+def tensor(
+    data: Any,
+    dtype: _C.dtype | None = None,
+    device: DeviceLike = None,
+    requires_grad: bool = False,
+    pin_memory: bool = False,
+) -> Tensor:
+    """A new tensor with a copy of `data`: a number, nested lists, an array or a tensor."""
+    checked_device(device)
+    return finished(_copy_of(data, dtype), requires_grad)
+
+
+def as_tensor(data: Any, dtype: _C.dtype | None = None, device: DeviceLike = None) -> Tensor:
+    """The data as a tensor, without a copy where that is possible."""
+    checked_device(device)
+    if isinstance(data, np.ndarray) and can_share(data):
+        data = from_numpy(data)
+    return _C._cast(data, dtype or data.dtype) if isinstance(data, Tensor) else tensor(data, dtype)
+
+
+def _dtype_of(*numbers: Any) -> _C.dtype:
+    if any(isinstance(n, float | np.floating) for n in numbers):
+        return _C.float32
+    if any(isinstance(n, Tensor) and n.dtype.is_floating_point for n in numbers):
+        return _C.float32
+    return _C.bool if all(isinstance(n, bool | np.bool_) for n in numbers) else _C.int64
+
+
+def full(
+    size: Shape,
+    fill_value: Any,
+    *,
+    dtype: _C.dtype | None = None,
+    device: DeviceLike = None,
+    requires_grad: bool = False,
+) -> Tensor:
+    """A tensor of this shape with one value everywhere."""
+    result = _C._full(size, fill_value, dtype or _dtype_of(fill_value), checked_device(device))
+    return finished(result, requires_grad)
+
+
+def zeros(*sizes: Any, size: Shape | None = None, **options: Any) -> Tensor:
+    """A tensor of zeros. The options are those of `full`."""
+    return full(shape_of(sizes, size), 0.0, **options)
+
+
+def ones(*sizes: Any, size: Shape | None = None, **options: Any) -> Tensor:
+    """A tensor of ones. The options are those of `full`."""
+    return full(shape_of(sizes, size), 1.0, **options)
+
+
+def empty(*sizes: Any, size: Shape | None = None, **options: Any) -> Tensor:
+    """A tensor that is to be overwritten. It holds zeros, so that both modes agree on it."""
+    return zeros(*sizes, size=size, **options)
+
+
+def options_like(input: Tensor, options: dict[str, Any]) -> dict[str, Any]:
+    dtype, device = options.get("dtype") or input.dtype, options.get("device") or input.device
+    return {**options, "dtype": dtype, "device": device}
+
+
+def full_like(input: Tensor, fill_value: Any, **options: Any) -> Tensor:
+    """As `full`, with the shape of `input` and by default its dtype."""
+    return full(input.shape, fill_value, **options_like(input, options))
+
+
+def zeros_like(input: Tensor, **options: Any) -> Tensor:
+    """Zeros with the shape of `input` and by default its dtype."""
+    return full_like(input, 0, **options)
+
+
+def ones_like(input: Tensor, **options: Any) -> Tensor:
+    """Ones with the shape of `input` and by default its dtype."""
+    return full_like(input, 1, **options)
+
+
+def empty_like(input: Tensor, **options: Any) -> Tensor:
+    """As `empty`, with the shape of `input` and by default its dtype."""
+    return full_like(input, 0, **options)
+
+
+def arange(
+    start: Any = 0,
+    end: Any = None,
+    step: Any = 1,
+    *,
+    dtype: _C.dtype | None = None,
+    device: DeviceLike = None,
+    requires_grad: bool = False,
+) -> Tensor:
+    """The numbers from `start` up to but without `end`, or with one argument from 0."""
+    if end is None:
+        start, end = 0, start
+    dtype = dtype or _dtype_of(start, end, step)
+    return finished(_C._arange(start, end, step, dtype, checked_device(device)), requires_grad)

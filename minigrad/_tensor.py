@@ -1,0 +1,396 @@
+"""The methods of Tensor that are written in Python. Importing this module attaches them."""
+
+from __future__ import annotations
+
+import copy
+import itertools
+import math
+import weakref
+from collections.abc import Callable, Iterator
+from types import SimpleNamespace
+from typing import Any, TypeVar
+
+import numpy as np
+
+from minigrad import _C, _composed, _creation, _random, _recording
+from minigrad._C import Tensor
+from minigrad._composed import channels_last, contiguous_format, memory_format, preserve_format
+
+_F = TypeVar("_F", bound=Callable[..., Any])
+
+
+def _method(function: _F) -> _F:
+    setattr(Tensor, function.__name__, function)
+    return function
+
+
+def _property(function: _F) -> _F:
+    setattr(Tensor, function.__name__, property(function))
+    return function
+
+
+for _name in _composed.__all__:
+    _method(getattr(_composed, _name))
+Tensor.__array_priority__ = 1000  # type: ignore[attr-defined]  # array + tensor is a tensor
+
+
+# ---- Shape and layout ----
+
+
+@_method
+def size(self: Tensor, dim: int | None = None) -> Any:
+    """The shape, or the size of one dimension."""
+    shape = self.shape
+    if dim is not None and not -len(shape) <= dim < len(shape):
+        raise IndexError(f"size: dimension {dim} is out of range for shape {tuple(shape)}")
+    return shape if dim is None else shape[dim]
+
+
+@_method
+def dim(self: Tensor) -> int:
+    """The number of dimensions."""
+    return self.ndim
+
+
+@_method
+def stride(self: Tensor, dim: int | None = None) -> Any:
+    """The distance in elements between neighbours along each dimension, or along one."""
+    strides = _C._placement(self)[0]
+    return strides if dim is None else strides[dim]
+
+
+@_method
+def is_contiguous(self: Tensor, memory_format: memory_format = contiguous_format) -> bool:
+    """Whether the elements lie in memory in that order, without gaps."""
+    _, row_major, last = _C._placement(self)
+    return last if memory_format is channels_last else row_major
+
+
+@_method
+def contiguous(self: Tensor, memory_format: memory_format = contiguous_format) -> Tensor:
+    """The tensor itself if it is contiguous, and otherwise a copy that is."""
+    return _C._contiguous(self, memory_format._code)
+
+
+@_property
+def T(self: Tensor) -> Tensor:
+    """A view with the dimensions in reverse."""
+    return self.permute(*reversed(range(self.ndim)))
+
+
+@_method
+def view_as(self: Tensor, other: Tensor) -> Tensor:
+    """A view with the shape of `other`."""
+    return self.view(other.shape)
+
+
+@_method
+def expand_as(self: Tensor, other: Tensor) -> Tensor:
+    """A view that is broadcast to the shape of `other`."""
+    return self.expand(other.shape)
+
+
+@_method
+def __iter__(self: Tensor) -> Iterator[Tensor]:
+    return (self[i] for i in range(len(self)))
+
+
+@_method
+def __contains__(self: Tensor, value: Any) -> bool:
+    return bool(_C.eq(self, value).any())
+
+
+@_method
+def __invert__(self: Tensor) -> Tensor:
+    return self ^ (True if self.dtype is _C.bool else -1)
+
+
+@_method
+def __pos__(self: Tensor) -> Tensor:
+    return self
+
+
+# ---- Conversions ----
+
+
+def parse_to(
+    args: tuple[Any, ...], options: dict[str, Any]
+) -> tuple[_C.dtype | None, memory_format]:
+    """The dtype and format that the arguments of `to` ask for. It checks the device."""
+    if unknown := options.keys() - {"dtype", "device", "non_blocking", "memory_format"}:
+        raise TypeError(f"to: unexpected arguments {sorted(unknown)}")
+    dtype, device = options.get("dtype"), options.get("device")
+    for arg in args:
+        if isinstance(arg, Tensor):
+            dtype, device = arg.dtype, arg.device
+        elif isinstance(arg, _C.dtype):
+            dtype = arg
+        elif arg is not None and not isinstance(arg, bool):
+            device = arg
+    _creation.checked_device(device)
+    return dtype, options.get("memory_format") or preserve_format
+
+
+@_method
+def to(self: Tensor, *args: Any, copy: bool = False, **options: Any) -> Tensor:
+    """The tensor with another dtype, device or memory format; itself if nothing changes."""
+    dtype, layout = parse_to(args, options)
+    result = self if dtype is None else _C._cast(self, dtype)
+    if copy and result is self:
+        return self.clone(memory_format=layout)
+    return result if layout is preserve_format else result.contiguous(layout)
+
+
+@_method
+def cpu(self: Tensor) -> Tensor:
+    """The tensor on the host."""
+    return self.to("cpu")
+
+
+@_method
+def is_floating_point(self: Tensor) -> bool:
+    """Whether the dtype is a floating-point one."""
+    return self.dtype.is_floating_point
+
+
+def _converter(dtype: _C.dtype) -> Callable[[Tensor], Tensor]:
+    def convert(self: Tensor) -> Tensor:
+        return _C._cast(self, dtype)
+
+    convert.__doc__ = f"The tensor as {dtype}; itself if it is already."
+    return convert
+
+
+for _name, _dtype in dict(
+    bool=_C.bool, byte=_C.uint8, char=_C.int8, short=_C.int16, int=_C.int32, long=_C.int64,
+    float=_C.float32, double=_C.float64,
+).items():  # fmt: skip
+    setattr(Tensor, _name, _converter(_dtype))
+
+
+def as_array(self: Tensor, reader: str) -> np.ndarray[Any, Any]:
+    address, read_only, strides, owner = _C._describe_memory(self, reader)
+    interface = {
+        "version": 3,
+        "shape": tuple(self.shape),
+        "typestr": _creation.NUMPY_DTYPES[self.dtype].str,
+        "data": (address, read_only),
+        "strides": strides,
+    }
+    return np.asarray(SimpleNamespace(__array_interface__=interface, owner=owner))
+
+
+@_method
+def numpy(self: Tensor, *, force: bool = False) -> np.ndarray[Any, Any]:
+    """An array that shares the tensor's memory."""
+    array = as_array(self, "numpy()")
+    if self.requires_grad and _C.is_grad_enabled() and not force:
+        raise RuntimeError("numpy: this tensor requires a gradient; use detach().numpy()")
+    return array
+
+
+@_method
+def __array__(self: Tensor, dtype: Any = None, copy: bool | None = None) -> np.ndarray[Any, Any]:
+    array = self.numpy()
+    return array.astype(array.dtype if dtype is None else dtype, copy=bool(copy))
+
+
+@_method
+def tolist(self: Tensor) -> Any:
+    """The elements as nested lists of Python numbers."""
+    return as_array(self, "tolist()").tolist()
+
+
+@_method
+def __format__(self: Tensor, spec: str) -> str:
+    has_values = not _C._recorder_of(self)
+    return (
+        format(self.item(), spec)
+        if self.ndim == 0 and (spec or has_values)
+        else format(str(self), spec)
+    )
+
+
+@_method
+def __repr__(self: Tensor) -> str:
+    if _C._recorder_of(self) or _recording.is_tracing():
+        return f"tensor(<no values>, shape={tuple(self.shape)}, dtype={self.dtype})"
+    with _recording.using(None):
+        array = as_array(self, "repr()")
+    parts = [
+        np.array2string(
+            array, precision=4, separator=", ", prefix="tensor(", floatmode="maxprec_equal"
+        )
+    ]
+    if array.size == 0 and array.ndim != 1:
+        parts.append(f"size={array.shape}")
+    if self.dtype not in (_C.float32, _C.int64, _C.bool):
+        parts.append(f"dtype={self.dtype}")
+    if self.requires_grad:
+        parts.append("requires_grad=True" if self.is_leaf else f"grad_fn={self.grad_fn}")
+    return f"tensor({', '.join(parts)})"
+
+
+# ---- Construction and copies ----
+
+
+def _construct(cls: type[Tensor], *args: Any) -> Tensor:
+    """`Tensor(2, 3)` has that shape, and `Tensor([1, 2])` those values, as float32."""
+    if len(args) == 1 and not isinstance(args[0], int | _C.Size):
+        data = _creation.tensor(args[0], _C.float32)
+    else:
+        data = _creation.empty(*(args or (0,)))
+    return _C._subclass(cls, data)
+
+
+Tensor.__new__ = staticmethod(_construct)  # type: ignore[assignment]
+
+
+def _restore(cls: type[Tensor], array: np.ndarray[Any, Any], requires_grad: bool) -> Tensor:
+    return _creation.finished(_C._subclass(cls, _creation.tensor(array)), requires_grad)
+
+
+@_method
+def __reduce_ex__(self: Tensor, protocol: int) -> tuple[Any, ...]:
+    return (
+        _restore,
+        (type(self), as_array(self, "pickling"), self.requires_grad),
+        vars(self) or None,
+    )
+
+
+@_method
+@_recording.acts_at_once
+def __deepcopy__(self: Tensor, memo: dict[int, Any]) -> Tensor:
+    if not self.is_leaf:
+        raise RuntimeError("deepcopy: only a tensor without a history can be copied; use clone()")
+    twin = memo[id(self)] = _C._subclass(type(self), self.detach().clone())
+    twin.requires_grad = self.requires_grad
+    if type(self) is Tensor and self.grad is not None:
+        twin.grad = copy.deepcopy(self.grad, memo)
+    vars(twin).update({k: copy.deepcopy(v, memo) for k, v in vars(self).items() if k != "_name"})
+    _recording.note_created(twin)
+    return twin
+
+
+@_method
+def new_zeros(self: Tensor, *sizes: Any, **options: Any) -> Tensor:
+    """Zeros of this shape, by default with the tensor's dtype."""
+    return _creation.zeros(*sizes, **_creation.options_like(self, options))
+
+
+@_method
+def new_ones(self: Tensor, *sizes: Any, **options: Any) -> Tensor:
+    """Ones of this shape, by default with the tensor's dtype."""
+    return _creation.ones(*sizes, **_creation.options_like(self, options))
+
+
+# ---- Changes in place ----
+
+
+@_method
+def fill_(self: Tensor, value: Tensor | float) -> Tensor:
+    """Set every element to `value`."""
+    return self.copy_(value)
+
+
+@_method
+def zero_(self: Tensor) -> Tensor:
+    """Set every element to zero."""
+    return self.copy_(0)
+
+
+def _in_place(function: Callable[..., Tensor]) -> None:
+    def change(self: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        result = function(self, *args, **kwargs)
+        if result.dtype.is_floating_point and not self.dtype.is_floating_point:
+            raise RuntimeError(f"{change.__name__}: cannot store {result.dtype} in {self.dtype}")
+        return self.copy_(result)
+
+    change.__name__, change.__doc__ = f"{function.__name__}_", "The same operation in place."
+    _method(change)
+
+
+for _function in (_composed.clamp, _composed.masked_fill, _composed.scatter, _composed.scatter_add):
+    _in_place(_function)
+
+
+@_method
+def uniform_(
+    self: Tensor, a: float = 0.0, b: float = 1.0, *, generator: _random.Generator | None = None
+) -> Tensor:
+    """Fill with draws from the uniform distribution on [a, b)."""
+    return self.copy_(_C._uniform(self.shape, a, b, self.dtype, _random.state_of(generator)))
+
+
+@_method
+def normal_(
+    self: Tensor, mean: float = 0.0, std: float = 1.0, *, generator: _random.Generator | None = None
+) -> Tensor:
+    """Fill with draws from a normal distribution."""
+    return self.copy_(_C._normal(self.shape, mean, std, self.dtype, _random.state_of(generator)))
+
+
+# ---- Autograd ----
+
+
+@_method
+def backward(
+    self: Tensor,
+    gradient: Tensor | None = None,
+    retain_graph: bool | None = None,
+    create_graph: bool = False,
+) -> None:
+    """Add the gradient of this tensor to the `.grad` of every leaf that it depends on."""
+    retain = create_graph if retain_graph is None else retain_graph
+    _C._backward([self], [gradient], retain, create_graph)
+
+
+@_method
+def requires_grad_(self: Tensor, requires_grad: bool = True) -> Tensor:
+    """Set `requires_grad`, and return the tensor."""
+    self.requires_grad = requires_grad
+    return self
+
+
+@_property
+def grad_fn(self: Tensor) -> str | None:
+    """The name of the operation that made the tensor, or None for a leaf."""
+    return None if self._history is None else f"<{self._history}>"
+
+
+# ---- Names in programs ----
+
+builders: weakref.WeakValueDictionary[int, _C._ExplicitBuilder] = weakref.WeakValueDictionary()
+named: weakref.WeakValueDictionary[str, Tensor] = weakref.WeakValueDictionary()
+_numbers = itertools.count()
+
+
+def _get_name(self: Tensor) -> str | None:
+    """The name by which `Executor.run` can fetch the tensor."""
+    if recorder := _C._recorder_of(self):
+        return builders[recorder].name_of(self) if recorder in builders else None
+    if "_name" not in vars(self):
+        _set_name(self, f"tensor_{next(_numbers)}")
+    return str(vars(self)["_name"])
+
+
+def _set_name(self: Tensor, name: str) -> None:
+    if (recorder := _C._recorder_of(self)) in builders:
+        builders[recorder].set_name(self, name)
+    else:
+        vars(self)["_name"] = name
+        named[name] = self
+
+
+Tensor.name = property(_get_name, _set_name)  # type: ignore[assignment]
+Tensor.stop_gradient = property(  # type: ignore[assignment]
+    lambda self: not self.requires_grad,
+    lambda self, stop: self.requires_grad_(not stop),
+    doc="PaddlePaddle's name for `not requires_grad`.",
+)
+
+# ---- Size ----
+
+_C.Size.__repr__ = lambda self: f"minigrad.Size({list(self)})"  # type: ignore[method-assign,assignment]
+_C.Size.numel = lambda self: math.prod(self)  # type: ignore[method-assign]

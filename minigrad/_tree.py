@@ -1,0 +1,84 @@
+"""Tensors in nested tuples, lists and dicts: taking them out, and putting others in."""
+
+from __future__ import annotations
+
+import enum
+from collections import OrderedDict
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from minigrad import _C
+from minigrad._C import Tensor
+
+# Values that cannot change and compare by content.
+PLAIN = (type(None), bool, int, float, complex, str, bytes, range, enum.Enum, np.generic,
+         type(Ellipsis), _C.dtype, _C.device)  # fmt: skip
+
+# The structure of a tree: None for a tensor, a Leaf, or (type, keys or None, children).
+Structure = Any
+
+
+class Leaf:
+    """Anything but a tensor or a container. Leaves are equal if one can stand for the other."""
+
+    __slots__ = ("value",)
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Leaf):
+            return False
+        a, b = self.value, other.value
+        if _C._same_value(a, b):
+            return True
+        if type(a) is not type(b):
+            return False
+        if isinstance(a, np.ndarray):
+            return a.dtype == b.dtype and a.shape == b.shape and a.tobytes() == b.tobytes()
+        return isinstance(a, (*PLAIN, slice)) and repr(a) == repr(b)
+
+    def __repr__(self) -> str:
+        return repr(self.value)
+
+
+def flatten(
+    tree: Any, tensors: list[Tensor], share: Callable[[Any], Tensor | None] | None = None
+) -> Structure:
+    """Append the tree's tensors and return its structure. `share` may turn arrays into tensors."""
+    if isinstance(tree, Tensor):
+        tensors.append(tree)
+        return None
+    kind = type(tree)
+    if kind in (tuple, list, _C.Size) or (isinstance(tree, tuple) and hasattr(kind, "_make")):
+        return kind, None, [flatten(item, tensors, share) for item in tree]
+    if kind in (dict, OrderedDict):
+        return kind, list(tree), [flatten(item, tensors, share) for item in tree.values()]
+    if share and isinstance(tree, np.ndarray) and (shared := share(tree)) is not None:
+        tensors.append(shared)
+        return None
+    return Leaf(tree)
+
+
+def unflatten(structure: Structure, tensors: Iterator[Tensor]) -> Any:
+    """The tree with this structure, and these tensors in order."""
+    if structure is None:
+        return next(tensors)
+    if isinstance(structure, Leaf):
+        return structure.value
+    kind, keys, children = structure
+    items = [unflatten(child, tensors) for child in children]
+    if keys is not None:
+        return kind(zip(keys, items, strict=True))
+    return getattr(kind, "_make", kind)(items)
+
+
+def leaves(structure: Structure) -> Iterator[Leaf]:
+    """All that is neither a tensor nor a container."""
+    if isinstance(structure, Leaf):
+        yield structure
+    elif structure is not None:
+        for child in structure[2]:
+            yield from leaves(child)

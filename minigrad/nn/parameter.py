@@ -1,0 +1,24 @@
+"""The tensors that a model learns."""
+
+from __future__ import annotations
+
+from minigrad import _C, _recording
+from minigrad._C import Tensor
+from minigrad._creation import empty
+
+__all__ = ["Parameter"]
+
+
+class Parameter(Tensor):
+    """A leaf over the elements of `data`, which a `Module` registers when it is assigned."""
+
+    @_recording.acts_at_once
+    def __new__(cls, data: Tensor | None = None, requires_grad: bool = True) -> Parameter:
+        _recording.refuse_in_trace("create a Parameter", "Build the model before the first call")
+        self = _C._subclass(cls, empty(0) if data is None else data)
+        self.requires_grad = requires_grad
+        _recording.note_created(self)
+        return self
+
+    def __repr__(self) -> str:
+        return f"Parameter containing:\n{super().__repr__()}"

@@ -1,0 +1,5 @@
+"""Control flow under PaddlePaddle's names."""
+
+from minigrad._control_flow import cond, while_loop
+
+__all__ = ["cond", "while_loop"]
