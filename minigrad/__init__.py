@@ -2,7 +2,7 @@
 
 import importlib.util as _util
 
-from minigrad._version import __version__
+from minigrad._version import __version__ as __version__
 
 if _util.find_spec("minigrad._C") is None:
     raise ImportError(

@@ -13,7 +13,7 @@ from minigrad._C import Tensor
 Shape = Sequence[int]
 DeviceLike = _C.device | str | None
 
-NUMPY_DTYPES = {
+NUMPY_DTYPES: dict[_C.dtype, np.dtype[Any]] = {
     getattr(_C, name): np.dtype(name)
     for name in ("bool", "uint8", "int8", "int16", "int32", "int64", "float32", "float64")
 }

@@ -392,5 +392,6 @@ Tensor.stop_gradient = property(  # type: ignore[assignment]
 
 # ---- Size ----
 
-_C.Size.__repr__ = lambda self: f"minigrad.Size({list(self)})"  # type: ignore[method-assign,assignment]
-_C.Size.numel = lambda self: math.prod(self)  # type: ignore[method-assign]
+_size: Any = _C.Size
+_size.__repr__ = lambda self: f"minigrad.Size({list(self)})"
+_size.numel = lambda self: math.prod(self)

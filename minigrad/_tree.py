@@ -37,7 +37,7 @@ class Leaf:
         if type(a) is not type(b):
             return False
         if isinstance(a, np.ndarray):
-            return a.dtype == b.dtype and a.shape == b.shape and a.tobytes() == b.tobytes()
+            return (a.dtype, a.shape, a.tobytes()) == (b.dtype, b.shape, b.tobytes())
         return isinstance(a, (*PLAIN, slice)) and repr(a) == repr(b)
 
     def __repr__(self) -> str:

@@ -83,8 +83,8 @@ class Trace(_recording.Recording):
         for leaf in _tree.leaves(self._result):
             if not isinstance(leaf.value, (*_tree.PLAIN, np.ndarray, Module)):
                 raise _C.TraceError(
-                    f"{_C._user_line()}: a compiled function cannot return a {type(leaf.value).__name__}. "
-                    "Return tensors and plain values, in tuples, lists and dicts"
+                    f"{_C._user_line()}: a compiled function returns tensors and plain values, in "
+                    f"tuples, lists and dicts, but not a {type(leaf.value).__name__}"
                 )
         self.defer(lambda _: None, tensors)
 

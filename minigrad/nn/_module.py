@@ -98,12 +98,13 @@ class Module:
         if not _C._recorder_of(value):
             if registry != "_parameters":
                 _recording.note_created(value)
-        elif _recording.is_building() and isinstance(old := vars(self).get(name), Tensor):
-            if not _C._recorder_of(old):
-                _recording.refuse(
-                    f"a program cannot replace the tensor '{name}' at each run. Change it in "
-                    f"place with self.{name}.copy_(...), or use minigrad.compile"
-                )
+            return
+        old = vars(self).get(name)
+        if _recording.is_building() and isinstance(old, Tensor) and not _C._recorder_of(old):
+            _recording.refuse(
+                f"a program cannot replace the tensor '{name}' at each run. Change it in place "
+                f"with self.{name}.copy_(...), or use minigrad.compile"
+            )
 
     def __delattr__(self, name: str) -> None:
         for registry in _REGISTRIES:

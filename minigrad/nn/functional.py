@@ -136,7 +136,7 @@ def batch_norm(
     momentum: float | Tensor = 0.1,
     eps: float = 1e-5,
 ) -> Tensor:
-    """Normalize each channel: by the batch's statistics while training, else by the running ones."""
+    """Normalize each channel: by the batch's statistics in training, else by the running ones."""
     if _recording.active:
         _takes_training_flag()
     return _C._batch_norm(input, running_mean, running_var, weight, bias, training, momentum, eps)

@@ -28,7 +28,7 @@ _GAINS = {"sigmoid": 1.0, "tanh": 5 / 3, "relu": math.sqrt(2), "selu": 0.75}
 
 
 def _fill(tensor: Tensor, fill: Callable[[], object]) -> Tensor:
-    # A parameter is filled at once inside program_guard; a variable has nothing to fill until a run.
+    # A parameter is filled at once inside program_guard; a variable is filled at each run.
     at_once = _recording.is_building() and not _C._recorder_of(tensor)
     with _recording.using(None) if at_once else contextlib.nullcontext(), no_grad():
         fill()

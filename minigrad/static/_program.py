@@ -101,7 +101,7 @@ def program_guard(main_program: Program, startup_program: Program | None = None)
         raise TypeError("program_guard: expected Program objects")
     if _recording.is_tracing() or _C._in_body():
         _recording.refuse("a program cannot be built inside a compiled function or control flow")
-    state, builder, created = _recording.state, main_program._builder, []
+    state, builder, created = _recording.state, main_program._builder, list[object]()
     outer = _guarded.programs, state.builder, state.created
     reentered = builder is state.builder
     if not reentered and not main_program._open.acquire(blocking=False):
