@@ -62,14 +62,15 @@ def flatten(
     return Leaf(tree)
 
 
-def unflatten(structure: Structure, tensors: Iterator[Tensor]) -> Any:
+def unflatten(structure: Structure, tensors: Iterator[Tensor], copy_arrays: bool = False) -> Any:
     """The tree with this structure, and these tensors in order."""
     if structure is None:
         return next(tensors)
     if isinstance(structure, Leaf):
-        return structure.value
+        value = structure.value
+        return value.copy() if copy_arrays and isinstance(value, np.ndarray) else value
     kind, keys, children = structure
-    items = [unflatten(child, tensors) for child in children]
+    items = [unflatten(child, tensors, copy_arrays) for child in children]
     if keys is not None:
         return kind(zip(keys, items, strict=True))
     return getattr(kind, "_make", kind)(items)

@@ -28,6 +28,19 @@ def _share(array: np.ndarray[Any, Any]) -> Tensor | None:
     return as_tensor(array) if array.dtype.kind in "biuf" else None
 
 
+def _flatten_call(
+    args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[_tree.Structure, list[Tensor]]:
+    for arg in args:
+        if not isinstance(arg, Tensor):
+            break
+    else:
+        if not kwargs:  # the usual call, whose structure needs no search
+            return (tuple, None, [(tuple, None, [None] * len(args)), (dict, [], [])]), list(args)
+    tensors: list[Tensor] = []
+    return _tree.flatten((args, kwargs), tensors, _share), tensors
+
+
 class Compiled:
     """What `compile` makes of a function."""
 
@@ -54,8 +67,7 @@ class Compiled:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if (_recording.active and _recording.state.recording) or _C._in_body():
             return self._function(*args, **kwargs)  # it becomes part of what encloses it
-        tensors: list[Tensor] = []
-        structure = _tree.flatten((args, kwargs), tensors, _share)
+        structure, tensors = _flatten_call(args, kwargs)
         with self._lock:
             trace, bound = self._find(structure, tensors)
             if not trace.is_pure:
@@ -116,15 +128,18 @@ def _compile_module(module: Module, check: bool) -> Module:
     return twin
 
 
-def compile(model: Any = None, *, check: bool = False) -> Any:
+def compile(model: Any = None, *, check: bool = False, **tuning: Any) -> Any:
     """Make a function or a module replay a trace of itself, in C++.
 
     Each call has the effect of one eager call, or raises `TraceError`. It traces again when
     anything that the trace depends on has changed; docs/static.md lists what that is. With `check`
     it traces at every call, and raises if the program differs from the one that it would replay.
 
-    The result has `trace_count`, and the `program` of the latest call.
+    The result has `trace_count`, and the `program` of the latest call. Options that only tune
+    `torch.compile`, such as `mode`, are accepted and change nothing.
     """
+    if unknown := tuning.keys() - {"backend", "dynamic", "fullgraph", "mode", "options"}:
+        raise NotImplementedError(f"compile: the options {sorted(unknown)} are not supported")
     if model is None:
         return functools.partial(compile, check=check)
     if not callable(model):

@@ -25,15 +25,7 @@ from minigrad.nn import Module
 MISSING = object()
 _OPEN_TYPES = (types.SimpleNamespace, argparse.Namespace)  # of the library, but only user data
 # Code calls these without naming them.
-_IMPLICIT = (
-    "forward",
-    "__call__",
-    "__init__",
-    "__getitem__",
-    "__getattr__",
-    "__enter__",
-    "__iter__",
-)
+_IMPLICIT = ("forward", "__call__", "__getitem__", "__getattr__", "__enter__", "__iter__")
 
 
 class Guard(NamedTuple):
@@ -161,6 +153,7 @@ class Guards:
         elif isinstance(value, types.ModuleType | type):
             if self._is_users(value.__module__ if isinstance(value, type) else value.__name__):
                 self._objects.append((value, label, set()))
+                self._pending.append((value.__init__, label, False))  # type: ignore[misc]
         elif isinstance(value, _OPEN_TYPES) or self._is_users(type(value).__module__):
             self._objects.append((value, label, set()))
         else:
@@ -205,9 +198,10 @@ class Guards:
             self._seen[id(holder)] = holder
             self._module_keys.append((holder, set(holder), label))
             for name in holder:
-                self._place(holder, name, f"{label}.{name.removeprefix('_')}", whole=True)
+                shown = "training" if name == "_training" else name
+                self._place(holder, name, f"{label}.{shown}", whole=True)
             self._place(holder, ..., f"the set of attributes of {label}")
-        self._pending.append((type(module), label, False))
+        self._objects.append((module, label, set()))
 
     def _visit_attributes(self, owner: Any, label: str, done: set[str]) -> None:
         is_class = isinstance(owner, type)

@@ -77,9 +77,6 @@ class Trace(_recording.Recording):
             self.assigned(*place)
         tensors: list[Tensor] = []
         self._result = _tree.flatten(result, tensors)
-        self._arrays = [
-            leaf for leaf in _tree.leaves(self._result) if isinstance(leaf.value, np.ndarray)
-        ]
         for leaf in _tree.leaves(self._result):
             if not isinstance(leaf.value, (*_tree.PLAIN, np.ndarray, Module)):
                 raise _C.TraceError(
@@ -131,9 +128,7 @@ class Trace(_recording.Recording):
         tensors = self.run(self.builder.run, bound)
         if self._result is None:
             return tensors[0]
-        for leaf in self._arrays:
-            leaf.value = leaf.value.copy()  # the caller may change the one that it got
-        return _tree.unflatten(self._result, iter(tensors))
+        return _tree.unflatten(self._result, iter(tensors), copy_arrays=True)
 
     def difference(self, other: Trace) -> str | None:
         """What a new trace of the same call does differently."""

@@ -1,0 +1,326 @@
+"""What makes a compiled function trace again, what does not, and what check=True finds."""
+
+import argparse
+import dataclasses
+import functools
+import random
+import types
+
+import numpy as np
+import pytest
+
+import minigrad
+from minigrad import TraceError, nn, optim, tensor
+
+ONE = tensor(1.0)
+SCALE = 2.0
+step = 0  # a script's loop variable, with the name of a method
+
+
+def scaled(x):
+    return x * SCALE
+
+
+def traces_for(*calls):
+    f = minigrad.compile(lambda *args: None)
+    for args in calls:
+        f(*args)
+    return f.trace_count
+
+
+def test_tensors_with_new_values_reuse_the_trace():
+    data = minigrad.randn(10, 3)
+    assert traces_for(*[(data[i : i + 2], data[2 * i : 2 * i + 2]) for i in range(4)]) == 1
+
+
+@pytest.mark.parametrize(
+    "other",
+    [
+        minigrad.ones(2, 3),
+        minigrad.ones(2, 2).t(),
+        minigrad.ones(2, 2).double(),
+        minigrad.ones(2, 2, requires_grad=True),
+    ],
+    ids=["shape", "strides", "dtype", "requires_grad"],
+)
+def test_another_kind_of_tensor_traces_again(other):
+    assert traces_for([minigrad.ones(2, 2)], [other], [minigrad.ones(2, 2)], [other]) == 2
+
+
+def test_aliasing_traces_again():
+    a, b = minigrad.ones(2), minigrad.ones(2)
+    f = minigrad.compile(lambda x, y: x is y)
+    assert [f(a, b), f(a, a), f(b, b), f(b, a)] == [False, True, True, False]
+    assert f.trace_count == 2
+
+
+def test_plain_arguments_count_by_type_and_value():
+    values = [1, 1.0, True, 0.0, -0.0, float("nan"), "1", None, (1,), [1], np.float32(1), slice(1)]
+    assert traces_for(*[[value] for value in values[:8]] * 2) == 8
+    assert traces_for(*[[value] for value in values[4:]] * 2) == 8
+    assert traces_for([float("nan"), 10**30, "a" * 99], [float("nan"), 10**30, "a" * 99]) == 1
+
+
+def test_grad_mode_traces_again():
+    f, x = minigrad.compile(lambda x: x * 2), tensor(1.0, requires_grad=True)
+    with minigrad.no_grad():
+        assert not f(x).requires_grad
+    assert f(x).requires_grad
+
+
+def test_freezing_a_parameter_traces_again():
+    model = nn.Linear(1, 1)
+
+    @minigrad.compile
+    def backward():
+        model.zero_grad()
+        model(ONE[None]).sum().backward()
+
+    backward()
+    backward()
+    assert backward.trace_count == 1  # it clears the gradients before it reads them
+    model.bias.requires_grad = False
+    backward()
+    assert (model.weight.grad.item(), model.bias.grad) == (1, None)
+
+
+def test_a_tensor_whose_shape_or_gradient_is_only_looked_at():
+    w = minigrad.ones(2, requires_grad=True)
+    f = minigrad.compile(lambda: (len(w), w.grad is None))
+    assert f() == (2, True)
+    w.data = minigrad.ones(3)
+    assert f() == (3, True)
+    w.grad = minigrad.ones(3)
+    assert f() == (3, False)
+
+
+class Weighted(nn.Module):
+    factor = 1.0
+
+    def __init__(self):
+        super().__init__()
+        self.beta, self.extra = 0.0, [0.0]
+        self.options = argparse.Namespace(shift=0.0)
+        self.inner = nn.Sequential(nn.Identity())
+
+    def forward(self, x):
+        late = getattr(self, "late", 0.0)
+        return self.factor * (
+            self.beta * self.inner(x) + sum(self.extra) + self.options.shift + late
+        )
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda m: setattr(m, "beta", 0.5),
+        lambda m: setattr(m, "beta", tensor(0.5)),
+        lambda m: setattr(m, "late", 1.0),
+        lambda m: m.extra.append(1.0),
+        lambda m: m.extra.__setitem__(0, 1.0),
+        lambda m: setattr(m.options, "shift", 1.0),
+    ],
+)
+@pytest.mark.parametrize("hidden", [False, True], ids=["named", "only called"])
+def test_a_changed_attribute_of_a_module_is_never_frozen(change, hidden):
+    model = Weighted()
+    find = types.MappingProxyType({0: model}).get
+    f = minigrad.compile((lambda x: find(0)(x)) if hidden else (lambda x: model(x)))
+    assert f(tensor(2.0)).item() == f(tensor(2.0)).item() == 0
+    change(model)
+    assert f(tensor(2.0)).item() == 1
+    assert f.trace_count == 2
+
+
+def test_class_attributes_and_replaced_submodules(monkeypatch):
+    model = minigrad.compile(Weighted())
+    model.beta = 1.0
+    assert model(-ONE).item() == -1
+    monkeypatch.setattr(Weighted, "factor", 3.0)
+    assert model(-ONE).item() == -3
+    model.inner[0] = nn.ReLU()
+    assert model(-ONE).item() == 0
+
+
+@pytest.mark.parametrize(
+    "function",
+    [scaled, lambda x: scaled(x), minigrad.no_grad()(scaled), functools.partial(scaled),
+     minigrad.compile(scaled), lambda x, f=scaled: [f(x) for _ in range(1)][0]],
+)  # fmt: skip
+def test_a_global_is_guarded_through_any_calls(function, monkeypatch):
+    f = minigrad.compile(function)
+    assert f(ONE).item() == 2
+    monkeypatch.setitem(globals(), "SCALE", 3.0)
+    assert f(ONE).item() == 3
+
+
+def test_closure_variables():
+    scale, other = 1.0, tensor(0.0)
+    f = minigrad.compile(lambda x: x * scale + other)
+    results = []
+    for scale, other in (1.0, ONE), (2.0, ONE), (2.0, tensor(5.0)):  # noqa: B007
+        results.append(f(ONE).item())
+    assert results == [2, 3, 7]
+
+
+@dataclasses.dataclass(slots=True)
+class Slotted:
+    beta: float = 1.0
+
+
+@dataclasses.dataclass
+class Derived:
+    beta: float = 1.0
+    unused: int = 0
+
+    @property
+    def doubled(self):
+        return 2 * self.beta
+
+
+@pytest.mark.parametrize("make", [Slotted, Derived, lambda: types.SimpleNamespace(beta=1.0)])
+def test_named_attributes_of_other_objects(make):
+    config = make()
+    captured, passed = (
+        minigrad.compile(lambda x: x * config.beta),
+        minigrad.compile(lambda c: ONE * c.beta),
+    )
+    for config.beta in 1.0, 4.0:
+        assert captured(ONE).item() == passed(config).item() == config.beta
+
+
+def test_only_what_the_code_names_is_guarded(monkeypatch):
+    config, w = Derived(), tensor(0.0, requires_grad=True)
+    optimizer = optim.SGD([w], lr=1)
+
+    @minigrad.compile
+    def train():
+        optimizer.zero_grad()
+        (w * config.doubled).backward()
+        optimizer.step()
+
+    for config.unused in range(3):
+        monkeypatch.setitem(globals(), "step", config.unused)
+        train()
+    assert (w.item(), train.trace_count) == (-6, 1)
+    config.beta = 2.0
+    train()
+    assert w.item() == -10
+
+
+def test_a_captured_array_that_is_shuffled_in_place():
+    order = np.arange(4)
+    f = minigrad.compile(lambda x: x[order] + float(order[0]))
+    x = minigrad.arange(4.0) * 10
+    assert f(x).tolist() == f(x).tolist() == [0, 10, 20, 30]
+    order[:] = [3, 1, 0, 2]
+    assert f(x).tolist() == [33, 13, 3, 23]
+    assert f.trace_count == 2
+
+
+def test_tensors_in_captured_containers():
+    state = {"terms": [ONE]}
+    f = minigrad.compile(lambda: sum(state["terms"]))
+    assert f().item() == 1
+    state["terms"][0] = tensor(2.0)
+    assert f().item() == 2
+    state["terms"].append(tensor(3.0))
+    assert f().item() == 5
+
+
+def test_tensors_assigned_to_captured_places():
+    state, count = {"total": tensor(0)}, tensor(0)
+
+    @minigrad.compile
+    def add(x):
+        nonlocal count
+        state["total"], count = state["total"] + x, count + 1
+
+    for x in range(5):
+        add(tensor(x))
+    assert (state["total"].item(), count.item(), add.trace_count) == (10, 5, 2)
+
+
+def test_a_counter_in_a_module_is_slow_but_right():
+    class Counting(nn.Module):
+        calls = 0
+
+        def forward(self, x):
+            self.calls += 1
+            return x * self.calls
+
+    model = minigrad.compile(Counting())
+    assert [model(ONE).item() for _ in range(3)] == [1, 2, 3]
+
+
+def test_a_list_that_grows_in_a_module_is_refused_rather_than_frozen():
+    class Cache(nn.Module):
+        def forward(self, x):
+            self.seen.append(x + 1)
+            return minigrad.stack(self.seen)
+
+    model = minigrad.compile(Cache())
+    model.seen = []
+    model(ONE)
+    with pytest.raises(TraceError, match="escaped"):
+        model(ONE)
+
+
+def test_the_cache_is_bounded_and_frequent_tracing_warns_once_with_the_cause():
+    model = Weighted()
+    f = minigrad.compile(lambda x: model(x))
+    with pytest.warns(UserWarning, match=r"model\.beta changed") as warned:
+        for model.beta in range(100):
+            assert f(ONE).item() == model.beta
+    assert len(warned) == 1
+    assert warned[0].filename == __file__
+    for model.beta in 99, 90, 0:
+        f(ONE)
+    assert f.trace_count == 101
+
+
+class TestCheck:
+    def test_a_number_in_a_dict_is_frozen_unless_checked(self):
+        config = {"beta": 1.0}
+
+        def function(x):
+            return x * config["beta"]
+
+        fast, checked = minigrad.compile(function), minigrad.compile(check=True)(function)
+        assert fast(ONE).item() == checked(ONE).item() == checked(ONE).item() == 1
+        config["beta"] = 2.0
+        assert fast(ONE).item() == 1
+        with pytest.raises(
+            TraceError, match=rf"{__file__}:\d+ gives full.* 2 .* but gave full.* 1 "
+        ):
+            checked(ONE)
+
+    @pytest.mark.parametrize(
+        "function",
+        [
+            lambda x: x * random.random(),
+            lambda x: x + minigrad.tensor(np.random.rand(2)),
+            lambda x: (x, random.random()),
+        ],
+    )
+    def test_it_finds_random_numbers_from_elsewhere(self, function):
+        f = minigrad.compile(function, check=True)
+        f(ONE)
+        with pytest.raises(TraceError, match="no guard sees"):
+            f(ONE)
+
+    def test_a_sound_step_passes_and_has_one_effect_per_call(self):
+        model = nn.Sequential(nn.Dropout(), nn.Linear(4, 1))
+        decay = minigrad.lr.CosineAnnealingDecay(0.1, 10)
+        optimizer = optim.Adam(model.parameters(), lr=decay)
+
+        @minigrad.compile(check=True)
+        def train(x):
+            optimizer.zero_grad()
+            model.loss = model(x + tensor([1.0, 2, 3, 4])).sum()
+            model.loss.backward()
+            optimizer.step()
+
+        for _ in range(4):
+            train(minigrad.ones(2, 4))
+        assert decay.step_num == train.trace_count == 4
