@@ -15,13 +15,17 @@ from minigrad.datasets import MNIST
 EXAMPLES = Path(__file__).parents[1] / "examples"
 
 
-def run_mnist(*args):
+def run_example(name, *args):
     return subprocess.run(
-        [sys.executable, "-W", "error", EXAMPLES / "mnist.py", *args],
+        [sys.executable, "-W", "error", EXAMPLES / name, *args],
         env={**os.environ, "PYTHONPATH": str(Path(minigrad.__file__).parents[1])},
         capture_output=True,
         encoding="utf-8",
     )
+
+
+def run_mnist(*args):
+    return run_example("mnist.py", *args)
 
 
 def accuracy_of(run):
@@ -78,3 +82,18 @@ def test_a_damaged_file_gets_a_message(folder):
     path = folder / "t10k-images-idx3-ubyte.gz"
     path.write_bytes(path.read_bytes()[:1000])
     assert_refused(run_mnist("--data", folder), f"{path}: it is cut short")
+
+
+def test_the_program_built_by_hand_learns_the_spirals():
+    run = run_example("static_program.py")
+    assert accuracy_of(run) >= 98
+    assert "rate 0.0100, 19264 points seen" in run.stdout
+
+
+def test_the_decoding_loop_writes_lines_of_any_length_with_one_trace():
+    assert run_example("decode.py").stdout.splitlines() == [
+        "small is fast.",
+        "trace once, replay often.",
+        "one formula, one clock.",
+        "written with 1 trace",
+    ]
