@@ -395,3 +395,4 @@ Tensor.stop_gradient = property(  # type: ignore[assignment]
 _size: Any = _C.Size
 _size.__repr__ = lambda self: f"minigrad.Size({list(self)})"
 _size.numel = lambda self: math.prod(self)
+_size.numel.__doc__ = "The product of the sizes."

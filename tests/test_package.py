@@ -1,0 +1,87 @@
+"""The package as a whole: importing it, checking it, and its public surface."""
+
+import ast
+import inspect
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import minigrad
+from minigrad import _C
+
+PACKAGE = Path(minigrad.__file__).parent
+
+
+def python(*args, folder=PACKAGE.parent, **environment):
+    return subprocess.run(
+        [sys.executable, *args],
+        cwd=folder,
+        env={**os.environ, **environment},
+        capture_output=True,
+        text=True,
+    )
+
+
+def test_an_unbuilt_checkout_says_what_to_run(tmp_path):
+    shutil.copytree(PACKAGE, tmp_path / "minigrad", ignore=shutil.ignore_patterns("*.so", "sample"))
+    message = python("-c", "import minigrad", folder=tmp_path).stderr.splitlines()[-1]
+    assert message.startswith("ImportError: minigrad's native module has not been built")
+    assert "`make`" in message
+    assert "`pip install .`" in message
+
+
+@pytest.mark.parametrize("isa", _C._supported_isas())
+def test_check_reports_the_installation_and_trains(isa):
+    run = python("-m", "minigrad", "check", MINIGRAD_CPU_ISA=isa, MINIGRAD_NUM_THREADS="3")
+    assert run.returncode == 0, run.stderr
+    version, instruction_set, threads, devices, eager, static = run.stdout.splitlines()
+    assert version == f"minigrad {minigrad.__version__}"
+    assert instruction_set.startswith(f"instruction set: {isa} ")
+    assert (threads, devices) == ("threads: 3", "devices: cpu")
+    assert eager.endswith("ok")
+    assert static == eager.replace("eager", "static")
+
+
+@pytest.mark.parametrize("variable", ["MINIGRAD_CPU_ISA", "MINIGRAD_NUM_THREADS"])
+def test_a_bad_setting_is_named_at_import(variable):
+    run = python("-c", "import minigrad", **{variable: "abacus"})
+    assert run.returncode == 1
+    assert variable in run.stderr.splitlines()[-1]
+
+
+def public_members(owner):
+    return {name for name in vars(owner) if not name.startswith("_")}
+
+
+def names_in(statements):
+    return {
+        node.target.id if isinstance(node, ast.AnnAssign) else node.name
+        for node in statements
+        if isinstance(node, ast.AnnAssign | ast.FunctionDef | ast.ClassDef)
+    }
+
+
+def test_the_stubs_match_the_native_module():
+    stubs = ast.parse((PACKAGE / "_C.pyi").read_text()).body
+    assert {name for name in vars(_C) if not name.startswith("__")} <= names_in(stubs)
+    assert {n.name for n in stubs if isinstance(n, ast.FunctionDef)} <= vars(_C).keys()
+    (tensor,) = (node for node in stubs if getattr(node, "name", "") == "Tensor")
+    declared = {name for name in names_in(tensor.body) if not name.startswith("_")}
+    assert declared == public_members(minigrad.Tensor)
+
+
+def test_every_public_name_has_a_docstring():
+    def undocumented(owner, path):
+        for name in getattr(owner, "__all__", None) or public_members(owner):
+            member = getattr(owner, name)
+            is_described = inspect.ismodule(member) or inspect.isclass(member)
+            if (is_described or inspect.isroutine(member)) and not inspect.getdoc(member):
+                yield f"{path}.{name}"
+            if is_described and (not inspect.ismodule(member) or hasattr(member, "__all__")):
+                yield from undocumented(member, f"{path}.{name}")
+
+    assert list(undocumented(minigrad, "minigrad")) == []
