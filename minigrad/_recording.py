@@ -60,6 +60,9 @@ class Recording:
     def watch(self, value: object) -> None:
         """Note that the recorded code depends on this module, array or list."""
 
+    def made(self, module: object) -> None:
+        """Note that the recorded code has created this module."""
+
     def assigned(self, holder: dict[str, Any], key: str) -> None:
         """Note that the recorded code has just changed `holder[key]`."""
 

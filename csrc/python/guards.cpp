@@ -14,7 +14,8 @@ bool same_value(PyObject* a, PyObject* b) {
     return std::bit_cast<int64_t>(PyFloat_AS_DOUBLE(a)) ==
            std::bit_cast<int64_t>(PyFloat_AS_DOUBLE(b));
   }
-  if (PyLong_CheckExact(a) || PyUnicode_CheckExact(a)) return py::handle(a).equal(py::handle(b));
+  if (PyLong_CheckExact(a) || PyUnicode_CheckExact(a) || PyBytes_CheckExact(a))
+    return py::handle(a).equal(py::handle(b));
   if (!PyTuple_Check(a) || PyTuple_GET_SIZE(a) != PyTuple_GET_SIZE(b)) return false;
   for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(a); ++i) {
     if (!same_value(PyTuple_GET_ITEM(a, i), PyTuple_GET_ITEM(b, i))) return false;

@@ -50,6 +50,15 @@ void define_explicit(py::module_& module) {
              }
              return names;
            })
+      .def("writes",
+           [](const Job& job) {
+             for (size_t i = 0; i < job.sources.size(); ++i) {
+               const Tensor& source = job.sources[i];
+               if (job.executable->written[i] && source && source != default_random_state())
+                 return true;
+             }
+             return false;
+           })
       .def("plan_count", [](const Job& job) { return job.executable->plan_count(); })
       .def("run", [](const Job& job, const Tensors& feeds, py::list reached) {
         collect_events(

@@ -8,7 +8,7 @@ variable and attribute that the user's code names, and notes what each place hel
 from __future__ import annotations
 
 import argparse
-import dis
+import collections
 import functools
 import sys
 import types
@@ -19,11 +19,13 @@ import numpy as np
 
 from minigrad import _C
 from minigrad._C import Tensor
+from minigrad._compile.bytecode import Names, names_in
 from minigrad._tree import PLAIN
 from minigrad.nn import Module
 
 MISSING = object()
 _OPEN_TYPES = (types.SimpleNamespace, argparse.Namespace)  # of the library, but only user data
+_CONTAINERS = (dict, list, tuple, set, collections.deque)
 # Code calls these without naming them.
 _IMPLICIT = ("forward", "__call__", "__getitem__", "__getattr__", "__enter__", "__iter__")
 
@@ -49,50 +51,26 @@ def write(holder: Any, key: Any, value: Any) -> None:
         holder.__delitem__(key) if by_item else delattr(holder, key)
 
 
-class _Names(NamedTuple):
-    globals: frozenset[str]
-    attributes: frozenset[str]
-    methods: frozenset[str]  # attributes that are only called
-
-
-@functools.lru_cache(maxsize=1024)
-def _names_in(code: types.CodeType) -> _Names:
-    found: tuple[set[str], set[str], set[str]] = (set(), set(), set())
-    for instruction in dis.get_instructions(code):
-        op, name = instruction.opname, instruction.argval
-        calls = op == "LOAD_ATTR" and sys.version_info >= (3, 12) and (instruction.arg or 0) & 1
-        if op in ("LOAD_GLOBAL", "STORE_GLOBAL", "LOAD_NAME"):
-            found[0].add(name)
-        elif calls or op in ("LOAD_METHOD", "LOAD_SUPER_ATTR"):
-            found[2].add(name)
-        elif op in ("LOAD_ATTR", "STORE_ATTR"):
-            found[1].add(name)
-    for constant in code.co_consts:
-        if isinstance(constant, types.CodeType):
-            for names, inner in zip(found, _names_in(constant), strict=True):
-                names |= inner
-    return _Names(*map(frozenset, found))
-
-
 class Guards:
     def __init__(self, skipped: set[tuple[int, Any]]) -> None:
         self.places: list[Guard] = []
-        self.arrays: list[tuple[np.ndarray[Any, Any], tuple[Any, ...], str]] = []
+        self._copies: list[tuple[Any, object, str]] = []  # of arrays, sets and deques
         self._placed = set(skipped)
+        self._holders = {holder for holder, _ in skipped}
         self._seen: dict[int, object] = {}
         self._pending: list[tuple[Any, str, bool]] = []
         self._objects: list[tuple[Any, str, set[str]]] = []  # with the attributes done so far
         self._module_keys: list[tuple[dict[str, Any], set[str], str]] = []
-        self._attributes: set[str] = set()
-        self._methods = set(_IMPLICIT)
+        self._whole: set[int] = set()  # the containers whose plain values count too
+        self._names = Names(methods=set(_IMPLICIT))
         self._packages: set[str] = set()  # installed, but the user's own
 
     def first_change(self) -> str | None:
         """The name of something that is not as it was before the trace."""
         if (guard := _C._first_changed(self.places, MISSING)) is not None:
             return str(guard.label)
-        for array, contents, label in self.arrays:
-            if _contents(array) != contents:
+        for original, contents, label in self._copies:
+            if not _C._same_value(_contents(original), contents):
                 return f"the contents of {label}"
         return None
 
@@ -110,13 +88,22 @@ class Guards:
             ]
         return changed
 
-    def watch(self, value: Any, label: str) -> None:
+    def covers(self, holder: object) -> bool:
+        """Whether this is a holder from before the trace."""
+        return id(holder) in self._holders
+
+    def watch_class_only(self, module: Module) -> None:
+        """For a module that the trace itself makes: each eager call would make it anew."""
+        self._seen[id(module)] = module
+        self.watch(type(module), type(module).__name__)
+
+    def watch(self, value: Any, label: str, whole: bool = False) -> None:
         """Guard all that user code can reach from `value` by name."""
-        if id(value) in self._seen:
+        if id(value) in self._seen and not whole:
             return
         if isinstance(value, types.FunctionType | types.MethodType):
             self._packages.add((value.__module__ or "").partition(".")[0])
-        self._pending.append((value, label, False))
+        self._pending.append((value, label, whole))
         while self._pending:
             while self._pending:
                 self._visit(*self._pending.pop())
@@ -126,6 +113,7 @@ class Guards:
     def _place(self, holder: Any, key: Any, label: str, whole: bool = False) -> None:
         if (id(holder), key) not in self._placed:
             self._placed.add((id(holder), key))
+            self._holders.add(id(holder))
             value = read(holder, key)
             self.places.append(Guard(holder, key, value, label))
             self._pending.append((value, label, whole))
@@ -139,12 +127,18 @@ class Guards:
 
     def _visit(self, value: Any, label: str, whole: bool) -> None:
         """With `whole`, the numbers and strings inside a container count too."""
-        if isinstance(value, (*PLAIN, Tensor)) or value is MISSING or id(value) in self._seen:
+        if whole and isinstance(value, _CONTAINERS) and id(value) not in self._whole:
+            self._whole.add(id(value))
+        elif isinstance(value, PLAIN) or value is MISSING or id(value) in self._seen:
             return
         self._seen[id(value)] = value
+        if isinstance(value, Tensor | types.FunctionType) and vars(value):
+            self._objects.append((value, label, set()))
+        if isinstance(value, Tensor):
+            return
         if isinstance(value, np.ndarray):
-            self.arrays.append((value, _contents(value), label))
-        elif isinstance(value, dict | list | tuple | set):
+            self._copies.append((value, _contents(value), label))
+        elif isinstance(value, _CONTAINERS):
             self._visit_container(value, label, whole)
         elif isinstance(value, types.FunctionType):
             self._visit_function(value, label)
@@ -170,18 +164,21 @@ class Guards:
                 self._place(items, key, f"{label}[{key!r}]", whole)
             else:
                 self._pending.append((item, f"{label}[{key}]", whole))
-        if counts and not isinstance(items, tuple):
+        if counts and isinstance(items, set | collections.deque):
+            self._copies.append((items, _contents(items), label))
+        elif counts and not isinstance(items, tuple):
             self._place(items, ..., f"the length of {label}")
 
     def _visit_function(self, function: types.FunctionType, label: str) -> None:
         self._pending += [(part, label, False) for part in _wrapped(function)]
         if not self._is_users(function.__globals__.get("__name__")):
             return
-        names = _names_in(function.__code__)
-        self._attributes |= names.attributes
-        self._methods |= names.methods
-        for name in sorted(names.globals & function.__globals__.keys()):
-            self._place(function.__globals__, name, name)
+        names = names_in(function.__code__)
+        self._names.add(names)
+        for name in sorted(names.globals):
+            if name in function.__globals__ or name in names.assigned:
+                self._place(function.__globals__, name, name)
+        self._pending += [(sys.modules.get(name), name, False) for name in sorted(names.imports)]
         for name, cell in zip(
             function.__code__.co_freevars, function.__closure__ or (), strict=True
         ):
@@ -191,17 +188,17 @@ class Guards:
     def _visit_module(self, module: Module, label: str) -> None:
         self._packages.add(type(module).__module__.partition(".")[0])
         own = vars(module)
-        for holder in (
-            own,
-            *(own[name] for name in ("_parameters", "_buffers", "_modules") if name in own),
-        ):
+        registries = [own[name] for name in ("_parameters", "_buffers", "_modules") if name in own]
+        for holder in own, *registries:
             self._seen[id(holder)] = holder
+            self._whole.add(id(holder))
             self._module_keys.append((holder, set(holder), label))
             for name in holder:
                 shown = "training" if name == "_training" else name
                 self._place(holder, name, f"{label}.{shown}", whole=True)
             self._place(holder, ..., f"the set of attributes of {label}")
-        self._objects.append((module, label, set()))
+        if any(self._is_users(cls.__module__) for cls in type(module).__mro__):
+            self._objects.append((module, label, set()))
 
     def _visit_attributes(self, owner: Any, label: str, done: set[str]) -> None:
         is_class = isinstance(owner, type)
@@ -211,12 +208,17 @@ class Guards:
             for cls in (owner if is_class else type(owner)).__mro__
             if self._is_users(cls.__module__)
         ]
-        for name in sorted((self._attributes | self._methods) - done):
-            if name in self._attributes:
+        names, has_dict = self._names, not is_class and hasattr(owner, "__dict__")
+        for name in sorted(
+            (names.attributes | names.methods) - done | names.assigned & names.attributes
+        ):
+            if name in names.attributes:
                 done.add(name)
             inherited = [(cls, vars(cls)[name]) for cls in classes if name in vars(cls)]
-            if name in own and (name in self._attributes or callable(own[name])):
+            if name in own and (name in names.attributes or callable(own[name])):
                 self._place(own, name, f"{label}.{name}")
+            elif name in names.assigned and has_dict and not isinstance(owner, Module):
+                self._place(own, name, f"{label}.{name}")  # the trace may create it
             for cls, member in inherited:
                 if isinstance(member, types.MemberDescriptorType):
                     if not is_class:
@@ -224,9 +226,9 @@ class Guards:
                 elif hasattr(member, "__get__"):
                     if id(member) not in self._seen:
                         self._pending.append((member, f"{label}.{name}", False))
-                elif name in self._attributes:
+                elif name in names.attributes:
                     self._place(cls, name, f"{cls.__name__}.{name}")
-                    if not is_class and hasattr(owner, "__dict__"):
+                    if has_dict:
                         self._place(own, name, f"{label}.{name}")
 
 
@@ -248,5 +250,7 @@ def _wrapped(value: Any) -> Iterator[Any]:
         yield getattr(value, "__dict__", {}).get("__wrapped__")
 
 
-def _contents(array: np.ndarray[Any, Any]) -> tuple[Any, ...]:
-    return array.shape, array.dtype, array.tobytes()
+def _contents(value: Any) -> tuple[Any, ...]:
+    if isinstance(value, np.ndarray):
+        return value.shape, value.dtype.str, value.tobytes()
+    return tuple(value)

@@ -36,7 +36,7 @@ class Trace(_recording.Recording):
         self._guards = Guards(set(carried))
         self._guards.watch(function, getattr(function, "__name__", type(function).__name__))
         for leaf in _tree.leaves(structure):
-            self._guards.watch(leaf.value, "an argument")
+            self._guards.watch(leaf.value, "an argument", whole=True)
         self._plain_assignments: list[tuple[Any, _tree.Structure]] = []
         self._newly_carried: Carried = {}
 
@@ -89,10 +89,14 @@ class Trace(_recording.Recording):
         if isinstance(value, Module | np.ndarray | list):
             self._guards.watch(value, type(value).__name__)
 
+    def made(self, module: object) -> None:
+        assert isinstance(module, Module)
+        self._guards.watch_class_only(module)
+
     def assigned(self, holder: Any, key: Any) -> None:
         value, tensors = read(holder, key), list[Tensor]()
-        if _C._in_body():
-            return  # what is still assigned at the end of the trace is refused then
+        if _C._in_body() or not self._guards.covers(holder):
+            return  # a body's assignment is refused at the end of the trace, if it still stands
         structure = _tree.flatten(value, tensors)
         if any(_C._recorder_of(tensor) for tensor in tensors):
             self._newly_carried[id(holder), key] = holder, key

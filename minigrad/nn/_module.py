@@ -37,6 +37,12 @@ class Module:
     _transient: tuple[str, ...]  # the buffers that a state dict leaves out
     _training: bool
 
+    def __new__(cls: type[_M], *args: Any, **kwargs: Any) -> _M:
+        self = super().__new__(cls)
+        if _recording.active and _recording.state.recording:
+            _recording.state.recording.made(self)
+        return self
+
     def __init__(self) -> None:
         vars(self).update(_parameters={}, _buffers={}, _modules={}, _transient=(), _training=True)
 

@@ -24,6 +24,8 @@ class _Job:
         self.computed = [bool(_C._recorder_of(fetch)) for fetch in self.fetches]
         self.native = program._builder.make_job([f for f in self.fetches if _C._recorder_of(f)])
         self.feeds = [(name, program._feeds[name]) for name in self.native.feeds()]
+        # Runs that share rates or change tensors take turns; the others may overlap in time.
+        self.is_pure = not program._recording.preparations and not self.native.writes()
 
 
 def _resolve(program: Program, fetch: Tensor | str) -> Tensor:
@@ -109,7 +111,7 @@ class Executor:
             feeds = _feeds_for(program, job, feed or {})
             for restore in program._restorers:
                 restore()
-            if program._recording.preparations:  # its rates and clocks serve one run at a time
+            if not job.is_pure:
                 return _fetched(job, program._recording.run(job.native.run, feeds), return_numpy)
         return _fetched(job, program._recording.run(job.native.run, feeds), return_numpy)
 

@@ -1,9 +1,11 @@
 """What makes a compiled function trace again, what does not, and what check=True finds."""
 
 import argparse
+import collections
 import dataclasses
 import functools
 import random
+import sys
 import types
 
 import numpy as np
@@ -145,7 +147,7 @@ def test_class_attributes_and_replaced_submodules(monkeypatch):
 @pytest.mark.parametrize(
     "function",
     [scaled, lambda x: scaled(x), minigrad.no_grad()(scaled), functools.partial(scaled),
-     minigrad.compile(scaled), lambda x, f=scaled: [f(x) for _ in range(1)][0]],
+     minigrad.compile(scaled), lambda x, f=scaled: sum(f(x) for _ in range(1))],
 )  # fmt: skip
 def test_a_global_is_guarded_through_any_calls(function, monkeypatch):
     f = minigrad.compile(function)
@@ -324,3 +326,64 @@ class TestCheck:
         for _ in range(4):
             train(minigrad.ones(2, 4))
         assert decay.step_num == train.trace_count == 4
+
+
+def test_a_module_that_the_call_makes_for_itself_costs_no_trace(monkeypatch):
+    class Local(nn.Module):
+        def __init__(self, inner):
+            super().__init__()
+            self.inner = inner
+
+        def forward(self, x):
+            self.last = scaled(self.inner(x))
+            return self.last
+
+    outer = Weighted()
+    outer.beta = 1.0
+    f = minigrad.compile(lambda x: Local(nn.Sequential(outer, nn.ReLU()))(x))
+    assert ([f(ONE).item() for _ in range(3)], f.trace_count) == ([2, 2, 2], 1)
+    outer.beta = 3.0
+    monkeypatch.setitem(globals(), "SCALE", 10.0)
+    assert f(ONE).item() == 30
+
+
+def test_an_attribute_that_the_call_creates_on_any_object():
+    class Stepper:
+        @minigrad.compile
+        def step(self, x):
+            self.last = x + 1
+
+    stepper = Stepper()
+    for x in range(4):
+        stepper.step(tensor(x))
+        assert stepper.last.item() == x + 1
+    assert stepper.step.trace_count == 2
+
+
+def test_attributes_of_tensors_and_functions_and_local_imports(monkeypatch):
+    def helper(x):
+        from settings_for_a_test import shift
+
+        return x * w.scale * helper.scale + shift
+
+    settings, w = types.ModuleType("settings_for_a_test"), tensor(0.0)
+    monkeypatch.setitem(sys.modules, settings.__name__, settings)
+    w.scale, helper.scale, settings.shift = 1, 1, 0
+    f, results = minigrad.compile(helper), []
+    for owner, name in (w, "scale"), (helper, "scale"), (settings, "shift"):
+        f(ONE)
+        setattr(owner, name, 2)
+        results.append(f(ONE).item())
+    assert results == [2, 4, 6]
+
+
+@pytest.mark.parametrize("kind", [set, collections.deque, collections.Counter])
+def test_the_contents_of_other_containers_as_arguments_and_in_modules(kind):
+    items, model = kind([1]), nn.Module()
+    model.items = items
+    passed = minigrad.compile(lambda items: ONE * sum(items))
+    held = minigrad.compile(lambda: ONE * sum(model.items))
+    assert passed(items).item() == held().item() == 1
+    items.clear()
+    (items.extend if kind is collections.deque else items.update)([5])
+    assert passed(items).item() == held().item() == 5
