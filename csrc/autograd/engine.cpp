@@ -68,6 +68,11 @@ class Pass {
       if (goal) wanted_.insert(target(goal));
     }
     for (const Node* node : nodes_behind(roots_)) {
+      if (node->freed && node->edges.empty() && !(goals.size() == 1 && wanted_.contains(node))) {
+        fail<ErrorKind::Trace>(
+            "this gradient may pass through a result of a compiled call that has freed or "
+            "overwritten its history. detach() that result, or differentiate inside the call");
+      }
       for (const Edge& edge : node->edges) {
         // The unseen history might lead to another goal.
         if (edge.leaf && edge.leaf->foreign && !(goals.size() == 1 && is_needed(edge))) {
@@ -86,7 +91,16 @@ class Pass {
     while (!pending_.empty()) {
       const Pending next = std::move(pending_.begin()->second);
       pending_.erase(pending_.begin());
-      visit(next.node, next.grads);
+      try {
+        visit(next.node, next.grads);
+      } catch (const Error& error) {
+        const auto is_certain = [](const Gradient& grad) { return grad.value && !grad.present; };
+        const bool is_control_flow = context().recorder && next.node->op.is(kManyGradients);
+        if (!is_control_flow && std::ranges::any_of(next.grads, is_certain)) throw;
+        fail<ErrorKind::Trace>(
+            "a program goes backward through all that cond() or while_loop() might use, but ",
+            error.what());
+      }
     }
   }
 
@@ -182,7 +196,12 @@ Tensor Backward::unpack(int slot) const {
   }
   if (!context().grad_enabled) return saved->tensor;
   const Edge edge = slot >= 0 ? node->edges[slot] : Edge{slot == -1 ? node : Ref<Node>()};
-  if (edge.leaf) return edge.leaf;
+  if (edge.leaf) {
+    if (edge.leaf->storage == saved->tensor->storage && edge.leaf->same_elements(*saved->tensor))
+      return edge.leaf;
+    fail("backward: the .data of a ", saved->tensor, " tensor that ", node->op.name,
+         " saved has been replaced since, so its gradient cannot have a history");
+  }
   Tensor tensor = alias(saved->tensor);
   tensor->node = edge.node;
   tensor->output_index = edge.index;

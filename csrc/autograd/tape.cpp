@@ -19,14 +19,24 @@ void save(Node& node, const Tensor& tensor, int slot) {
   if (tensor) node.saved.push_back({alias(tensor), tensor->storage->version, slot});
 }
 
-// After its base was written, a view is simply some elements of the new base.
+// After its base was written, a view is simply some elements of the new base. This may make a node,
+// so it has to come before the node that uses the view takes its sequence number.
 void refresh_view(const Tensor& view) {
+  if (!view || !view->base) return;
+  if (view->base->storage != view->storage) view->base = {};  // the base's .data was replaced
+  if (!view->base || view->rebases == view->base->rebases) return;
   view->rebases = view->base->rebases;
   set_history(view, {});
   if (!requires_grad(view->base)) return;
   auto node = Ref<Node>::make(as_strided_op, describe_view(*view, *view->base));
   node->edges.push_back(edge_of(view->base));
   set_history(view, std::move(node));
+}
+
+// A node has to come after the nodes of its inputs, so their views are refreshed before it is made.
+void refresh(const Tensor& tensor) {
+  if (!tensor || !tensor->base) return;
+  refresh_view(tensor);
 }
 
 const Op spent_op = {.name = "a compiled step"};
@@ -72,7 +82,7 @@ void set_requires_grad(const Tensor& tensor, bool wanted) {
 
 Edge edge_of(const Tensor& tensor) {
   if (!tensor) return {};
-  if (tensor->base && tensor->rebases != tensor->base->rebases) refresh_view(tensor);
+  refresh(tensor);
   return {tensor->node, !tensor->node && tensor->wants_grad ? tensor : Tensor(),
           tensor->output_index, tensor->dtype, tensor->shape};
 }
@@ -80,6 +90,8 @@ Edge edge_of(const Tensor& tensor) {
 void extend_tape(const Op& op, const Inputs& inputs, const Attrs& attrs, const Tensors& outputs) {
   const bool many = op.is(kManyGradients);
   if (!many && !is_floating(outputs[0]->dtype)) return;
+  for (const Tensor& input : inputs) refresh(input);
+  for (const Tensor& input : inputs) refresh_view(input);
   auto node = Ref<Node>::make(op, attrs);
   uint32_t reads = 0;
   for (size_t i = 0; i < inputs.size(); ++i) {
@@ -99,6 +111,7 @@ void extend_tape(const Op& op, const Inputs& inputs, const Attrs& attrs, const T
 }
 
 void check_differentiable_write(const Tensor& target) {
+  refresh_view(target);
   const Tensor& root = target->base ? target->base : target;
   if (root->wants_grad && !root->node && !root->foreign) {
     fail(
@@ -113,7 +126,9 @@ void check_differentiable_write(const Tensor& target) {
 }
 
 void rebase(const Op& copy, const Tensor& target, const Tensor& source, const Attrs& attrs) {
+  refresh_view(source);
   const Tensor& root = target->base ? target->base : target;
+  refresh(source);
   auto node = target->base ? Ref<Node>::make(copy_into_view_op, describe_view(*target, *root))
                            : Ref<Node>::make(copy, attrs);
   node->edges.push_back(edge_of(root));
@@ -134,13 +149,6 @@ std::vector<Node*> nodes_behind(std::span<const Edge> roots) {
   for (size_t i = 0; i < nodes.size(); ++i) visit(nodes[i]->edges);
   std::ranges::sort(nodes, {}, &Node::sequence);
   return nodes;
-}
-
-bool has_spent_history(const Tensor& tensor) {
-  const Edge root = edge_of(tensor);
-  return std::ranges::any_of(nodes_behind({&root, 1}), [](const Node* node) {
-    return node->freed || std::ranges::any_of(node->saved, &Node::Saved::is_stale);
-  });
 }
 
 void spend_history(const Tensor& tensor) {

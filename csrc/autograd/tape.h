@@ -54,9 +54,7 @@ void extend_tape(const Op& op, const Inputs& inputs, const Attrs& attrs, const T
 void check_differentiable_write(const Tensor& target);
 void rebase(const Op& copy, const Tensor& target, const Tensor& source, const Attrs& attrs);
 
-// Whether backward from this tensor is bound to fail, since what it needs is freed or overwritten.
-bool has_spent_history(const Tensor& tensor);
-// Gives the tensor a history of that kind.
+// Gives the tensor a history that is freed, and that does not say where it led.
 void spend_history(const Tensor& tensor);
 
 // Every node that the edges lead to, inputs before their users.

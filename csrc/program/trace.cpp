@@ -22,6 +22,19 @@ std::string describe(const Program& program, const Instruction& instruction) {
   return text + (instruction.grad_enabled ? "" : " without a gradient");
 }
 
+// The nodes from which backward() is bound to fail, since what it needs is freed or overwritten.
+std::unordered_set<const Node*> spent_nodes(std::span<const Edge> roots) {
+  std::unordered_set<const Node*> spent;
+  const auto is_spent = [&](const Edge& edge) { return spent.contains(edge.node.get()); };
+  for (const Node* node : nodes_behind(roots)) {
+    if (node->freed || std::ranges::any_of(node->saved, &Node::Saved::is_stale) ||
+        std::ranges::any_of(node->edges, is_spent)) {
+      spent.insert(node);
+    }
+  }
+  return spent;
+}
+
 }  // namespace
 
 // A tensor that is reached in two ways has two inputs but one proxy. The signature then insists
@@ -101,12 +114,17 @@ void Trace::find_live_history() {
         " tensor a history, while a view of "
         "it also comes from outside. Make the view inside the compiled function");
   }
+  std::vector<Edge> roots;
+  for (const Event& event : emitted_) {
+    for (const Tensor& tensor : event.tensors) roots.push_back(edge_of(tensor));
+  }
+  const std::unordered_set<const Node*> spent = spent_nodes(roots);
   for (const Event& event : emitted_) {
     for (size_t i = event.id < 0; i < event.tensors.size(); ++i) {
       const Tensor& tensor = event.tensors[i];
       if (!requires_grad(tensor) || input_of_.contains(tensor->value)) continue;
-      if (event.id >= 0 && has_spent_history(tensor)) {
-        spent_.emplace_back(event.id, i);
+      if (event.id >= 0 && spent.contains(tensor->node.get())) {
+        spent_.emplace(event.id, i);
       } else {
         interpreted_ = true;
       }
@@ -184,8 +202,8 @@ void Trace::apply_events(std::vector<Event>& events) const {
     } else if (id < 0) {
       set_requires_grad(tensors[0], id == kSetRequiresGrad);
     }
-    for (const auto& [event, position] : spent_) {
-      if (event == id) spend_history(tensors[position]);
+    for (auto [at, end] = spent_.equal_range(id); at != end; ++at) {
+      spend_history(tensors[at->second]);
     }
   }
   std::erase_if(events, [](const Event& event) { return event.id < 0; });

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <map>
 #include <optional>
 #include <unordered_set>
 
@@ -62,8 +63,8 @@ class Trace : public Builder {
   std::vector<int> without_grad_;          // inputs whose .grad was read, and was None
   std::unordered_set<const TensorImpl*> captured_;
   int argument_count_ = 0;
-  std::vector<Event> emitted_;                     // with their proxies, until finish()
-  std::vector<std::pair<int64_t, size_t>> spent_;  // (event, position): its history is used up
+  std::vector<Event> emitted_;            // with their proxies, until finish()
+  std::multimap<int64_t, size_t> spent_;  // by event: the positions whose history is used up
 
   std::shared_ptr<const Executable> executable_;
   std::vector<bool> guarded_;  // by input: all but the optimizers' own state

@@ -98,7 +98,7 @@ class Optimizer:
             try:
                 values, flags = _differentiate([loss], [None], parameters, True, False)
             except RuntimeError as error:
-                if "freed" not in str(error):
+                if "freed" not in str(error) or isinstance(error, _C.TraceError):
                     raise
                 raise RuntimeError(
                     "minimize: backward() has freed the graph of this loss. minimize() goes "
