@@ -173,6 +173,11 @@ Tensors record(const Op& op, const Tensor& key, const Tensors& values,
     control->results.push_back({result->shape, result->dtype});
     for (Dim size : result->shape) size.collect_symbols(control->symbols);
   }
+  // The gradient runs the bodies again, perhaps after an input has changed. A plan skips the copies
+  // that turn out to be needless.
+  if (context().grad_enabled && !context().body) {
+    for (size_t i = 1; i < inputs.size(); ++i) inputs[i] = clone(inputs[i]);
+  }
   return apply(op, inputs, {.ints = Dims(control->symbols), .payload = control});
 }
 

@@ -10,6 +10,43 @@ namespace {
 constexpr size_t kMaxPlans = 64;
 constexpr size_t kMaxPlanBytes = 64 << 20;
 
+// The addresses of an input.
+struct Span {
+  uintptr_t begin, end;
+  const TensorImpl* tensor;
+  int64_t input;
+
+  auto operator<=>(const Span&) const = default;
+};
+
+// Adds which inputs are one tensor, and which lie in a run of overlapping spans that is written.
+// Each is named with the first input of its kind, so that addresses do not matter.
+void describe_aliasing(std::span<Span> spans, const std::vector<bool>& written,
+                       Signature& signature) {
+  std::ranges::sort(spans);
+  SmallVector<int64_t, 8> facts;
+  const auto add = [&](const Span& span, int64_t first, bool same) {
+    if (span.input != first) facts.push_back((span.input * written.size() + first) * 2 + same);
+  };
+  for (size_t i = 1, first = 0; i < spans.size(); ++i) {
+    if (spans[i].tensor != spans[first].tensor) first = i;
+    add(spans[i], spans[first].input, true);
+  }
+  for (auto next = spans.begin(); next != spans.end();) {
+    const auto start = next;
+    uintptr_t end = next->end;
+    for (++next; next != spans.end() && next->begin < end; ++next) end = std::max(end, next->end);
+    const std::span run(start, next);
+    const auto is_written = [&](const Span& span) { return written[span.input]; };
+    if (run.size() == 1 || std::ranges::none_of(run, is_written)) continue;
+    signature.overlaps = true;
+    const int64_t first = std::ranges::min(run, {}, &Span::input).input;
+    for (const Span& span : run) add(span, first, false);
+  }
+  std::ranges::sort(facts);
+  signature.key.words.append(facts);
+}
+
 }  // namespace
 
 Executable::Executable(Program finished)
@@ -17,10 +54,6 @@ Executable::Executable(Program finished)
 
 Signature Executable::signature(const Tensors& inputs, const Bindings& bindings,
                                 const std::vector<bool>* only) const {
-  struct Span {
-    const std::byte *begin, *end;
-    int64_t input;
-  };
   Signature signature;
   Key& key = signature.key;
   key.words.reserve(8 * inputs.size());
@@ -33,25 +66,11 @@ Signature Executable::signature(const Tensors& inputs, const Bindings& bindings,
     const bool differentiable = requires_grad(t), leaf = differentiable && !edge_of(t).node;
     key.add(differentiable | leaf << 1 | t->silent << 2 | t->untracked << 3 |
             t->storage->read_only << 4 | static_cast<int>(t->device().type) << 5);
-    if (const int64_t extent = t->extent()) {
-      spans.push_back({t->data(), t->data() + extent * item_size(t->dtype), i});
-    }
+    const auto begin = reinterpret_cast<uintptr_t>(t->data());
+    spans.push_back({begin, begin + t->extent() * item_size(t->dtype), t.get(), i});
   }
   for (const auto& binding : bindings) key.add(binding.second.value());
-
-  // Which inputs are one tensor, and which meet one that is written.
-  std::ranges::sort(spans, std::less(), &Span::begin);
-  SmallVector<int64_t, 8> pairs;
-  for (const Span* a = spans.begin(); a != spans.end(); ++a) {
-    for (const Span* b = a + 1; b != spans.end() && std::less()(b->begin, a->end); ++b) {
-      const auto [first, second] = std::minmax(a->input, b->input);
-      const bool same = inputs[first] == inputs[second], clash = written[first] || written[second];
-      if (same || clash) pairs.push_back((first * inputs.size() + second) * 2 + same);
-      signature.overlaps |= clash;
-    }
-  }
-  std::ranges::sort(pairs);
-  key.words.append(pairs);
+  describe_aliasing({spans.data(), spans.size()}, written, signature);
   return signature;
 }
 

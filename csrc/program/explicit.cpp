@@ -1,5 +1,7 @@
 #include "program/explicit.h"
 
+#include <charconv>
+
 #include "ops/ops.h"
 
 namespace mg {
@@ -92,10 +94,11 @@ void Job::run(const Tensors& feeds, std::vector<Event>& events, PlanRunner runne
   }
   plan ? runner(*plan, inputs, events) : executable->interpret(inputs, bindings, events);
 
+  // A fetch shares its memory with no input and no other fetch.
+  inputs.clear();
   for (Tensor& fetch : events.back().tensors) {
-    const auto holds_it = [&](const Tensor& input) { return input->storage == fetch->storage; };
     fetch = alias(fetch);
-    if (std::ranges::any_of(inputs, holds_it)) fetch = mg::clone(fetch);
+    if (!fetch->storage.unique()) fetch = mg::clone(fetch);
   }
 }
 
@@ -120,30 +123,34 @@ Tensor ExplicitBuilder::lift(const Tensor& tensor) {
 }
 
 Tensor ExplicitBuilder::add_feed(const std::string& name, Dims shape, DType dtype) {
-  if (find(name)) fail<ErrorKind::Value>("the program already has a variable named '", name, "'");
+  check_unused(name);
   for (size_t d = 0; d < shape.size(); ++d) {
     if (known_equal(shape[d], -1)) shape[d] = Dim::symbol(concat(name, ".shape[", d, "]"));
   }
   check_shape("data", shape);
   const Tensor feed = add_input(shape, dtype);
-  program.values[feed->value].name = name;
+  set_name(feed, name);
   program.values[feed->value].is_feed = true;
   return feed;
 }
 
 Tensor ExplicitBuilder::find(const std::string& name) const {
-  for (int value = 0; value < program.values.size(); ++value) {
-    if (value_name(program, value) != name) continue;
-    const size_t input = std::ranges::find(program.inputs, value) - program.inputs.begin();
-    if (input < sources.size() && sources[input]) return sources[input];
-    const Value& info = program.values[value];
-    Tensor variable =
-        Tensor::make(Layout{info.shape, {}}, info.dtype, Storage::borrow({}, nullptr));
-    variable->recorder = id;
-    variable->value = value;
-    return variable;
+  int value = -1;
+  if (const auto found = named_.find(name); found != named_.end()) {
+    value = found->second;
+  } else if (name.starts_with('%')) {
+    std::from_chars(name.data() + 1, name.data() + name.size(), value);
   }
-  return {};
+  if (value < 0 || value >= program.values.size() || value_name(program, value) != name) return {};
+  const auto input = std::ranges::lower_bound(program.inputs, value);
+  if (input != program.inputs.end() && *input == value) {
+    if (const Tensor& source = sources[input - program.inputs.begin()]) return source;
+  }
+  const Value& info = program.values[value];
+  Tensor variable = Tensor::make(Layout{info.shape, {}}, info.dtype, Storage::borrow({}, nullptr));
+  variable->recorder = id;
+  variable->value = value;
+  return variable;
 }
 
 std::string ExplicitBuilder::name_of(const Tensor& tensor) {
@@ -151,9 +158,13 @@ std::string ExplicitBuilder::name_of(const Tensor& tensor) {
   return value_name(program, lift(tensor)->value);
 }
 
-void ExplicitBuilder::set_name(const Tensor& tensor, const std::string& name) {
+void ExplicitBuilder::check_unused(const std::string& name) const {
   if (find(name)) fail<ErrorKind::Value>("the program already has a variable named '", name, "'");
-  const int value = lift(tensor)->value;
+}
+
+void ExplicitBuilder::set_name(const Tensor& tensor, const std::string& name) {
+  check_unused(name);
+  const int value = named_[name] = lift(tensor)->value;
   program.values[value].name = name;
 }
 
@@ -193,7 +204,7 @@ Gradients ExplicitBuilder::differentiate(const Tensors& targets, const Tensors& 
   for (size_t i = 0; i < inputs.size(); ++i) {
     const Tensor input = lift(inputs[i]);
     if (input->value >= reached.size() || !reached[input->value]) continue;
-    if (program.values[input->value].is_feed && !input->wants_grad) {
+    if (program.values[input->value].is_feed && !requires_grad(input)) {
       program.code.insert(program.code.begin(),
                           {&requires_grad_op, {input->value}, {}, {.ints = {true}}});
       input->wants_grad = true;
@@ -301,6 +312,7 @@ std::shared_ptr<ExplicitBuilder> ExplicitBuilder::clone(bool for_test) const {
   copy->sources = sources;
   copy->proxies_ = proxies_;
   copy->storages_ = storages_;
+  copy->named_ = named_;
   copy->ancestors_ = ancestors_;
   copy->ancestors_.emplace_back(id, program.values.size());
   return copy;

@@ -47,9 +47,11 @@ class ExplicitBuilder : public Builder {
 
  private:
   bool owns(const Tensor& proxy) const override;
+  void check_unused(const std::string& name) const;
   std::vector<bool> differentiable_sources(const Tensors& targets);
   Job prune(const Tensors& fetches, bool with_updates, std::vector<bool>* kept = nullptr) const;
 
+  std::unordered_map<std::string, int> named_;  // values, by every name that they have had
   // A clone knows the variables that its ancestors had when it was made: (id, count).
   std::vector<std::pair<uint64_t, size_t>> ancestors_;
 };

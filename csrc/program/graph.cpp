@@ -123,7 +123,8 @@ void check_graph(const Graph& graph, std::string_view after_pass) {
     const auto check = [&](const Access& a) {
       const int64_t extent = a.layout.extent();
       const size_t end = extent ? (a.layout.offset + extent) * item_size(a.dtype) : 0;
-      if (versions[a.buffer] != a.version || end > graph.buffers[a.buffer].bytes) {
+      if (versions[a.buffer] != a.version || a.layout.offset < 0 ||
+          end > graph.buffers[a.buffer].bytes) {
         fail("internal error after ", after_pass, ": b", a.buffer, " of ",
              graph.buffers[a.buffer].bytes, " bytes is in version ", versions[a.buffer], " at ",
              describe(node));

@@ -57,6 +57,7 @@ std::string to_text(const Graph& graph);
 
 // The passes, each in near-linear time.
 void remove_dead_code(Graph& graph);
+void elide_copies(Graph& graph);
 void merge_common_subexpressions(Graph& graph);
 void fold_constants(Graph& graph);
 void fuse_elementwise(Graph& graph);

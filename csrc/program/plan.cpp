@@ -14,6 +14,7 @@ struct Pass {
   void (*run)(Graph&);
 };
 constexpr Pass kPasses[] = {{"dce", remove_dead_code},
+                            {"elide", elide_copies},
                             {"cse", merge_common_subexpressions},
                             {"fold", fold_constants},
                             {"fuse", fuse_elementwise}};
@@ -30,7 +31,7 @@ class DebugOptions {
       if (word != "dump" && word != "poison" && word != "no-reuse" &&
           std::ranges::none_of(kPasses, disables)) {
         fail<ErrorKind::Value>(
-            "MINIGRAD_DEBUG: expected dump, poison, no-dce, no-cse, no-fold, "
+            "MINIGRAD_DEBUG: expected dump, poison, no-dce, no-elide, no-cse, no-fold, "
             "no-fuse or no-reuse, separated by commas; got '",
             word, "'");
       }

@@ -32,7 +32,7 @@ struct Instruction {
 
 struct Program {
   std::vector<Value> values;
-  std::vector<int> inputs;  // the values that come from outside
+  std::vector<int> inputs;  // the values that come from outside, in rising order
   std::vector<Instruction> code;
 };
 

@@ -25,9 +25,7 @@ void infer_pullback(Inference& c) {
   }
 }
 
-bool expand_pullback(const Inputs& in, const Attrs& attrs, Tensors& results) {
-  if (context().recorder) return false;
-  const Forward& forward = attrs.payload_as<Forward>();
+Tensors pull_back(const Inputs& in, const Forward& forward) {
   const bool create_graph = context().grad_enabled;
   const Scoped on_tape(context().grad_enabled, true);
 
@@ -51,10 +49,25 @@ bool expand_pullback(const Inputs& in, const Attrs& attrs, Tensors& results) {
   }
   const Gradients grads = gradients(roots, seeds, goals, {true, create_graph});
   const Scoped mode(context().grad_enabled, create_graph);
+  Tensors results;
   for (size_t i = 0; i < goals.size(); ++i) {
     const Tensor& grad = grads[i].value;
     results.push_back(grad ? clone(grad, MemoryFormat::Contiguous) : full_like(goals[i], 0));
     results.push_back(full({}, bool(grad), DType::Bool));
+  }
+  return results;
+}
+
+// Eager mode may not meet the same error, since there an input may turn out to have no history.
+bool expand_pullback(const Inputs& in, const Attrs& attrs, Tensors& results) {
+  if (context().recorder) return false;
+  try {
+    results = pull_back(in, attrs.payload_as<Forward>());
+  } catch (const Error& error) {
+    if (error.kind != ErrorKind::Runtime) throw;
+    fail<ErrorKind::Trace>(
+        "a program goes backward through all that cond() or while_loop() might use, but ",
+        error.what());
   }
   return true;
 }

@@ -2,6 +2,7 @@
 #include <unordered_map>
 
 #include "core/launch.h"
+#include "ops/ops.h"
 #include "program/graph.h"
 
 // The passes that only remove nodes.
@@ -18,6 +19,17 @@ bool is_pure(const Graph& graph, const GraphNode& node) {
   return !has_effect(node) && !node.op->writes &&
          std::ranges::all_of(node.out,
                              [&](const Access& a) { return graph.buffers[a.buffer].is_pure(); });
+}
+
+// By buffer: the last node that reads or writes it, or null.
+std::vector<const GraphNode*> last_uses(const Graph& graph) {
+  std::vector<const GraphNode*> last(graph.buffers.size());
+  for (const GraphNode& node : graph.nodes) {
+    for (const Access& input : node.in) {
+      if (input.buffer >= 0) last[input.buffer] = &node;
+    }
+  }
+  return last;
 }
 
 // Visits the nodes in order.
@@ -51,6 +63,35 @@ void remove_dead_code(Graph& graph) {
   drop_nodes(graph, [&](const GraphNode&) { return !needed[n++]; });
 }
 
+// The readers of a copy may read its source instead, if that is laid out alike and stays as it is.
+void elide_copies(Graph& graph) {
+  const std::vector<const GraphNode*> last_use = last_uses(graph);
+  std::vector<std::vector<const GraphNode*>> writers(graph.buffers.size());  // by version
+  for (const GraphNode& node : graph.nodes) {
+    for (size_t i = 0; i < node.in.size(); ++i) {
+      if (node.op->writes_input(i)) writers[node.in[i].buffer].push_back(&node);
+    }
+  }
+  std::unordered_map<int, Access> sources;  // by the buffer of the copy
+  drop_nodes(graph, [&](GraphNode& node) {
+    for (Access& input : node.in) {
+      if (const auto found = sources.find(input.buffer); found != sources.end()) {
+        input.buffer = found->second.buffer;
+        input.version = found->second.version;
+        input.layout.offset += found->second.layout.offset;
+      }
+    }
+    if (node.op != &cast_op || !is_pure(graph, node)) return false;
+    const Access &source = node.in[0], &copy = node.out[0];
+    const std::vector<const GraphNode*>& writes = writers[source.buffer];
+    const bool stays = source.version == writes.size() || !last_use[copy.buffer] ||
+                       last_use[copy.buffer] < writes[source.version];
+    if (!stays || source.dtype != copy.dtype || !source.layout.matches(copy.layout)) return false;
+    sources[copy.buffer] = source;
+    return true;
+  });
+}
+
 void merge_common_subexpressions(Graph& graph) {
   std::vector<int> replacement(graph.buffers.size());
   std::iota(replacement.begin(), replacement.end(), 0);
@@ -77,12 +118,17 @@ void merge_common_subexpressions(Graph& graph) {
 }
 
 void fold_constants(Graph& graph) {
+  const std::vector<const GraphNode*> last_use = last_uses(graph);
+  std::vector<bool> needed_in_runs(graph.buffers.size());
   const auto buffer = [&](const Access& a) -> Buffer& { return graph.buffers[a.buffer]; };
   drop_nodes(graph, [&](const GraphNode& node) {
     const auto is_known = [&](const Access& a) { return a.buffer < 0 || buffer(a).constant; };
     const auto is_small = [&](const Access& a) { return buffer(a).bytes <= kLargestConstant; };
     if (!is_pure(graph, node) || !std::ranges::all_of(node.in, is_known) ||
         !std::ranges::all_of(node.out, is_small)) {
+      for (const Access& a : node.in) {
+        if (a.buffer >= 0) needed_in_runs[a.buffer] = true;
+      }
       return false;
     }
     Tensors inputs, outputs;
@@ -96,6 +142,11 @@ void fold_constants(Graph& graph) {
       outputs.push_back(buffer(a).constant);
     }
     launch(*node.op, inputs, node.attrs, outputs, graph.device);
+    for (const Access& a : node.in) {
+      if (a.buffer >= 0 && last_use[a.buffer] == &node && !needed_in_runs[a.buffer]) {
+        buffer(a).constant = {};
+      }
+    }
     return true;
   });
 }

@@ -1,0 +1,99 @@
+"""Small programs on which the modes once disagreed."""
+
+import pytest
+from static.agreement import in_mode
+
+import minigrad as mg
+from minigrad import nn, optim, static
+
+
+@pytest.fixture(params=["eager", "compile", "executor"])
+def mode(request):
+    return request.param
+
+
+def test_a_view_of_a_written_base_passes_its_gradient_to_every_user(mode):
+    w = nn.Parameter(mg.ones(1))
+
+    def f(x):
+        view = (x * 1)[...]
+        view.add_(w)
+        return mg.autograd.grad(view.sum() + (view * 2).sum(), w)[0]
+
+    assert in_mode(mode, f)(mg.ones(1)).item() == 3
+
+
+def test_an_argument_that_was_given_a_history_has_a_gradient(mode):
+    w = nn.Parameter(mg.ones(1))
+
+    def f(x):
+        x.add_(w)
+        return mg.autograd.grad((x * x).sum(), x)[0]
+
+    assert in_mode(mode, f)(mg.ones(1)).item() == 4
+
+
+def test_what_a_body_read_may_change_before_backward(mode):
+    w, state = nn.Parameter(mg.ones(1)), mg.full((1,), 2.0)
+
+    def f(flag):
+        y = mg.cond(flag, lambda: w * (state + 1), lambda: w * 1)
+        state.add_(10)
+        flag.copy_(~flag)
+        return mg.autograd.grad(y.sum(), w)[0]
+
+    run = in_mode(mode, f)
+    assert [run(mg.tensor(True)).item() for _ in range(2)] == [3, 13]
+
+
+def test_two_optimizers_go_backward_through_one_branch(mode):
+    a, b = nn.Parameter(mg.ones(())), nn.Parameter(mg.ones(()))
+    optimizers = optim.SGD([a], lr=1), optim.SGD([b], lr=1)
+
+    def step(flag):
+        loss = mg.cond(flag, lambda: (a + 1) * (b + 2), lambda: a + b)
+        for optimizer in optimizers:
+            optimizer.minimize(loss)
+        return loss.detach()
+
+    in_mode(mode, step)(mg.tensor(True))
+    assert (a.item(), b.item()) == (-2, -1)
+
+
+def test_a_freed_history_behind_a_branch_is_refused():
+    w = nn.Parameter(mg.ones(()))
+
+    @mg.compile
+    def f(flag):
+        square = w * w
+        square.backward()
+        mg.cond(flag, lambda: square, lambda: w * 2).backward()
+
+    with pytest.raises(mg.TraceError, match=r"test_findings.py:\d+: .* all that cond"):
+        f(mg.tensor(False))
+    assert w.grad is None
+
+
+def test_grad_does_not_skip_a_result_whose_history_a_compiled_call_used_up():
+    w = nn.Parameter(mg.ones(()))
+
+    @mg.compile
+    def step():
+        loss = w * w
+        loss.backward()
+        return loss
+
+    loss = step()
+    with pytest.raises(mg.TraceError, match="detach"):
+        mg.autograd.grad(loss + w, w)
+    assert mg.autograd.grad(loss * 3, loss)[0].item() == 3
+
+
+def test_fetches_share_no_memory():
+    main = static.Program()
+    with static.program_guard(main):
+        y = static.data("x", [2]) + 1
+        fetches = [y, y[:1], y]
+    first, *others = static.Executor().run(main, {"x": mg.ones(2)}, fetches)
+    first[:] = 0
+    assert [other.tolist() for other in others] == [[2], [2, 2]]

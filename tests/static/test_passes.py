@@ -1,0 +1,227 @@
+"""What each pass does and leaves alone, as MINIGRAD_DEBUG=dump shows it; and what plans keep."""
+
+import gc
+import re
+
+import pytest
+from static.agreement import assert_same
+
+import minigrad as mg
+from minigrad import _C, static
+
+
+@pytest.fixture
+def dump(monkeypatch, capfd):
+    """Plans a function. Gives the operations after each pass, and the bytes of the arena."""
+
+    def plan(function, *arguments, options=""):
+        monkeypatch.setenv("MINIGRAD_DEBUG", f"dump,poison,{options}")
+        mg.manual_seed(0)
+        expected = function(*[argument.clone() for argument in arguments])
+        mg.manual_seed(0)
+        assert_same(mg.compile(function)(*arguments), expected)
+        text, stages = capfd.readouterr().err, {}
+        for name, listing in re.findall(r"after (\w+):\n((?:  .*\n)*)", text):
+            nodes = re.findall(r"^  (?:.*? = )?(\w+)\(.*?(?:\{(.*)\})?$", listing, re.MULTILINE)
+            stages[name] = [steps or op for op, steps in nodes if op != "emit"]
+        return stages | {"arena": int(re.search(r"an arena of (\d+) bytes", text)[1])}
+
+    return plan
+
+
+def matrix(size=4):
+    return mg.arange(size * size).view(size, size) / size**2
+
+
+def test_views_leave_no_operation(dump):
+    assert dump(lambda x: x.T[1:].unsqueeze(0).sin(), matrix())["lowering"] == ["sin"]
+
+
+def test_dead_code_goes_with_the_writes_that_nothing_reads(dump):
+    def f(x):
+        x.cos()[0].zero_()
+        y = x.sin()
+        total = y.sum()
+        y.zero_()
+        return total
+
+    assert dump(f, matrix())["dce"] == ["sin", "sum"]
+
+
+def test_checks_ticks_and_outside_writes_are_never_dead(dump):
+    def f(x, index):
+        x.gather(0, index)
+        mg.rand(3)
+        x.neg_()
+
+    assert dump(f, matrix(), mg.tensor([[0]]))["dce"] == ["gather", "random_tick", "neg", "copy_"]
+
+
+def test_a_needless_copy_goes(dump):
+    def f(x):
+        total = x[1:].clone().clone()[1].sum()
+        x.neg_()
+        return total
+
+    assert dump(f, matrix())["elide"] == ["sum", "neg", "copy_"]
+
+
+@pytest.mark.parametrize(
+    "f",
+    [
+        lambda x: x.clone(),
+        lambda x: x.clone().neg_().sum() + x,
+        lambda x: x.clone() + x.neg_(),
+        lambda x: x[1:].copy_(x[:-1]).sum(),
+        lambda x: x.T.contiguous().view(-1)[1].sin(),
+        lambda x: x.double().sum(),
+    ],
+    ids=["result", "written", "source written", "overlap", "other layout", "other dtype"],
+)
+def test_a_copy_that_matters_stays(dump, f):
+    assert "cast" in dump(f, matrix())["elide"]
+
+
+def test_equal_operations_run_once(dump):
+    assert dump(lambda x: x.sin().cos() * x.sin().cos(), matrix())["cse"] == ["sin", "cos", "mul"]
+
+
+@pytest.mark.parametrize(
+    ("f", "op"),
+    [
+        (lambda x: x.sin() + x.neg_().sin(), "sin"),
+        (lambda x: x.sin().neg_() * x.sin(), "sin"),
+        (lambda x: x[0].sin() + x[1].sin(), "sin"),
+        (lambda x: x.sin() + x.T.sin(), "sin"),
+        (lambda x: mg.rand(4) - mg.rand(4), "uniform"),
+        (lambda x: 1 / mg.full((), 0.0) > 1 / mg.full((), -0.0), "div"),
+    ],
+    ids=["input written", "result written", "offset", "strides", "draws", "sign of zero"],
+)
+def test_operations_that_only_look_equal_both_run(dump, f, op):
+    assert dump(f, matrix())["cse"].count(op) == 2
+
+
+def test_equal_results_stay_two_tensors():
+    a, b = mg.compile(lambda x: (x.sin(), x.sin()))(mg.ones(1))
+    a.zero_()
+    assert b.item() > 0
+
+
+def test_small_constants_are_computed_once(dump):
+    assert dump(lambda x: x * (mg.arange(4.0) + 1).sqrt(), matrix())["fold"] == ["mul"]
+
+
+def test_a_constant_serves_both_folding_and_runs(dump):
+    def f(x):
+        ramp = mg.arange(4.0)
+        return x * ramp + ramp.sin()
+
+    assert dump(f, matrix())["fold"] == ["mul", "add"]
+
+
+def test_large_written_and_outside_tensors_are_no_constants(dump):
+    outside = mg.ones(4)
+    assert "arange" in dump(lambda: mg.arange(10_000).sum())["fold"]
+    assert "arange" in dump(lambda x: mg.arange(4.0).add_(x[0]).sum(), matrix())["fold"]
+    assert "sin" in dump(lambda x: x * outside.sin(), matrix())["fold"]
+
+
+def test_a_constant_result_is_fresh_at_each_call():
+    f = mg.compile(lambda: mg.ones(1) + 1)
+    f().zero_()
+    assert f().item() == 2
+
+
+def test_elementwise_operations_fuse_up_to_anything_else(dump):
+    stages = dump(lambda x: ((x.sin() * x).tanh() @ x).exp().neg(), matrix())
+    assert stages["fuse"] == ["sin mul tanh", "matmul", "exp neg"]
+
+
+def test_a_fused_group_writes_straight_to_its_target(dump):
+    assert dump(lambda x: x.add_(x.sin()), matrix())["fuse"] == ["sin add cast"]
+
+
+def test_a_group_that_reads_its_target_elsewhere_does_not(dump):
+    assert dump(lambda x: x.copy_(x.T.sin().cos()), matrix())["fuse"] == ["sin cos", "copy_"]
+
+
+def test_fusion_does_not_repeat_work_under_a_broadcast(dump):
+    assert dump(lambda x: x[0].sin().cos() + x, matrix())["fuse"] == ["sin cos", "add"]
+
+
+def test_fusion_moves_nothing_across_a_check(dump):
+    def f(x, index):
+        y = x.sin()
+        x.gather(0, index)
+        return y.cos()
+
+    assert dump(f, matrix(), mg.tensor([[0]]))["fuse"] == ["sin", "gather", "cos"]
+
+
+def test_long_and_wide_groups_are_split(dump):
+    stages = dump(lambda x: sum((x * float(i) for i in range(100)), x), matrix())
+    steps = [len(kernel.split()) for kernel in stages["fuse"]]
+    assert sum(steps) == 200 and 10 < max(steps) <= 48
+
+
+def test_the_arena_reuses_dead_ranges(dump):
+    def f(x):
+        for _ in range(10):
+            x = x.softmax(1).sin()
+        return x
+
+    size = 32 * 32 * 4
+    assert dump(f, matrix(32))["arena"] == 2 * size
+    assert dump(f, matrix(32), options="no-reuse")["arena"] == 19 * size
+
+
+def test_an_elementwise_result_overwrites_an_input_that_dies(dump):
+    def arena(g):
+        return dump(lambda x: g(x.softmax(1)).softmax(1), matrix(32))["arena"] // (32 * 32 * 4)
+
+    assert (arena(mg.sin), arena(lambda y: y + y.T)) == (1, 2)
+
+
+@pytest.mark.parametrize("name", ["dce", "elide", "cse", "fold", "fuse"])
+def test_each_pass_can_be_switched_off(dump, name):
+    stages = {"lowering", "dce", "elide", "cse", "fold", "fuse", "arena"}
+    assert set(dump(mg.sin, matrix(), options=f"no-{name}")) == stages - {name}
+
+
+@pytest.mark.parametrize("words", ["dumb", "poison,no-such", "no-", "dump poison"])
+def test_a_bad_debug_word_is_an_error_that_changes_nothing(monkeypatch, words):
+    x, f = mg.ones(1), mg.compile(lambda x: x.add_(1))
+    monkeypatch.setenv("MINIGRAD_DEBUG", words)
+    with pytest.raises(ValueError, match=f"MINIGRAD_DEBUG: .* got '{words.split(',')[-1]}'"):
+        f(x)
+    monkeypatch.delenv("MINIGRAD_DEBUG")
+    assert f(x).item() == 2
+
+
+def test_500_batch_sizes_keep_neither_500_plans_nor_their_arenas():
+    main = static.Program()
+    with static.program_guard(main):
+        x = static.data("x", [None])
+        y = (x[:, None] * mg.arange(1024.0) + mg.arange(x.shape[0])[:, None]).amax()
+    gc.collect()
+    live, cached = _C._memory_use()
+    for size in range(1, 501):
+        assert static.Executor().run(main, {"x": mg.ones(size)}, [y])[0] == 1022 + size
+    (job,) = main._jobs.values()
+    assert job.native.plan_count() == 64
+    largest_arena = 500 * 1024 * 4
+    assert _C._memory_use()[0] - live < largest_arena
+    assert _C._memory_use()[1] - cached < 20 * largest_arena  # all of them would take 250 times
+
+
+def test_plans_with_large_constants_are_bounded_in_bytes():
+    main = static.Program()
+    with static.program_guard(main):
+        x = static.data("x", [None, 1])
+        y = sum(x * mg.full((4096,), float(i)) for i in range(200))  # 3.2 MB of constants
+    gc.collect()
+    live = _C._memory_use()[0]
+    for size in range(1, 31):
+        static.Executor().run(main, {"x": mg.ones(size, 1)}, [y])
+    assert _C._memory_use()[0] - live <= 64 << 20
