@@ -64,6 +64,11 @@ void Builder::record(const Op& op, const Inputs& inputs, const Attrs& attrs,
     if (inputs[i]) check_false_view(inputs[i], op.writes_input(i));
     instruction.inputs.push_back(inputs[i] ? inputs[i]->value : -1);
   }
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    if (!op.writes_input(i)) continue;
+    const auto source = false_views_.writes.find(inputs[i]->storage.get());
+    if (source != false_views_.writes.end()) ++source->second;
+  }
   for (const Tensor& output : outputs) {
     number(output);
     instruction.outputs.push_back(output->value);
@@ -72,14 +77,19 @@ void Builder::record(const Op& op, const Inputs& inputs, const Attrs& attrs,
 }
 
 void Builder::copied_instead_of_viewed(const Tensor& copy, const Tensor& source) {
-  const Ref<Storage> memory = lift(source)->storage;
-  false_views_[copy->storage.get()] = {copy->storage, memory, memory->version};
+  auto& [copies, writes] = false_views_;
+  Ref<Storage> memory = lift(source)->storage;
+  if (const auto found = copies.find(memory.get()); found != copies.end()) {
+    memory = found->second.source;
+  }
+  copies[copy->storage.get()] = {copy->storage, memory, writes[memory.get()]};
 }
 
 void Builder::check_false_view(const Tensor& proxy, bool written) const {
-  const auto found = false_views_.find(proxy->storage.get());
-  if (found == false_views_.end()) return;
-  if (!written && found->second.source->version == found->second.source_version) return;
+  const auto& [copies, writes] = false_views_;
+  const auto found = copies.find(proxy->storage.get());
+  if (found == copies.end()) return;
+  if (!written && writes.at(found->second.source.get()) == found->second.writes) return;
   fail<ErrorKind::Trace>(
       "x[i] with a 0-d tensor i is a view in eager mode but a copy in a program, "
       "and an in-place change would show it. Take x[i].clone(), or assign with "

@@ -37,17 +37,22 @@ class Builder : public Recorder {
   std::unordered_map<const TensorImpl*, Tensor> proxies_;
   std::unordered_map<const Storage*, Ref<Storage>> storages_;
 
- private:
-  // Such a copy is as good as the view only while neither it nor its source is changed.
-  struct FalseView {
-    Ref<Storage> copy, source;
-    uint64_t source_version;
+  // A copy that eager mode would have made as a view is as good only while neither it nor its
+  // source is changed. Versions cannot tell, since a write through .data leaves them alone.
+  struct FalseViews {
+    struct Copy {
+      Ref<Storage> memory, source;
+      uint64_t writes;  // to the source, when the copy was made
+    };
+    std::unordered_map<const Storage*, Copy> copies;
+    std::unordered_map<const Storage*, uint64_t> writes;  // by source
   };
-
-  void number(const Tensor& proxy);
+  FalseViews false_views_;
   void check_false_view(const Tensor& proxy, bool written) const;
 
-  std::unordered_map<const Storage*, FalseView> false_views_;
+ private:
+  void number(const Tensor& proxy);
+
   Recorder* parent_;
 };
 

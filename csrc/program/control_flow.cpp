@@ -127,6 +127,11 @@ constexpr Op control_op(std::string_view name) {
               [](const Inputs& in, const Attrs& attrs, Tensors& results) {
                 if (context().recorder) return false;
                 results = copies(evaluate_recorded(op, in, attrs, false));
+                // Later instructions may have been recorded with the declared sizes.
+                Tensors declared;
+                Inference inference{op, in, attrs, declared, false};
+                infer_control(inference);
+                check_alike(op, declared, results);
                 return true;
               },
           .kernels = {{[](const Call& call) {

@@ -241,6 +241,7 @@ Job ExplicitBuilder::prune(const Tensors& fetches, bool with_updates,
   for (const Tensor& fetch : fetches) {
     if (!owns(fetch))
       fail<ErrorKind::Value>("the fetched ", fetch, " variable belongs to another program");
+    check_false_view(fetch, false);
     part.code[0].inputs.push_back(fetch->value);
     need(fetch->value);
   }
@@ -313,6 +314,7 @@ std::shared_ptr<ExplicitBuilder> ExplicitBuilder::clone(bool for_test) const {
   copy->proxies_ = proxies_;
   copy->storages_ = storages_;
   copy->named_ = named_;
+  if (!for_test) copy->false_views_ = false_views_;
   copy->ancestors_ = ancestors_;
   copy->ancestors_.emplace_back(id, program.values.size());
   return copy;

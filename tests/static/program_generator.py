@@ -333,10 +333,10 @@ class _Writer:
 
     def calls(self):
         rng = self.rng
-        layouts = ["transposed", "strided", "same", "alias", "overlapping", "apart"]
+        layouts = ["plain"] * 6 + ["transposed", "strided", "same", "alias", "overlapping", "apart"]
+        batch = rng.choice([0, 1, 2, 3, 4, 4, 5, 5, 7, 7, 8, 67, 531])
         # Kinds of call come back, so that traces and plans are used again.
-        kinds = [(rng.choice([0, 1, 2, 3, 4, 4, 5, 5, 7, 7, 8, 67, 531]), rng.choice(["plain"] * 6 + layouts))]
-        kinds.append((rng.choice([kinds[0][0], 5, 6]), rng.choice(["plain"] * 6 + layouts)))
+        kinds = [(batch, rng.choice(layouts)), (rng.choice([batch, 5, 6]), rng.choice(layouts))]
         return [
             Call(rng.randrange(1000), batch, rng.randrange(4), layout, rng.random() < 0.15)
             for batch, layout in rng.choices(kinds, k=5)

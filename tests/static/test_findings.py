@@ -89,6 +89,36 @@ def test_grad_does_not_skip_a_result_whose_history_a_compiled_call_used_up():
     assert mg.autograd.grad(loss * 3, loss)[0].item() == 3
 
 
+@pytest.mark.parametrize("mode", ["compile", "executor"])
+@pytest.mark.parametrize("change", [lambda x: x.zero_(), lambda x: x.data.zero_()])
+@pytest.mark.parametrize("pick", [lambda x, i: x[i], lambda x, i: x[i][i]])
+def test_a_row_picked_by_a_tensor_is_refused_once_its_source_has_changed(mode, change, pick):
+    table = mg.ones(2, 2)
+
+    def f(i):
+        picked = pick(table, i)
+        change(table)
+        return picked
+
+    with pytest.raises(mg.TraceError, match="a view in eager mode"):
+        in_mode(mode, f)(mg.tensor(0))
+    assert table.sum().item() == 4
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+def test_branches_must_agree_in_their_free_sizes_too(overlap):
+    table = mg.ones(2)
+    part = table[:1] if overlap else mg.ones(1)  # an overlap makes the run do without a plan
+
+    def f(x, y):
+        chosen = mg.cond(x.sum() < 0, lambda: x, lambda: y)
+        table.add_(part)
+        return [chosen, mg.arange(chosen.shape[0])]
+
+    with pytest.raises(RuntimeError, match="same shapes"):
+        in_mode("executor", f)(mg.ones(2), mg.ones(3))
+
+
 def test_fetches_share_no_memory():
     main = static.Program()
     with static.program_guard(main):

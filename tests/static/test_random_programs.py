@@ -89,8 +89,10 @@ def words(error):
 
 
 def comes_from_values(error):
-    text = str(error)
-    return "by zero" in text or ("out of range" in text and not re.search(r"size [01]\b", text))
+    """As opposed to a size, which a constant index may exceed too."""
+    return re.search(
+        r"by zero|is out of range(?! for dimension \d of (size [01]\b|\())", str(error)
+    )
 
 
 def comes_from_a_body(error):
@@ -113,6 +115,8 @@ def compare(program, mode):
             return f"invalid: {wanted}"
         if error and not comes_from_values(error) and (wanted or comes_from_a_body(error)):
             return f"invalid: {error}"
+        if "[trips]" in program.source() and "that gather saved are gone" in str(error):
+            return f"refused: {error}"  # eager mode makes a view there, which saves nothing
         later, wanted_later = (side.pop("later gradients", None) for side in (seen, reference))
         for refusal in error, later:
             if isinstance(refusal, mg.TraceError) and not isinstance(wanted_later, RuntimeError):
