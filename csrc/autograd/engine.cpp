@@ -94,12 +94,10 @@ class Pass {
       try {
         visit(next.node, next.grads);
       } catch (const Error& error) {
-        const auto is_certain = [](const Gradient& grad) { return grad.value && !grad.present; };
-        const bool is_control_flow = context().recorder && next.node->op.is(kManyGradients);
-        if (!is_control_flow && std::ranges::any_of(next.grads, is_certain)) throw;
-        fail<ErrorKind::Trace>(
-            "a program goes backward through all that cond() or while_loop() might use, but ",
-            error.what());
+        if (!context().recorder || error.kind != ErrorKind::Runtime) throw;
+        // Eager mode may get by: it follows only the branches that a run takes.
+        fail<ErrorKind::Trace>(error.what(),
+                               ". A program goes backward through all that any run might use");
       }
     }
   }

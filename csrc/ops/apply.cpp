@@ -40,6 +40,17 @@ void check_write(std::string_view op, const Tensor& target, const Context& now) 
   }
 }
 
+void check_write_on_tape(const Tensor& target) {
+  try {
+    check_differentiable_write(target);
+  } catch (const Error& error) {
+    if (strides_known()) throw;
+    fail<ErrorKind::Trace>(error.what(),
+                           ". In a Program, reshape() and contiguous() count as views; use clone() "
+                           "for a copy");
+  }
+}
+
 void mark_written(const Tensor& target) { target->storage->version += !target->silent; }
 
 void make_view(const Op& op, const Tensor& source, const Attrs& attrs, TensorImpl& view,
@@ -51,7 +62,7 @@ void make_view(const Op& op, const Tensor& source, const Attrs& attrs, TensorImp
   if (!op.gradient) return;
   view.untracked = source->untracked || !now.grad_enabled;
   if (view.untracked) return;
-  view.base = source->base ? source->base : source;
+  view.base = source->base && source->base->storage == source->storage ? source->base : source;
   view.rebases = view.base->rebases;
 }
 
@@ -67,7 +78,7 @@ Tensors apply_lifted(const Op& op, const Inputs& inputs, const Attrs& attrs, con
   for (size_t i = 0; op.writes && i < inputs.size(); ++i) {
     if (!op.writes(i)) continue;
     check_write(op.name, inputs[i], now);
-    if (on_tape) check_differentiable_write(inputs[i]);
+    if (on_tape) check_write_on_tape(inputs[i]);
   }
 
   if (op.is(kView)) {

@@ -65,9 +65,8 @@ bool expand_pullback(const Inputs& in, const Attrs& attrs, Tensors& results) {
     results = pull_back(in, attrs.payload_as<Forward>());
   } catch (const Error& error) {
     if (error.kind != ErrorKind::Runtime) throw;
-    fail<ErrorKind::Trace>(
-        "a program goes backward through all that cond() or while_loop() might use, but ",
-        error.what());
+    fail<ErrorKind::Trace>(error.what(),
+                           ". A program goes backward through all that any run might use");
   }
   return true;
 }

@@ -4,6 +4,7 @@ Each statement is tried eagerly at two batch sizes, and kept only if it works at
 the shapes of its results, and which of their sizes follow the batch.
 """
 
+import contextlib
 import copy
 import random
 import textwrap
@@ -148,6 +149,12 @@ class _Scope:
     writable: dict[str, str | None]
     depth: int = 0
     statements: list[str] = field(default_factory=list)
+    codes: list = field(default_factory=list)
+
+
+def _run(code, probe, position):
+    mg.manual_seed(position)  # so that a statement takes the same branches whenever it is tried
+    exec(code, probe)
 
 
 class _Writer:
@@ -193,21 +200,23 @@ class _Writer:
         return self.rng.choice(templates).format(a=a, b=b + suffix, dim=self.rng.choice([0, -1]))
 
     def add(self, scope, statement, made=(), writable="local"):
-        try:
-            code = compile(statement, "<probe>", "exec")
+        code, passed = compile(statement, "<probe>", "exec"), 0
+        with contextlib.suppress(RuntimeError, IndexError, ValueError):
             for probe in scope.probes:
-                exec(code, probe)
-        except (RuntimeError, IndexError, ValueError):
-            if scope is self.top and ("backward" in statement or "grad" in statement):
-                scope.probes = self.new_probes()  # the attempt may have freed a graph
-                for probe in scope.probes:
-                    exec("\n".join(scope.statements), probe)
-            return False
-        if not all(0 < probe[name].numel() < 500 for name in made for probe in scope.probes):
-            return False
-        scope.statements.append(statement)
-        scope.writable.update(dict.fromkeys(made, writable))
-        return True
+                _run(code, probe, len(scope.statements))
+                passed += 1
+        sizes = (probe[name].numel() for name in made for probe in scope.probes)
+        if passed == len(scope.probes) and all(0 < size < 500 for size in sizes):
+            scope.statements.append(statement)
+            scope.codes.append(code)
+            scope.writable.update(dict.fromkeys(made, writable))
+            return True
+        if scope is self.top and (passed or "backward" in statement):  # undo the attempt
+            scope.probes = self.new_probes()
+            for probe in scope.probes:
+                for position, earlier in enumerate(scope.codes):
+                    _run(earlier, probe, position)
+        return False
 
     def assign(self, scope, expression, writable="local"):
         name = self.name()

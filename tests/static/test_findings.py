@@ -69,9 +69,30 @@ def test_a_freed_history_behind_a_branch_is_refused():
         square.backward()
         mg.cond(flag, lambda: square, lambda: w * 2).backward()
 
-    with pytest.raises(mg.TraceError, match=r"test_findings.py:\d+: .* all that cond"):
+    with pytest.raises(mg.TraceError, match=r"test_findings.py:\d+: .* any run might use"):
         f(mg.tensor(False))
     assert w.grad is None
+
+
+def test_backward_after_an_update_that_may_not_happen_is_refused():
+    w, other = nn.Parameter(mg.ones(())), nn.Parameter(mg.ones(()))
+    optimizer = optim.SGD([w, other], lr=1)
+
+    def f(flag):
+        square = w * w
+        optimizer.minimize(mg.cond(flag, lambda: w * 1, lambda: other * 1))
+        return mg.autograd.grad(square, w)[0]
+
+    assert f(mg.tensor(False)).item() == 2
+    for mode in "compile", "executor":
+        with pytest.raises(mg.TraceError, match="any run might use"):
+            in_mode(mode, f)(mg.tensor(False))
+
+
+def test_a_program_refuses_to_change_a_reshaped_parameter_that_may_be_a_copy():
+    w = nn.Parameter(mg.ones(2, 2))
+    with static.program_guard(static.Program()), pytest.raises(mg.TraceError, match="clone"):
+        w.T.flatten().zero_()
 
 
 def test_grad_does_not_skip_a_result_whose_history_a_compiled_call_used_up():

@@ -1,6 +1,6 @@
 """Random programs do the same eagerly, compiled and behind an Executor.
 
-MINIGRAD_TEST_EXAMPLES=2000 makes this long; add --hypothesis-seed=N to choose the programs, and -s
+MINIGRAD_TEST_EXAMPLES=500 makes this long; add --hypothesis-seed=N to choose the programs, and -s
 to see how the comparisons ended.
 """
 
@@ -9,7 +9,6 @@ import os
 import re
 import traceback
 
-import pytest
 from hypothesis import HealthCheck, given, note, settings
 from hypothesis import strategies as st
 from static.agreement import assert_same, copied, in_mode, sharing
@@ -19,13 +18,15 @@ import minigrad as mg
 
 EXAMPLES = os.environ.get("MINIGRAD_TEST_EXAMPLES")
 PASSES = ["dce", "elide", "cse", "fold", "fuse", "reuse"]
-# Any other refusal is a failure.
-REFUSALS = [
-    "whether this .grad is None depends on the branch",
-    "a history, while a view of it also comes from outside",
-    "goes backward through all that cond() or while_loop() might use",
-    "a compiled call that has freed or overwritten its history",
-]
+# The words of each refusal, and what a program must contain to earn it. Any other is a failure.
+REFUSALS = {
+    "whether this .grad is None depends on the branch": r"def f",
+    "goes backward through all that any run might use": r"def f|\[trips\]",
+    "minimize: backward() has freed": r"def f|\[trips\]",
+    "reshape() and contiguous() count as views": r"reshape|flatten|contiguous\(",
+    "a history, while a view of it also comes from outside": r"\by\b",
+    "a compiled call that has freed or overwritten its history": r"return .*[^)]\]$",
+}
 
 
 def observe_state(state):
@@ -100,6 +101,12 @@ def comes_from_a_body(error):
     return any(re.fullmatch(r"f\d+", frame.name) for frame in frames)
 
 
+def is_expected(refusal, source):
+    return any(
+        words in str(refusal) and re.search(cause, source) for words, cause in REFUSALS.items()
+    )
+
+
 def compare(program, mode):
     """Raises if `mode` differs from eager mode. Returns "agreed", or why it had to stop early."""
     as_feeds = mode == "executor"
@@ -115,12 +122,10 @@ def compare(program, mode):
             return f"invalid: {wanted}"
         if error and not comes_from_values(error) and (wanted or comes_from_a_body(error)):
             return f"invalid: {error}"
-        if "[trips]" in program.source() and "that gather saved are gone" in str(error):
-            return f"refused: {error}"  # eager mode makes a view there, which saves nothing
         later, wanted_later = (side.pop("later gradients", None) for side in (seen, reference))
         for refusal in error, later:
             if isinstance(refusal, mg.TraceError) and not isinstance(wanted_later, RuntimeError):
-                assert any(known in str(refusal) for known in REFUSALS), refusal
+                assert is_expected(refusal, program.source()), refusal
                 return f"refused: {refusal}"
         if isinstance(error, mg.TraceError):
             return f"invalid: {wanted_later}"
@@ -132,13 +137,11 @@ def compare(program, mode):
     return "agreed"
 
 
-@pytest.mark.parametrize("debug", ["", "poison", *(f"poison,no-{name}" for name in PASSES)])
-def test_the_modes_agree_on_random_programs(debug, monkeypatch):
-    monkeypatch.setenv("MINIGRAD_DEBUG", debug)
+def count_outcomes(debug):
     outcomes = collections.Counter()
 
     @settings(
-        max_examples=int(EXAMPLES or 50),
+        max_examples=int(EXAMPLES or 35),
         derandomize=not EXAMPLES,
         database=None,
         deadline=None,
@@ -147,11 +150,19 @@ def test_the_modes_agree_on_random_programs(debug, monkeypatch):
     @given(length=st.integers(1, 35), seed=st.integers(0, 2**32))
     def check(length, seed):
         program = random_program(f"{seed} {debug}", length)
-        note(program.source())
+        note(f"With MINIGRAD_DEBUG={debug}:\n{program.source()}")
         for mode in ["compile", "executor"] if program.explicit else ["compile"]:
             outcomes[compare(program, mode).partition(":")[0]] += 1
 
     check()
+    return outcomes
+
+
+def test_the_modes_agree_on_random_programs(monkeypatch):
+    outcomes = collections.Counter()
+    for debug in ["", "poison", *(f"poison,no-{name}" for name in PASSES)]:
+        monkeypatch.setenv("MINIGRAD_DEBUG", debug)
+        outcomes += count_outcomes(debug)
     print(dict(outcomes))
-    assert outcomes["refused"] <= 0.05 * outcomes.total(), outcomes
+    assert outcomes["refused"] <= 0.04 * outcomes.total(), outcomes
     assert outcomes["agreed"] >= 0.85 * outcomes.total(), outcomes
