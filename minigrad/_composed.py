@@ -5,7 +5,7 @@ from __future__ import annotations
 import builtins
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 from minigrad import _C
 from minigrad._C import Tensor
@@ -100,17 +100,28 @@ def masked_fill(input: Tensor, mask: Tensor, value: Operand) -> Tensor:
     """A copy with `value` wherever the mask holds."""
     if not isinstance(value, Tensor):
         value = _C._full((), value, input.dtype, input.device)
-    return _C.where(mask, _C._cast(value, input.dtype), input)
+    elif value.ndim:
+        raise RuntimeError(f"masked_fill: expected a 0-d value, got shape {tuple(value.shape)}")
+    return _C.where(mask, _C._cast(value, input.dtype), input).contiguous()
+
+
+def _count_is_zero(flags: Tensor, dim: Dims, keepdim: bool) -> Tensor:
+    over_nothing = isinstance(dim, Sequence) and not dim  # which sum() takes to mean everything
+    return _C.eq(flags if over_nothing else flags.sum(dim, keepdim), 0)
+
+
+def _as_verdict(flags: Tensor, input: Tensor) -> Tensor:
+    return flags.byte() if input.dtype is _C.uint8 else flags
 
 
 def any(input: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
     """Whether some element is not zero, over these dimensions or all."""
-    return _C.ne(input, False).sum(dim, keepdim) > 0
+    return _as_verdict(~_count_is_zero(_C.ne(input, False), dim, keepdim), input)
 
 
 def all(input: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
     """Whether no element is zero, over these dimensions or all."""
-    return _C.eq(logical_not(input).sum(dim, keepdim), 0)
+    return _as_verdict(_count_is_zero(logical_not(input), dim, keepdim), input)
 
 
 def equal(input: Tensor, other: Tensor) -> bool:
@@ -131,21 +142,28 @@ def _along(input: Tensor, positions: Tensor, dim: int, keepdim: bool) -> Extreme
     values = input.gather(dim, positions)
     if keepdim:
         return Extremes(values, positions)
-    return Extremes(values.squeeze(dim), positions.squeeze(dim))
+    return Extremes(_C._as_new(values.squeeze(dim)), positions.squeeze(dim))
+
+
+def _is_along(dim: int | Tensor | None, keepdim: bool, name: str) -> TypeGuard[int]:
+    along = dim is not None and not isinstance(dim, Tensor)
+    if keepdim and not along:
+        raise TypeError(f"{name}: keepdim needs a dimension")
+    return along
 
 
 def max(input: Tensor, dim: int | Tensor | None = None, keepdim: bool = False) -> Any:
     """The largest element; or along `dim` values and indices; or with a tensor, `maximum`."""
-    if dim is None or isinstance(dim, Tensor):
-        return input.amax() if dim is None else _C.maximum(input, dim)
-    return _along(input, input.argmax(dim, True), dim, keepdim)
+    if _is_along(dim, keepdim, "max"):
+        return _along(input, input.argmax(dim, True), dim, keepdim)
+    return input.amax() if dim is None else _C.maximum(input, dim)
 
 
 def min(input: Tensor, dim: int | Tensor | None = None, keepdim: bool = False) -> Any:
     """The smallest element; or along `dim` values and indices; or with a tensor, `minimum`."""
-    if dim is None or isinstance(dim, Tensor):
-        return input.amin() if dim is None else _C.minimum(input, dim)
-    return _along(input, input.argmin(dim, True), dim, keepdim)
+    if _is_along(dim, keepdim, "min"):
+        return _along(input, input.argmin(dim, True), dim, keepdim)
+    return input.amin() if dim is None else _C.minimum(input, dim)
 
 
 def mm(input: Tensor, mat2: Tensor) -> Tensor:
@@ -164,12 +182,18 @@ def t(input: Tensor) -> Tensor:
     return input.transpose(0, -1)
 
 
+def _size_to_split(name: str, input: Tensor, dim: int) -> int:
+    if input.ndim == 0:
+        raise RuntimeError(f"{name}: a 0-d tensor has no dimension to split")
+    return input.size(dim)
+
+
 def split(
-    input: Tensor, split_size_or_sections: int | Sequence[int], dim: int = 0
+    input: Tensor, split_size_or_sections: int | list[int] | tuple[int, ...], dim: int = 0
 ) -> tuple[Tensor, ...]:
     """Views of consecutive parts along `dim`: of one size, or of the sizes listed."""
-    total, sizes = input.size(dim), split_size_or_sections
-    if not isinstance(sizes, Sequence):
+    total, sizes = _size_to_split("split", input, dim), split_size_or_sections
+    if not isinstance(sizes, tuple | list):
         if sizes < 0 or (sizes == 0 and total != 0):
             raise RuntimeError(f"split: cannot split a size of {total} into parts of {sizes}")
         sizes = [builtins.min(sizes, total - start) for start in range(0, total or 1, sizes or 1)]
@@ -186,7 +210,7 @@ def chunk(input: Tensor, chunks: int, dim: int = 0) -> tuple[Tensor, ...]:
     """Views of at most `chunks` equal parts along `dim`; the last may be smaller."""
     if chunks < 1:
         raise RuntimeError(f"chunk: expected at least 1 chunk, got {chunks}")
-    total = input.size(dim)
+    total = _size_to_split("chunk", input, dim)
     return split(input, -(-total // chunks) if total else [0] * chunks, dim)
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -19,6 +19,7 @@ NUMPY_DTYPES: dict[_C.dtype, np.dtype[Any]] = {
 }
 _FROM_NUMPY = {numpy: ours for ours, numpy in NUMPY_DTYPES.items()}
 _CPU = _C.device("cpu")
+_MAX_RANK = 64
 
 
 def checked_device(device: DeviceLike) -> _C.device:
@@ -28,6 +29,12 @@ def checked_device(device: DeviceLike) -> _C.device:
     device = _C.device(device)
     _C._require_device(device)
     return device
+
+
+def checked_dtype(dtype: object) -> _C.dtype | None:
+    if dtype is not None and not isinstance(dtype, _C.dtype):
+        raise TypeError(f"expected a dtype such as minigrad.float32, got {dtype!r:.60}")
+    return dtype
 
 
 def finished(result: Tensor, requires_grad: bool) -> Tensor:
@@ -62,19 +69,34 @@ def from_numpy(array: np.ndarray[Any, Any]) -> Tensor:
 
 
 def _first_element(data: Any) -> Any:
-    while isinstance(data, tuple | list) and data:
+    for _ in range(_MAX_RANK + 1):
+        if not isinstance(data, tuple | list) or not data:
+            return data
         data = data[0]
-    return data
+    raise ValueError(f"tensor: the data is nested more than {_MAX_RANK} deep")
+
+
+def _asks_for_float64(data: Any) -> bool:
+    """Whether some part has that dtype of its own, which Python's floats do not."""
+    if not isinstance(data, tuple | list):
+        return getattr(data, "dtype", None) in (_C.float64, np.float64)
+    return not set(map(type, data)) <= {bool, int, float} and any(map(_asks_for_float64, data))
 
 
 def _snapshot(data: Any, dtype: _C.dtype | None) -> Tensor:
     """The data as it is now, over an array of its own."""
-    array = np.array(data, order="C")
+    array = np.array(data)
+    if array.dtype == object and all(type(item) in (int, float) for item in array.flat):
+        if not (dtype.is_floating_point if dtype else float in map(type, array.flat)):
+            raise ValueError(f"tensor: expected integers that fit in 64 bits, got {data!r:.60}")
+        array = array.astype(np.float64)
     if array.dtype.kind not in "biuf":
-        raise TypeError(f"tensor: expected numbers that fit in 64 bits, got {data!r:.60}")
+        raise TypeError(f"tensor: expected numbers, got {data!r:.60}")
     from_python = not isinstance(_first_element(data), np.ndarray | np.generic)
-    if dtype is None and from_python and array.dtype == np.float64 and not hasattr(data, "dtype"):
+    if dtype is None and array.dtype == np.float64 and not _asks_for_float64(data):
         dtype = _C.float32
+    if dtype is None and from_python and array.dtype == np.uint64:
+        raise ValueError(f"tensor: expected integers that fit in int64, got {data!r:.60}")
     wanted = array.dtype.newbyteorder("=") if dtype is None else NUMPY_DTYPES[dtype]
     with np.errstate(all="ignore"):
         converted = array.astype(wanted, copy=False)
@@ -83,13 +105,25 @@ def _snapshot(data: Any, dtype: _C.dtype | None) -> Tensor:
     return from_numpy(converted)
 
 
+def _element(item: Any, dtype: _C.dtype | None) -> Tensor:
+    """A tensor in a list stands for a number, whatever its rank."""
+    if not isinstance(item, Tensor):
+        return _copy_of(item, dtype)
+    if any(size != 1 for size in item.shape):
+        raise ValueError(
+            f"tensor: a list may hold tensors of one element, got shape {tuple(item.shape)}; "
+            "join larger ones with stack()"
+        )
+    return _copy_of(item.reshape(()), dtype)
+
+
 def _copy_of(data: Any, dtype: _C.dtype | None) -> Tensor:
     if isinstance(data, Tensor):
         return _C._clone(_C._cast(data.detach(), dtype or data.dtype), 0)
     if isinstance(data, _C._FreeDim):
         return full((), data, dtype=dtype)
     if isinstance(data, tuple | list) and isinstance(_first_element(data), Tensor | _C._FreeDim):
-        return _C.stack([_copy_of(item, dtype) for item in data])
+        return _C.stack([_element(item, dtype) for item in data])
     if _recording.active and _recording.state.recording:
         _recording.state.recording.watch(data)
     return _C._clone(_snapshot(data, dtype), 0)
@@ -104,7 +138,7 @@ def tensor(
 ) -> Tensor:
     """A new tensor with a copy of `data`: a number, nested lists, an array or a tensor."""
     checked_device(device)
-    return finished(_copy_of(data, dtype), requires_grad)
+    return finished(_copy_of(data, checked_dtype(dtype)), requires_grad)
 
 
 def as_tensor(data: Any, dtype: _C.dtype | None = None, device: DeviceLike = None) -> Tensor:
@@ -132,7 +166,8 @@ def full(
     requires_grad: bool = False,
 ) -> Tensor:
     """A tensor of this shape with one value everywhere."""
-    result = _C._full(size, fill_value, dtype or _dtype_of(fill_value), checked_device(device))
+    dtype = checked_dtype(dtype) or _dtype_of(fill_value)
+    result = _C._full(size, fill_value, dtype, checked_device(device))
     return finished(result, requires_grad)
 
 
@@ -156,9 +191,16 @@ def options_like(input: Tensor, options: dict[str, Any]) -> dict[str, Any]:
     return {**options, "dtype": dtype, "device": device}
 
 
+def made_like(make: Callable[..., Tensor], input: Tensor, *args: Any, **options: Any) -> Tensor:
+    """What `make` gives for the shape of `input`, laid out in memory like it."""
+    requires_grad = options.pop("requires_grad", False)
+    result = make(input.shape, *args, **options_like(input, options))
+    return finished(_C._arranged_like(result, input), requires_grad)
+
+
 def full_like(input: Tensor, fill_value: Any, **options: Any) -> Tensor:
     """As `full`, with the shape of `input` and by default its dtype."""
-    return full(input.shape, fill_value, **options_like(input, options))
+    return made_like(full, input, fill_value, **options)
 
 
 def zeros_like(input: Tensor, **options: Any) -> Tensor:

@@ -12,11 +12,16 @@ from minigrad._creation import (
     Shape,
     checked_device,
     finished,
-    options_like,
+    made_like,
     shape_of,
 )
 
 _UNSEEDED = 67280421310721  # as in PyTorch, a new generator always starts alike
+# How many integers from 0 on each narrow dtype holds exactly.
+_DISTINCT = {
+    _C.bool: 2, _C.uint8: 2**8, _C.int8: 2**7, _C.int16: 2**15, _C.int32: 2**31,
+    _C.float32: 2**24 + 1,
+}  # fmt: skip
 
 
 class Generator:
@@ -65,6 +70,8 @@ def manual_seed(seed: int) -> Generator:
 
 
 def state_of(generator: Generator | None) -> Tensor | None:
+    if generator is not None and not isinstance(generator, Generator):
+        raise TypeError(f"expected a minigrad.Generator, got {type(generator).__name__}")
     return None if generator is None else generator._state
 
 
@@ -98,12 +105,12 @@ def randn(
 
 def rand_like(input: Tensor, **options: Any) -> Tensor:
     """As `rand`, with the shape of `input` and by default its dtype."""
-    return rand(input.shape, **options_like(input, options))
+    return made_like(rand, input, **options)
 
 
 def randn_like(input: Tensor, **options: Any) -> Tensor:
     """As `randn`, with the shape of `input` and by default its dtype."""
-    return randn(input.shape, **options_like(input, options))
+    return made_like(randn, input, **options)
 
 
 def randint(
@@ -137,4 +144,6 @@ def randperm(
 ) -> Tensor:
     """The integers below `n` in a random order."""
     checked_device(device)
+    if dtype is not None and isinstance(n, int) and n > _DISTINCT.get(dtype, n):
+        raise RuntimeError(f"randperm: {dtype} cannot hold the numbers below {n}")
     return _C._cast(_C._randperm(n, state_of(generator)), dtype or _C.int64)

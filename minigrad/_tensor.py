@@ -128,6 +128,7 @@ def parse_to(
         elif arg is not None and not isinstance(arg, bool):
             device = arg
     _creation.checked_device(device)
+    dtype = _creation.checked_dtype(dtype)
     return dtype, options.get("memory_format") or preserve_format
 
 
@@ -135,6 +136,7 @@ def parse_to(
 def to(self: Tensor, *args: Any, copy: bool = False, **options: Any) -> Tensor:
     """The tensor with another dtype, device or memory format; itself if nothing changes."""
     dtype, layout = parse_to(args, options)
+    copy |= [arg for arg in args if isinstance(arg, bool)][1:] == [True]  # after non_blocking
     result = self if dtype is None else _C._cast(self, dtype)
     if copy and result is self:
         return self.clone(memory_format=layout)
@@ -192,6 +194,8 @@ def numpy(self: Tensor, *, force: bool = False) -> np.ndarray[Any, Any]:
 @_method
 def __array__(self: Tensor, dtype: Any = None, copy: bool | None = None) -> np.ndarray[Any, Any]:
     array = self.numpy()
+    if copy is False and dtype is not None and array.dtype != dtype:
+        raise ValueError(f"a {self.dtype} tensor cannot become {np.dtype(dtype)} without a copy")
     return array.astype(array.dtype if dtype is None else dtype, copy=bool(copy))
 
 
@@ -234,16 +238,13 @@ def __repr__(self: Tensor) -> str:
 # ---- Construction and copies ----
 
 
-def _construct(cls: type[Tensor], *args: Any) -> Tensor:
+def construct(cls: type[Tensor], *args: Any) -> Tensor:
     """`Tensor(2, 3)` has that shape, and `Tensor([1, 2])` those values, as float32."""
-    if len(args) == 1 and not isinstance(args[0], int | _C.Size):
+    if len(args) == 1 and not isinstance(args[0], int | float | np.number | _C.Size):
         data = _creation.tensor(args[0], _C.float32)
     else:
         data = _creation.empty(*(args or (0,)))
     return _C._subclass(cls, data)
-
-
-Tensor.__new__ = staticmethod(_construct)  # type: ignore[assignment]
 
 
 def _restore(cls: type[Tensor], array: np.ndarray[Any, Any], requires_grad: bool) -> Tensor:
@@ -291,6 +292,8 @@ def new_ones(self: Tensor, *sizes: Any, **options: Any) -> Tensor:
 @_method
 def fill_(self: Tensor, value: Tensor | float) -> Tensor:
     """Set every element to `value`."""
+    if isinstance(value, Tensor) and value.ndim:
+        raise RuntimeError(f"fill_: expected a 0-d value, got shape {tuple(value.shape)}")
     return self.copy_(value)
 
 

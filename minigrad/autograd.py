@@ -117,6 +117,8 @@ def grad(
     """The gradients of `outputs` with respect to `inputs`. No `.grad` changes."""
     roots, goals = _as_list(outputs), _as_list(inputs)
     seeds = _as_list(grad_outputs, len(roots))
+    if not goals or not all(isinstance(goal, Tensor) for goal in goals):
+        raise RuntimeError("grad: expected one or more tensors as inputs")
     if not all(goal.requires_grad for goal in goals):
         raise RuntimeError("grad: one of the inputs does not require a gradient")
     grads, flags = _differentiate(roots, seeds, goals, retain_graph, create_graph)

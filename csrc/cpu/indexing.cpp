@@ -14,6 +14,7 @@ namespace {
 constexpr int64_t kGrain = 1 << 15;
 
 // Raises unless every index is in [least, size). Broadcast copies of an index are read once.
+template <ErrorKind kind>
 void check_indices(std::string_view prefix, const Array& index, int64_t least, int64_t size,
                    int64_t dim) {
   Axes<1> axes;
@@ -24,8 +25,8 @@ void check_indices(std::string_view prefix, const Array& index, int64_t least, i
     for (int64_t i = 0; i < count; ++i) {
       const int64_t value = index.as<int64_t>()[offset[0] + i * axes.inner().strides[0]];
       if (value < least || value >= size) {
-        fail<ErrorKind::Index>(prefix, "index ", value, " is out of range for dimension ", dim,
-                               " of size ", size);
+        fail<kind>(prefix, "index ", value, " is out of range for dimension ", dim, " of size ",
+                   size);
       }
     }
   });
@@ -101,7 +102,11 @@ void gather(const Call& call) {
   const Array &x = call.in[0], &index = call.in[1];
   const int64_t dim = call.attrs.integer(0);
   if (index.numel() == 0) return;
-  check_indices("gather: ", index, 0, x.shape[dim], dim);
+  if (call.attrs.integer(1)) {
+    check_indices<ErrorKind::Index>("index_select: ", index, 0, x.shape[dim], dim);
+  } else {
+    check_indices<ErrorKind::Runtime>("gather: ", index, 0, x.shape[dim], dim);
+  }
   const Indexing indexing(index, x, call.out[0], dim);
   parallel_for(index.numel(), kGrain,
                [&](int64_t begin, int64_t end) { indexing.run<Transfer::Gather>(begin, end); });
@@ -111,7 +116,7 @@ void gather(const Call& call) {
 void scatter(const Call& call) {
   const Array &index = call.in[1], &out = call.out[0];
   const int64_t dim = call.attrs.integer(0), count = index.numel();
-  if (count > 0) check_indices("scatter: ", index, 0, out.shape[dim], dim);
+  if (count > 0) check_indices<ErrorKind::Runtime>("scatter: ", index, 0, out.shape[dim], dim);
   if (out.numel() > 0) copy(out, call.in[0]);
   if (count == 0) return;
   const Indexing indexing(index, out, call.in[2], dim);
@@ -123,7 +128,8 @@ void wrap_index(const Call& call) {
   const Array &index = call.in[0], &out = call.out[0];
   const int64_t size = call.attrs.integer(0), count = index.numel();
   if (count == 0) return;
-  check_indices("", index, call.attrs.integer(2) ? -size : 0, size, call.attrs.integer(1));
+  check_indices<ErrorKind::Index>("", index, call.attrs.integer(2) ? -size : 0, size,
+                                  call.attrs.integer(1));
   copy(out, index);
   for (int64_t& value : std::span(out.as<int64_t>(), count)) value += value < 0 ? size : 0;
 }

@@ -69,7 +69,7 @@ void infer_conv2d(Inference& c) {
                                  c.attrs.integer(side), c.attrs.integer(2 + side),
                                  c.attrs.integer(4 + side)));
   }
-  image_result(c, shape, dtype, c.has_strides && x->is_contiguous() ? *weight : *x);
+  image_result(c, shape, dtype, looks_channels_last(c, *x) ? *x : *weight);
 }
 
 // The three operations are the partial derivatives of one trilinear form, and so each other's.
@@ -113,8 +113,7 @@ Op conv2d_weight_grad_op = {
         },
     .reads = {kIn1, kIn0}};
 
-// ---- Pooling. ints: window, stride, padding and dilation for height and width, then ceil_mode.
-// ----
+// ---- Pooling. ints: pairs for window, stride, padding and dilation, then ceil_mode. ----
 
 constexpr size_t kPoolingInts = 9;
 
@@ -158,6 +157,8 @@ Tensor batched(std::string_view op, const Tensor& x) {
   return x;
 }
 
+Tensor unbatched(const Tensor& y) { return as_new(select(y, 0, 0)); }
+
 }  // namespace
 
 Tensor conv2d(const Tensor& x, const Tensor& weight, const Tensor& bias, Pair stride, Pair padding,
@@ -171,7 +172,7 @@ Tensor conv2d(const Tensor& x, const Tensor& weight, const Tensor& bias, Pair st
   const Attrs attrs{
       .ints = {stride[0], stride[1], padding[0], padding[1], dilation[0], dilation[1], groups}};
   const Tensor y = apply_one(conv2d_op, {batched("conv2d", x), weight, bias}, attrs);
-  return x->rank() == 3 ? select(y, 0, 0) : y;
+  return x->rank() == 3 ? unbatched(y) : y;
 }
 
 Tensors max_pool2d(const Tensor& x, Pair kernel, Pair stride, Pair padding, Pair dilation,
@@ -186,7 +187,7 @@ Tensors max_pool2d(const Tensor& x, Pair kernel, Pair stride, Pair padding, Pair
   const Attrs attrs{.ints = {kernel[0], kernel[1], stride[0], stride[1], padding[0], padding[1],
                              dilation[0], dilation[1], ceil_mode}};
   Tensors results = apply(max_pool2d_op, {batched("max_pool2d", x)}, attrs);
-  if (x->rank() == 3) results = {select(results[0], 0, 0), select(results[1], 0, 0)};
+  if (x->rank() == 3) results = {unbatched(results[0]), unbatched(results[1])};
   return results;
 }
 

@@ -42,6 +42,19 @@ Op contiguous_op = {.name = "contiguous",
                     .gradient = [](Backward& b, size_t) { return b.grad(); },
                     .expand = expand_contiguous};
 
+bool expand_arranged(const Inputs& in, const Attrs&, Tensors& results) {
+  if (!strides_known()) return false;
+  const Layout* const model[] = {in[1].get()};
+  const Attrs order{.ints = to_dims(memory_order(in[1]->shape, model))};
+  return expand_contiguous({in[0]}, order, results);
+}
+
+// Takes the tensor and its model, whose strides an explicit program learns only when it runs.
+Op arranged_like_op = {.name = "arranged_like",
+                       .infer = [](Inference& c) { c.result(c.in[0]->shape, c.in[0]->dtype); },
+                       .gradient = [](Backward& b, size_t) { return b.grad(); },
+                       .expand = expand_arranged};
+
 void infer_copy(Inference& c) {
   if (cannot_broadcast_to(c.in[1]->shape, c.in[0]->shape)) {
     c.fail("cannot broadcast ", c.in[1]->shape, " to ", c.in[0]->shape);
@@ -97,8 +110,7 @@ Tensor before_write(const Op& op, const Tensor& target, const Tensor& other) {
 
 }  // namespace
 
-// Also the plain copy. ints: the dimensions of the result, fastest first; with none, as the
-// input's.
+// Also the plain copy. ints: the result's dimensions, fastest first; with none, as the input's.
 Op cast_op = {
     .name = "cast", .tags = kElementwise, .infer = infer_cast, .gradient = [](Backward& b, size_t) {
       return b.grad();
@@ -131,8 +143,16 @@ Tensor clone_like(const Tensor& x, const Layout& layout) {
 }
 
 Tensor contiguous(const Tensor& x, MemoryFormat format) {
-  if (format == MemoryFormat::Preserve) return x;
+  if (format == MemoryFormat::Preserve) {
+    if (strides_known() && lifted(x)->is_contiguous()) return x;
+    fail("contiguous: preserve_format names no layout to copy into");
+  }
   return apply_one(contiguous_op, {x}, {.ints = order_of(format, x)});
+}
+
+Tensor arranged_like(const Tensor& x, const Tensor& model) {
+  if (model->rank() < 2 || (strides_known() && lifted(model)->is_contiguous())) return x;
+  return apply_one(arranged_like_op, {x, detach(model)});
 }
 
 void copy_(const Tensor& target, const Operand& source) {
@@ -144,15 +164,17 @@ void copy_(const Tensor& target, const Operand& source) {
 }
 
 void in_place(const Op& op, const Tensor& target) {
-  const bool promotes = op.is(kFloating) && !is_floating(target->dtype);
-  check_in_place(op, target, promotes && &op != &floor_op ? kDefaultFloat : target->dtype, {});
-  if (!promotes && !context().recorder && !on_tape({target}))
+  const bool floating = is_floating(target->dtype);
+  if (!floating && op.is(kFloating) && &op != &floor_op)
+    check_in_place(op, target, kDefaultFloat, {});
+  if (floating && !context().recorder && !on_tape({target}))
     return apply_into(op, {target}, target);
   write_back(target, unary(op, before_write(op, target, {})));
 }
 
 void in_place(const Op& op, const Tensor& target, const Operand& operand) {
   const DType dtype = common_dtype(op, target, operand);
+  if (&op == &pow_op) check_exponent(dtype, operand);
   const Tensor other = as_tensor(operand, dtype, target);
   check_in_place(op, target, op.is(kPredicate) ? DType::Bool : dtype, other->shape);
   const bool direct = !context().recorder && !other->recorder && !target->recorder &&
@@ -165,6 +187,6 @@ void in_place(const Op& op, const Tensor& target, const Operand& operand) {
   write_back(target, result);
 }
 
-void register_copy_ops() { register_ops({&cast_op, &contiguous_op, &copy_op}); }
+void register_copy_ops() { register_ops({&cast_op, &contiguous_op, &arranged_like_op, &copy_op}); }
 
 }  // namespace mg

@@ -2,6 +2,7 @@
 
 #include "autograd/engine.h"
 #include "ops/ops.h"
+#include "ops/shape_rules.h"
 
 namespace mg {
 namespace {
@@ -25,15 +26,18 @@ void infer_cat(Inference& c) {
   const Tensor& first = c.in[0];
   Dims shape = first->shape;
   Dim total = 0;
+  bool channels_last = true;
   for (const Tensor& part : c.in) {
     if (part->rank() == first->rank()) shape[dim] = part->shape[dim];
     if (known_different(shape, part->shape) || part->dtype != first->dtype) {
       c.fail("cannot join ", first, " and ", part, " along dimension ", dim);
     }
     total = total + shape[dim];
+    channels_last = channels_last && looks_channels_last(c, *part);
   }
   shape[dim] = total;
-  c.result(shape, first->dtype);
+  TensorImpl& result = c.result(shape, first->dtype);
+  if (channels_last) result.strides = channels_last_strides(shape);
 }
 
 Tensor cat_gradient(Backward& b, size_t input) {
@@ -78,6 +82,9 @@ Tensor arange(Scalar start, Scalar stop, Scalar step, DType dtype, Device device
     const double steps = (stop.to<double>() - start.to<double>()) / stride;
     if (!(std::abs(steps) < -double(Dim::kLowest)) || !start.fits(dtype) || !stop.fits(dtype)) {
       fail("arange: cannot count from ", start, " to ", stop, " by ", step, " in ", dtype);
+    }
+    if (!is_floating(dtype) && (std::abs(stride) < 1 || !step.fits(DType::Int64))) {
+      fail<ErrorKind::Value>("arange: cannot count by ", step, " in ", dtype);
     }
     count = static_cast<int64_t>(std::ceil(steps));
     backwards = steps < 0;

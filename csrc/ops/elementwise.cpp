@@ -14,7 +14,7 @@ void infer_elementwise(Inference& c) {
   }
   if ((c.op.is(kFloating) && !is_floating(dtype)) || (c.op.is(kNumeric) && dtype == DType::Bool) ||
       (c.op.is(kIntegral) && is_floating(dtype))) {
-    c.fail("not defined for ", dtype, " tensors");
+    c.fail<ErrorKind::NotImplemented>("not defined for ", dtype, " tensors");
   }
   broadcast_result(c, c.op.is(kPredicate) ? DType::Bool : dtype);
 }
@@ -164,6 +164,12 @@ Op sqrt_op = elementwise("sqrt", kUnary | kFloating,
                          [](Backward& b, size_t) { return b.grad() / (b.output() * 2); }, {kOut0});
 
 DType common_dtype(const Op& op, const Operand& a, const Operand& b) {
+  const auto is_bool = [](const Operand& x) {
+    return (x.tensor ? (*x.tensor)->dtype : x.number.dtype()) == DType::Bool;
+  };
+  if (&op == &sub_op && (is_bool(a) || is_bool(b))) {
+    fail("sub: not defined for bool operands; invert a mask with ~, or convert it first");
+  }
   const DType dtype = promoted(a, b);
   if (op.is(kFloating) && !is_floating(dtype)) return kDefaultFloat;
   // Arithmetic wraps a number that does not fit, but a comparison must see it whole.
@@ -177,8 +183,9 @@ Tensor as_tensor(const Operand& operand, DType dtype, const Operand& other) {
 }
 
 Tensor unary(const Op& op, const Tensor& x) {
-  if (!op.is(kFloating) || is_floating(x->dtype)) return apply_one(op, {x});
-  return &op == &floor_op ? clone(x) : apply_one(op, {cast(x, kDefaultFloat)});
+  if (is_floating(x->dtype)) return apply_one(op, {x});
+  if (&op == (x->dtype == DType::Bool ? &sign_op : &floor_op)) return clone(x);
+  return apply_one(op, {op.is(kFloating) && &op != &floor_op ? cast(x, kDefaultFloat) : x});
 }
 
 Tensor binary(const Op& op, const Operand& a, const Operand& b) {
@@ -193,19 +200,28 @@ Tensor binary(const Op& op, const Operand& a, const Operand& b) {
 
 Tensor where(const Tensor& condition, const Operand& a, const Operand& b) {
   const DType dtype = promoted(a, b);
+  for (const Scalar& number : {a.number, b.number}) {
+    if (!number.fits(dtype)) fail("where: ", number, " does not fit in a ", dtype, " tensor");
+  }
   return apply_one(where_op,
                    {condition, as_tensor(a, dtype, condition), as_tensor(b, dtype, condition)});
+}
+
+void check_exponent(DType dtype, const Operand& exponent) {
+  if (exponent.tensor || exponent.number.is_free() || is_floating(dtype)) return;
+  if (exponent.number.to<double>() < 0 || !exponent.number.fits(dtype)) {
+    fail("pow: a ", dtype, " tensor cannot be raised to the power ", exponent.number);
+  }
 }
 
 Tensor pow(const Operand& base, const Operand& exponent) {
   if (base.tensor && !exponent.tensor && !exponent.number.is_free()) {
     const Tensor x = cast(*base.tensor, common_dtype(pow_op, base, exponent));
     const double power = exponent.number.to<double>();
-    if (power < 0 && !is_floating(x->dtype)) {
-      fail("pow: an integer tensor cannot be raised to a negative integer power");
-    }
-    if (power == 2 && x->dtype != DType::Bool) return x * x;
-    if (power == 3 && x->dtype != DType::Bool) return x * x * x;
+    check_exponent(x->dtype, exponent);
+    if (x->dtype == DType::Bool) return power ? clone(x) : full_like(x, true);
+    if (power == 2) return x * x;
+    if (power == 3) return x * x * x;
     if (power == 0.5) return unary(sqrt_op, x);
   }
   return binary(pow_op, base, exponent);

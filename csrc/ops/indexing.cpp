@@ -1,6 +1,7 @@
 #include "autograd/engine.h"
 #include "core/recorder.h"
 #include "ops/ops.h"
+#include "ops/shape_rules.h"
 
 namespace mg {
 namespace {
@@ -17,7 +18,7 @@ void check_index(Inference& c) {
   }
 }
 
-// Takes x and the index. ints: the dimension.
+// Takes x and the index. ints: the dimension, and whether errors speak of index_select().
 Op gather_op = {.name = "gather",
                 .tags = kCanFail,
                 .infer =
@@ -70,15 +71,24 @@ Tensor as_index(std::string_view op, const Tensor& index) {
   return cast(index, DType::Int64);
 }
 
+void check_broadcast(const Dims& a, const Dims& b) {
+  try {
+    broadcast_shapes("index", a, b);
+  } catch (Error& error) {
+    if (error.kind == ErrorKind::Runtime) error.kind = ErrorKind::Index;
+    throw;
+  }
+}
+
 Tensor at_least_1d(const Tensor& x) { return x->rank() ? x : view(x, {1}); }
 
 }  // namespace
 
 Tensor gather(const Tensor& x, int64_t dim, const Tensor& index) {
-  const Attrs attrs{.ints = {wrap_dim("gather", dim, x->rank())}};
+  const Attrs attrs{.ints = {wrap_dim("gather", dim, x->rank()), false}};
   const Tensor y =
       apply_one(gather_op, {at_least_1d(x), at_least_1d(as_index("gather", index))}, attrs);
-  return index->rank() ? y : view(y, {});
+  return index->rank() ? y : as_new(view(y, {}));
 }
 
 Tensor scatter(const Tensor& x, int64_t dim, const Tensor& index, const Tensor& source,
@@ -92,7 +102,7 @@ Tensor scatter(const Tensor& x, int64_t dim, const Tensor& index, const Tensor& 
     values = narrow(values, d, 0, positions->shape[d]);
   }
   const Tensor y = apply_one(scatter_op, {at_least_1d(x), positions, values}, attrs);
-  return x->rank() ? y : view(y, {});
+  return x->rank() ? y : as_new(view(y, {}));
 }
 
 Tensor index_select(const Tensor& x, int64_t dim, const Tensor& index) {
@@ -104,7 +114,7 @@ Tensor index_select(const Tensor& x, int64_t dim, const Tensor& index) {
   if (x->rank() == 0) return gather(x, 0, reshape(positions, {}));
   Dims along(x->rank(), 1), shape = x->shape;
   along[dim] = shape[dim] = index->numel();
-  return gather(x, dim, expand(view(positions, along), shape));
+  return apply_one(gather_op, {x, expand(view(positions, along), shape)}, {.ints = {dim, true}});
 }
 
 // The indexed dimensions are merged into one, which a single index_select() then reads.
@@ -118,6 +128,7 @@ Tensor index(const Tensor& x, const Tensors& indices) {
     }
     const Tensor checked =
         apply_one(wrap_index_op, {as_index("index", indices[d])}, {.ints = {x->shape[d], d, true}});
+    if (flat) check_broadcast(flat->shape, checked->shape);
     flat = flat ? flat * Scalar(x->shape[d]) + checked : checked;
     indexed.push_back(d);
   }
@@ -133,10 +144,14 @@ Tensor index(const Tensor& x, const Tensors& indices) {
   Dims shape(sizes.first(dim));
   shape.append(flat->shape);
   shape.append(sizes.subspan(dim + 1));
-  return view(index_select(merged, dim, reshape(flat, {flat->numel()})), shape);
+  return as_new(view(index_select(merged, dim, reshape(flat, {flat->numel()})), shape));
 }
 
 void put_(const Tensor& x, const Tensor& positions, const Tensor& values) {
+  if (cannot_broadcast_to(values->shape, positions->shape)) {
+    fail("index: cannot assign values of shape ", values->shape, " to a selection of shape ",
+         positions->shape);
+  }
   const Tensor source = expand(cast(values, x->dtype), positions->shape);
   const auto flat = [](const Tensor& t) { return reshape(t, {t->numel()}); };
   copy_(x, view(scatter(flat(x), 0, flat(positions), flat(source), false), x->shape));

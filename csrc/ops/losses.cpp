@@ -30,12 +30,14 @@ Op log_softmax_op = {.name = "log_softmax",
 
 Tensor along(const Op& op, const Tensor& x, int64_t dim) {
   const Attrs attrs{.ints = {wrap_dim(op.name, dim, x->rank())}};
-  return x->rank() ? apply_one(op, {x}, attrs) : view(apply_one(op, {view(x, {1})}, attrs), {});
+  return x->rank() ? apply_one(op, {x}, attrs)
+                   : as_new(view(apply_one(op, {view(x, {1})}, attrs), {}));
 }
 
 void infer_nll_loss(Inference& c) {
   const Tensor &x = c.in[0], &target = c.in[1], &weight = c.in[2];
   const DType dtype = c.floats({0, 2});
+  if (target->rank() > 1) c.fail("expected a vector of class indices, got shape ", target->shape);
   if (known_different(target->shape, {x->shape[0]})) {
     c.fail<ErrorKind::Value>("scores of shape ", x->shape, " need ", x->shape[0],
                              " targets, got shape ", target->shape);
@@ -109,7 +111,7 @@ Tensor nll_loss(const Tensor& x, const Tensor& target, const Tensor& weight, Red
   const Tensor checked = samples.empty() ? target : expand(target, samples);
   const Tensor loss =
       nll_loss(rows, reshape(checked, {target->numel()}), weight, reduction, ignore_index);
-  return reduction == Reduction::None ? view(loss, samples) : loss;
+  return reduction == Reduction::None ? as_new(view(loss, samples)) : loss;
 }
 
 void register_loss_ops() {

@@ -19,7 +19,7 @@ void infer_matmul(Inference& c) {
       c.fail("expected one dtype, got ", a, " and ", other, "; convert one of them with .to()");
     }
   }
-  if (a->dtype == DType::Bool) c.fail("not defined for bool tensors");
+  if (a->dtype == DType::Bool) c.fail<ErrorKind::NotImplemented>("not defined for bool tensors");
   if (bias && known_different(bias->shape, {columns})) {
     c.fail("expected a bias of shape (", columns, ",), got ", bias->shape);
   }
@@ -67,8 +67,8 @@ Tensor matmul(const Tensor& a, const Tensor& b) {
   if (a->rank() == 0 || b->rank() == 0) {
     fail("matmul: cannot multiply ", a->shape, " by ", b->shape, ": both need a dimension");
   }
-  if (b->rank() == 1) return select(matmul(a, unsqueeze(b, 1)), -1, 0);
-  if (a->rank() == 1) return select(matmul(unsqueeze(a, 0), b), -2, 0);
+  if (b->rank() == 1) return as_new(select(matmul(a, unsqueeze(b, 1)), -1, 0));
+  if (a->rank() == 1) return as_new(select(matmul(unsqueeze(a, 0), b), -2, 0));
   return multiply(a, false, b, false);
 }
 
@@ -78,7 +78,7 @@ Tensor linear(const Tensor& x, const Tensor& weight, const Tensor& bias) {
   }
   if (weight->rank() == 1) return bias ? matmul(x, weight) + bias : matmul(x, weight);
   if (bias && !known_equal(bias->shape, {weight->shape[0]})) return linear(x, weight, {}) + bias;
-  if (x->rank() == 1) return select(linear(unsqueeze(x, 0), weight, bias), 0, 0);
+  if (x->rank() == 1) return as_new(select(linear(unsqueeze(x, 0), weight, bias), 0, 0));
   return multiply(x, false, weight, true, bias);
 }
 

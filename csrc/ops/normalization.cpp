@@ -83,8 +83,9 @@ Tensor batch_norm(const Tensor& x, const Tensor& running_mean, const Tensor& run
                   const Tensor& weight, const Tensor& bias, bool training, const Operand& momentum,
                   double eps) {
   if (x->rank() < 2)
-    fail<ErrorKind::Value>("batch_norm: expected shape (N, C, ...), got ", x->shape);
-  if (bool(running_mean) != bool(running_var) || (!training && !running_mean)) {
+    fail<ErrorKind::Index>("batch_norm: expected shape (N, C, ...), got ", x->shape);
+  if (!training && !running_mean) fail("batch_norm: evaluation needs the running statistics");
+  if (bool(running_mean) != bool(running_var)) {
     fail<ErrorKind::Value>("batch_norm: expected both running_mean and running_var");
   }
   if (!(eps >= 0)) fail<ErrorKind::Value>("batch_norm: expected eps >= 0, got ", eps);

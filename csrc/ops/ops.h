@@ -36,6 +36,8 @@ Tensor unary(const Op& op, const Tensor& x);
 Tensor binary(const Op& op, const Operand& a, const Operand& b);
 Tensor where(const Tensor& condition, const Operand& a, const Operand& b);
 Tensor pow(const Operand& base, const Operand& exponent);
+// Raises for a number that the base's dtype cannot be raised to.
+void check_exponent(DType dtype, const Operand& exponent);
 
 inline Tensor operator+(const Operand& a, const Operand& b) { return binary(add_op, a, b); }
 inline Tensor operator-(const Operand& a, const Operand& b) { return binary(sub_op, a, b); }
@@ -60,6 +62,9 @@ Tensor clone_like(const Tensor& x, const Layout& layout);
 // The tensor itself if it has that format.
 Tensor contiguous(const Tensor& x, MemoryFormat format = MemoryFormat::Contiguous);
 
+// Contiguous `x`, or a copy whose dimensions lie in memory in the order of those of `model`.
+Tensor arranged_like(const Tensor& x, const Tensor& model);
+
 void copy_(const Tensor& target, const Operand& source);
 // target = op(target), or op(target, other).
 void in_place(const Op& op, const Tensor& target);
@@ -83,6 +88,8 @@ Tensor select(const Tensor& x, int64_t dim, Dim index);
 // With `silent`, this is .data: autograd does not notice writes through it.
 Tensor detach(const Tensor& x, bool silent = false);
 void requires_grad_(const Tensor& x, bool wanted);
+// For a view of a temporary, which the user must be free to change like any new tensor.
+Tensor as_new(const Tensor& view);
 
 // Where a view lies in its base, as the attributes of as_strided_op and copy_into_view_op.
 Attrs describe_view(const Layout& view, const Layout& base);

@@ -12,7 +12,7 @@ constexpr size_t kShared = 2, kGrad = 1, kPresent = 2, kStep = 3, kFirstSlot = 4
 template <size_t kSettings, size_t kSlots>
 void infer_update(Inference& c) {
   const auto is = [](const Tensor& t, DType dtype, const Dims& shape) {
-    return t->dtype == dtype && known_equal(t->shape, shape);
+    return t->dtype == dtype && !known_different(t->shape, shape);
   };
   if (!is(c.in[0], DType::Float64, {}) || !is(c.in[1], DType::Float64, {kSettings}) ||
       (c.in.size() - kShared) % (kFirstSlot + kSlots) != 0) {

@@ -78,7 +78,8 @@ Tensor random_tick(const Tensor& state) {
 Tensor random_fork(const Tensor& key) { return apply_one(random_fork_op, {key}); }
 
 Tensor uniform(const Dims& shape, double low, double high, DType dtype, const Tensor& state) {
-  if (!is_floating(dtype)) fail("uniform: expected a floating-point dtype, got ", dtype);
+  if (!is_floating(dtype))
+    fail<ErrorKind::NotImplemented>("uniform: expected a floating-point dtype, got ", dtype);
   if (!(low <= high) || !std::isfinite(high - low)) {
     fail("uniform: expected finite bounds with low <= high, got ", low, " and ", high);
   }
@@ -86,7 +87,8 @@ Tensor uniform(const Dims& shape, double low, double high, DType dtype, const Te
 }
 
 Tensor normal(const Dims& shape, double mean, double deviation, DType dtype, const Tensor& state) {
-  if (!is_floating(dtype)) fail("normal: expected a floating-point dtype, got ", dtype);
+  if (!is_floating(dtype))
+    fail<ErrorKind::NotImplemented>("normal: expected a floating-point dtype, got ", dtype);
   if (!(deviation >= 0)) fail("normal: expected std >= 0, got ", deviation);
   return draw(normal_op, {.ints = shape, .scalars = {mean, deviation}, .dtype = dtype}, state);
 }
@@ -105,7 +107,7 @@ Tensor dropout(const Tensor& x, double p, bool training) {
   }
   if (!training || p == 0) return x;
   if (!is_floating(x->dtype)) fail("dropout: expected a floating-point tensor, got ", x);
-  return apply_one(dropout_op, {x, random_tick()}, {.scalars = {p}});
+  return arranged_like(apply_one(dropout_op, {x, random_tick()}, {.scalars = {p}}), x);
 }
 
 void register_random_ops() {

@@ -33,10 +33,11 @@ Tensor kept(const Backward& b, const Tensor& reduced) {
   return reshape(reduced, reduced_shape(b.shape(0), b.attrs, true));
 }
 
-// Ties share the gradient equally.
+// Ties share the gradient equally. A NaN is always picked.
 Tensor extremum_gradient(Backward& b, size_t) {
   const Tensor x = b.input(0);
-  const Tensor hits = cast(equal(x, kept(b, b.output())), x->dtype);
+  const Tensor hits =
+      cast(binary(bitwise_or_op, equal(x, kept(b, b.output())), binary(ne_op, x, x)), x->dtype);
   return hits * (kept(b, b.grad()) / sum(hits, Ints(reduced_dims(b.attrs)), true));
 }
 
@@ -75,6 +76,13 @@ Tensor position(const Op& op, const Tensor& x, std::optional<int64_t> dim, bool 
   return keepdim ? view(flat, Dims(x->rank(), 1)) : flat;
 }
 
+Tensor extremum(const Op& op, const Tensor& x, const Ints& dims, bool keepdim) {
+  if (dims.empty() && known_equal(x->numel(), 0)) {
+    fail(op.name, ": a tensor of shape ", x->shape, " has no element to pick");
+  }
+  return apply_one(op, {x}, over(op.name, x, dims, keepdim));
+}
+
 }  // namespace
 
 Tensor sum(const Tensor& x, const Ints& dims, bool keepdim) {
@@ -91,11 +99,11 @@ Tensor mean(const Tensor& x, const Ints& dims, bool keepdim) {
 }
 
 Tensor amax(const Tensor& x, const Ints& dims, bool keepdim) {
-  return apply_one(amax_op, {x}, over("amax", x, dims, keepdim));
+  return extremum(amax_op, x, dims, keepdim);
 }
 
 Tensor amin(const Tensor& x, const Ints& dims, bool keepdim) {
-  return apply_one(amin_op, {x}, over("amin", x, dims, keepdim));
+  return extremum(amin_op, x, dims, keepdim);
 }
 
 Tensor argmax(const Tensor& x, std::optional<int64_t> dim, bool keepdim) {

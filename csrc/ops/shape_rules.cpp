@@ -68,11 +68,23 @@ void broadcast_result(Inference& c, DType dtype) {
   result.strides = dense_strides(result.shape, memory_order(result.shape, layouts));
 }
 
+bool looks_channels_last(const Inference& c, const Layout& layout) {
+  if (!c.has_strides || layout.rank() != 4 || layout.is_contiguous()) return false;
+  const std::span<const int64_t> sizes = layout.sizes();
+  if (sizes[1] == 1 || sizes[2] * sizes[3] == 1) return false;
+  int64_t least = 1;
+  for (int d : {1, 3, 2, 0}) {
+    // As in PyTorch, the stride of a single image counts: image.unsqueeze(0) is not such a batch.
+    if (sizes[d] == 1 && d != 0) continue;
+    if (layout.strides[d] < least) return false;
+    least = layout.strides[d] * sizes[d];
+  }
+  return true;
+}
+
 void image_result(Inference& c, const Dims& shape, DType dtype, const Layout& like) {
   TensorImpl& result = c.result(shape, dtype);
-  if (c.has_strides && !like.is_contiguous() && like.is_channels_last()) {
-    result.strides = channels_last_strides(shape);
-  }
+  if (looks_channels_last(c, like)) result.strides = channels_last_strides(shape);
 }
 
 }  // namespace mg

@@ -9,7 +9,9 @@ namespace mg {
 // memory in the order that the inputs suggest.
 void broadcast_result(Inference& c, DType dtype);
 
-// Declares an image batch that is channels-last if `like` is, and otherwise contiguous.
+// Whether this is a channels-last batch, or part of one. A tensor that is also contiguous is not.
+bool looks_channels_last(const Inference& c, const Layout& layout);
+// Declares an image batch that is channels-last if `like` looks so, and otherwise contiguous.
 void image_result(Inference& c, const Dims& shape, DType dtype, const Layout& like);
 
 // Whether broadcasting `from` to `to` is sure to fail.

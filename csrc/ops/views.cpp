@@ -73,8 +73,9 @@ Op view_op = {.name = "view",
 bool expand_reshape(const Inputs& in, const Attrs& attrs, Tensors& results) {
   if (!strides_known()) return false;
   const Dims shape = resolve_shape("reshape", *in[0], attrs.ints);
-  const bool viewable = view_strides(*in[0], shape).has_value();
-  results.push_back(view(viewable ? in[0] : clone(in[0], MemoryFormat::Contiguous), shape));
+  results.push_back(view_strides(*in[0], shape)
+                        ? view(in[0], shape)
+                        : as_new(view(clone(in[0], MemoryFormat::Contiguous), shape)));
   return true;
 }
 
@@ -171,7 +172,7 @@ Op select_op = {.name = "select",
                     [](Inference& c) {
                       const int64_t dim = c.attrs.integer(0);
                       const Dim index = c.attrs.ints[1], size = c.in[0]->shape[dim];
-                      if (known_less(index + size, 0) || known_less(size - 1, index)) {
+                      if (known_less(size - 1, index) || known_less(index + size, 0)) {
                         c.fail<ErrorKind::Index>("index ", index, " is out of range for dimension ",
                                                  dim, " of size ", size);
                       }
@@ -259,6 +260,9 @@ BaseAndView zero_base_and_view(const Attrs& description, const Tensor& like) {
   if (!base.is_injective()) {
     fail("backward: cannot follow an in-place change to a tensor whose elements share addresses");
   }
+  if (view.extent() > 0 && (view.offset < 0 || view.offset + view.extent() > base.extent())) {
+    fail("backward: a view lies outside its base, whose .data has been replaced since");
+  }
   const Tensor memory = full({base.extent()}, 0, like->dtype, like->device());
   return {apply_one(as_strided_op, {memory}, describe_view(base, *memory)),
           apply_one(as_strided_op, {memory}, describe_view(view, *memory))};
@@ -310,7 +314,11 @@ Tensor expand(const Tensor& x, const Dims& shape) {
 Tensor squeeze(const Tensor& x, const Ints& dims) {
   Dims shape;
   Ints wrapped;
-  for (int64_t dim : dims) wrapped.push_back(wrap_dim("squeeze", dim, x->rank()));
+  for (int64_t dim : dims) {
+    const int d = wrap_dim("squeeze", dim, x->rank());
+    if (std::ranges::count(wrapped, d)) fail("squeeze: dimension ", d, " appears twice in ", dims);
+    wrapped.push_back(d);
+  }
   for (int d = 0; d < x->rank(); ++d) {
     if (std::ranges::count(wrapped, d) == 0 || x->shape[d] != 1) shape.push_back(x->shape[d]);
   }
@@ -344,6 +352,10 @@ Tensor slice(const Tensor& x, int64_t dim, Dim start, Dim stop, int64_t step) {
 
 Tensor narrow(const Tensor& x, int64_t dim, Dim start, Dim length) {
   dim = existing_dim("narrow", x, dim);
+  if (known_less(x->shape[dim], start) || known_less(start + x->shape[dim], 0)) {
+    fail<ErrorKind::Index>("narrow: start ", start, " is out of range for dimension ", dim, " of ",
+                           x->shape);
+  }
   if (known_less(start, 0)) start = start + x->shape[dim];
   return apply_one(slice_op, {x}, {.ints = {dim, start, length, 1}});
 }
@@ -356,7 +368,14 @@ Tensor detach(const Tensor& x, bool silent) {
   return apply_one(detach_op, {x}, {.ints = {silent}});
 }
 
+Tensor as_new(const Tensor& view) { return view->untracked ? detach(view) : view; }
+
 void requires_grad_(const Tensor& x, bool wanted) {
+  if (context().body && x->storage->body != context().body) {
+    fail<ErrorKind::Trace>(
+        "requires_grad_: the body of cond() or while_loop() cannot change a tensor from outside "
+        "it");
+  }
   if (!x->recorder && !strides_known()) return set_requires_grad(x, wanted);
   apply(requires_grad_op, {x}, {.ints = {wanted}});
 }

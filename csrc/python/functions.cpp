@@ -32,11 +32,17 @@ class Definer {
 };
 
 // Sizes as PyTorch takes them: view(2, 3) or view((2, 3)).
-Dims sizes_in(const char* op, const py::args& args) {
+Dims sizes_in(const char* op, const py::tuple& args) {
   Dims dims;
   if (!load_dims(args.size() == 1 ? py::handle(args[0]) : py::handle(args), dims)) {
     fail<ErrorKind::Type>(op, ": expected integers, got ", std::string(py::repr(args)));
   }
+  return dims;
+}
+
+Ints dims_in(const char* op, const py::tuple& args) {
+  Ints dims;
+  for (Dim dim : sizes_in(op, args)) dims.push_back(dim.value());
   return dims;
 }
 
@@ -47,9 +53,15 @@ std::optional<int64_t> one_dim(const Ints& dims) {
 
 // The `other` of add() and sub(), times alpha.
 template <class Function>
-Tensor with_alpha(const Operand& other, const Scalar& alpha, const Function& function) {
+Tensor with_alpha(const Op& op, const Operand& input, const Operand& other, const Scalar& alpha,
+                  const Function& function) {
   if (!alpha.is_free() && alpha.to<double>() == 1) return function(other);
-  if (other.tensor) return function(other * alpha);
+  const DType dtype = common_dtype(op, input, other);
+  if (is_floating(alpha.dtype()) && !is_floating(dtype)) {
+    fail(op.name, ": alpha must be an integer for ", dtype, " operands, got ", alpha);
+  }
+  if (dtype == DType::Bool) return function(binary(mul_op, other, Scalar(alpha.to<bool>())));
+  if (other.tensor) return function(cast(*other.tensor, dtype) * alpha);
   if (!is_floating(other.number.dtype()) && !is_floating(alpha.dtype())) {
     return function(Scalar(other.number.dim() * alpha.dim()));
   }
@@ -67,10 +79,11 @@ void define_elementwise(Definer& define) {
           name + "_", [op](const Tensor& x) { return in_place(*op, x), x; }, in_place_doc);
     } else if (op == &add_op || op == &sub_op) {
       const auto pure = [op](const Operand& a, const Operand& b, Scalar alpha) {
-        return with_alpha(b, alpha, [&](const Operand& scaled) { return binary(*op, a, scaled); });
+        return with_alpha(*op, a, b, alpha,
+                          [&](const Operand& scaled) { return binary(*op, a, scaled); });
       };
       const auto changing = [op](const Tensor& x, const Operand& b, Scalar alpha) {
-        return with_alpha(b, alpha,
+        return with_alpha(*op, x, b, alpha,
                           [&](const Operand& scaled) { return in_place(*op, x, scaled), x; });
       };
       define.both(name, pure, "other"_a, py::kw_only(), "alpha"_a = 1, doc.c_str());
@@ -104,11 +117,7 @@ void define_views(Definer& define, py::module_& module) {
       "A view that repeats dimensions of size 1. A size of -1 stays as it is.");
   module.attr("permute") = define.method(
       "permute",
-      [](const Tensor& x, py::args order) {
-        Ints dims;
-        for (Dim dim : sizes_in("permute", order)) dims.push_back(dim.value());
-        return permute(x, dims);
-      },
+      [](const Tensor& x, py::args order) { return permute(x, dims_in("permute", order)); },
       "A view with the dimensions in this order.");
   define.both("flatten", flatten, "start_dim"_a = 0, "end_dim"_a = -1,
               "Merge a range of dimensions into one.");
@@ -116,8 +125,9 @@ void define_views(Definer& define, py::module_& module) {
   define.both("unsqueeze", unsqueeze, "dim"_a, "A view with a new dimension of size 1.");
   define.both(
       "squeeze",
-      [](const Tensor& x, Ints dims) {
-        for (int d = 0, all = dims.empty(); all && d < x->rank(); ++d) dims.push_back(d);
+      [](const Tensor& x, py::handle dim) {
+        Ints dims = dim.is_none() ? Ints() : dims_in("squeeze", py::make_tuple(dim));
+        for (int d = 0; dim.is_none() && d < x->rank(); ++d) dims.push_back(d);
         return squeeze(x, dims);
       },
       "dim"_a = py::none(), "A view without these dimensions, or any, where they have size 1.");
@@ -135,6 +145,8 @@ void define_copies(Definer& define, py::module_& module) {
       "input"_a, "src"_a, "non_blocking"_a = false,
       "Overwrite the elements, broadcasting and casting the source.");
   module.def("_cast", cast);
+  module.def("_arranged_like", arranged_like);
+  module.def("_as_new", as_new);
   module.def("_clone", [](const Tensor& x, int format) {
     return clone(x, static_cast<MemoryFormat>(format));
   });

@@ -96,6 +96,8 @@ Selection select_by(const Tensor& x, py::handle key) {
       ++dim;
     } else if (load_dim(object, position)) {
       view = select(view, dim, position);
+    } else if (PyUnicode_Check(object.ptr())) {
+      fail<ErrorKind::Type>("a tensor cannot be indexed by a string");
     } else {
       fail<ErrorKind::Index>("expected integers, slices, None, ... or tensors as indices, got ",
                              Py_TYPE(object.ptr())->tp_name);

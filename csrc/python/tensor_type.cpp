@@ -58,6 +58,16 @@ PyObject* slot(const Body& body) noexcept {
   return guarded<PyObject*>(nullptr, [&] { return py::object(body()).release().ptr(); });
 }
 
+// Native, because only then does Python refuse object.__new__(Tensor), which would hold no tensor.
+PyObject* construct(PyTypeObject* type, PyObject* args, PyObject* keywords) {
+  return slot([&] {
+    const py::dict options = keywords ? py::reinterpret_borrow<py::dict>(keywords) : py::dict();
+    return py::module_::import("minigrad._tensor")
+        .attr("construct")(py::handle(reinterpret_cast<PyObject*>(type)), *py::handle(args),
+                           **options);
+  });
+}
+
 // ---- Operators ----
 
 template <class Function>
@@ -121,13 +131,20 @@ int truth(PyObject* self) {
       -1, [&] { return PyObject_IsTrue(item(unwrap(self), "bool(), as in `if tensor:`,").ptr()); });
 }
 
+py::object number_of(PyObject* self, const char* reader) {
+  const Tensor& x = unwrap(self);
+  if (known_different(x->numel(), 1)) {
+    fail<ErrorKind::Value>(reader, " needs a tensor of one element, got shape ", x->shape);
+  }
+  return item(x, reader);
+}
+
 PyObject* to_float(PyObject* self) {
-  return slot([&] { return py::float_(item(unwrap(self), "float()")); });
+  return slot([&] { return py::float_(number_of(self, "float()")); });
 }
 
 PyObject* to_int(PyObject* self) {
-  return guarded<PyObject*>(nullptr,
-                            [&] { return PyNumber_Long(item(unwrap(self), "int()").ptr()); });
+  return guarded<PyObject*>(nullptr, [&] { return PyNumber_Long(number_of(self, "int()").ptr()); });
 }
 
 PyObject* to_index(PyObject* self) {
@@ -213,7 +230,10 @@ void write_data(const Tensor& x, py::handle value) {
     fail("data: a tensor that requires a gradient cannot hold ", data->dtype);
   }
   if (x->storage == data->storage && x->same_elements(*data)) return;
-  edge_of(x);
+  // Gradient rules trust that a gradient has the shape and dtype of the result that it is for.
+  if (edge_of(x).node && (x->dtype != data->dtype || !known_equal(x->shape, data->shape))) {
+    fail("data: a ", x, " tensor that has a history cannot become ", data);
+  }
   static_cast<Layout&>(*x) = *data;
   x->dtype = data->dtype;
   x->storage = data->storage;
@@ -277,6 +297,7 @@ PyType_Slot entry(int id, Function* function) {
 PyTypeObject* make_tensor_type() {
   PyType_Slot slots[] = {
       entry(Py_tp_doc, const_cast<char*>("A strided array that can record how it was computed.")),
+      entry(Py_tp_new, construct),
       entry(Py_tp_dealloc, destroy),
       entry(Py_tp_traverse, traverse),
       entry(Py_tp_setattro, set_attribute),
@@ -316,9 +337,7 @@ PyTypeObject* make_tensor_type() {
       entry(Py_mp_ass_subscript, assign_subscript),
       {}};
   PyType_Spec spec = {"minigrad.Tensor", sizeof(TensorObject), 0,
-                      Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE | Py_TPFLAGS_HAVE_GC |
-                          Py_TPFLAGS_DISALLOW_INSTANTIATION,
-                      slots};
+                      Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE | Py_TPFLAGS_HAVE_GC, slots};
   PyObject* const type = PyType_FromSpec(&spec);
   if (!type) throw py::error_already_set();
   return reinterpret_cast<PyTypeObject*>(type);

@@ -8,6 +8,8 @@ struct DTypeObject {
   DType dtype;
 };
 
+constexpr size_t kLongestRange = 1024;  // far above any rank; a range costs its maker no memory
+
 PyObject* dtype_objects[kDTypeCount];
 PyTypeObject* free_dim_type;
 
@@ -139,6 +141,9 @@ bool load_dim(py::handle object, Dim& dim) {
 bool load_dims(py::handle object, Dims& dims) {
   if (!PyList_Check(object.ptr()) && !PyTuple_Check(object.ptr())) {
     if (!PyRange_Check(object.ptr())) return load_dim(object, dims.emplace_back());
+  }
+  if (PyRange_Check(object.ptr()) && py::len(object) > kLongestRange) {
+    fail("expected sizes or dimensions, got a range of ", py::len(object), " numbers");
   }
   for (py::handle item : object) {
     if (!load_dim(item, dims.emplace_back())) return false;

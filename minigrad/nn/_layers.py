@@ -93,6 +93,11 @@ class Conv2d(_Affine):
             raise ValueError(
                 f"Conv2d: groups={groups} must divide {in_channels} and {out_channels} channels"
             )
+        named = ("valid", "same") if set(F._pair(stride)) == {1} else ("valid",)
+        if isinstance(padding, str) and padding not in named:
+            raise ValueError(
+                f"Conv2d: expected padding 'valid', or 'same' with stride 1, got {padding!r}"
+            )
         self.in_channels, self.out_channels, self.groups = in_channels, out_channels, groups
         self.kernel_size, self.stride, self.dilation = map(F._pair, (kernel_size, stride, dilation))
         self.padding = padding if isinstance(padding, str) else F._pair(padding)

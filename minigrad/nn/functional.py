@@ -8,7 +8,7 @@ from typing import Any
 
 from minigrad import _C, _recording
 from minigrad._C import Tensor, linear, log_softmax, sigmoid, softmax, tanh
-from minigrad._creation import zeros
+from minigrad._creation import zeros_like
 
 __all__ = [
     "batch_norm",
@@ -72,7 +72,7 @@ def embedding(input: Tensor, weight: Tensor) -> Tensor:
     """The row of `weight` for each index in `input`."""
     if weight.ndim != 2:
         raise RuntimeError(f"embedding: expected a matrix of weights, got {tuple(weight.shape)}")
-    return weight.index_select(0, input.flatten()).view(*input.shape, weight.shape[1])
+    return _C._as_new(weight.index_select(0, input.flatten()).view(*input.shape, weight.shape[1]))
 
 
 def conv2d(
@@ -106,8 +106,9 @@ def _named_padding(
     totals = spacing[0] * (weight.shape[2] - 1), spacing[-1] * (weight.shape[3] - 1)
     for dim, total in zip((-2, -1), totals, strict=True):
         if total % 2:  # the odd zero goes at the end
-            edge = zeros(input.narrow(dim, 0, 1).shape, dtype=input.dtype, device=input.device)
-            input = _C.cat([input, edge], dim)
+            input = _C._arranged_like(
+                _C.cat([input, zeros_like(input.narrow(dim, 0, 1))], dim), input
+            )
     return input, [total // 2 for total in totals]
 
 
@@ -121,7 +122,8 @@ def max_pool2d(
     return_indices: bool = False,
 ) -> Any:
     """The largest element of each window, and on request its position within the plane."""
-    stride = kernel_size if stride is None or stride in ((), []) else stride
+    if stride is None or (isinstance(stride, tuple | list) and not stride):
+        stride = kernel_size
     values, indices = _C._max_pool2d(input, kernel_size, stride, padding, dilation, ceil_mode)
     return (values, indices.long()) if return_indices else values
 
@@ -174,7 +176,8 @@ def cross_entropy(
 
 def mse_loss(input: Tensor, target: Tensor, *, reduction: str = "mean") -> Tensor:
     """The squared difference."""
-    if input.ndim != target.ndim:
+    pairs = zip(input.shape, target.shape, strict=False)
+    if input.ndim != target.ndim or any(type(a) is type(b) is int and a != b for a, b in pairs):
         warnings.warn(
             f"mse_loss: the shapes {tuple(input.shape)} and {tuple(target.shape)} are broadcast, "
             "which is rarely what is meant",

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
+import re
 from collections.abc import Callable
 
 from minigrad import _C, _recording
@@ -46,7 +47,7 @@ def calculate_gain(nonlinearity: str, param: float | None = None) -> float:
     """The factor on the deviation that makes up for this activation."""
     if nonlinearity == "leaky_relu":
         return math.sqrt(2 / (1 + (0.01 if param is None else param) ** 2))
-    if nonlinearity == "linear" or nonlinearity.startswith("conv"):
+    if re.fullmatch("linear|conv(_transpose)?[123]d", nonlinearity):
         return 1.0
     if nonlinearity not in _GAINS:
         raise ValueError(f"calculate_gain: unknown nonlinearity {nonlinearity!r}")
@@ -91,7 +92,7 @@ def _xavier(tensor: Tensor, gain: float) -> float:
 
 
 def _kaiming(tensor: Tensor, a: float, mode: str, nonlinearity: str) -> float:
-    if mode not in ("fan_in", "fan_out"):
+    if (mode := mode.lower()) not in ("fan_in", "fan_out"):
         raise ValueError(f"expected a mode of 'fan_in' or 'fan_out', got {mode!r}")
     return calculate_gain(nonlinearity, a) / math.sqrt(max(1, _fans(tensor)[mode]))
 
