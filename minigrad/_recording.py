@@ -123,7 +123,7 @@ def acts_at_once(function: Callable[_P, _R]) -> Callable[_P, _R]:
 
     @functools.wraps(function)
     def wrapper(*args: _P.args, **kwargs: _P.kwargs) -> _R:
-        if not active or not is_building():
+        if not active or not is_building() or _C._in_body():
             return function(*args, **kwargs)
         call: Callable[..., _R] = function
         with using(None):

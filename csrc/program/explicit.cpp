@@ -178,7 +178,8 @@ std::vector<bool> ExplicitBuilder::differentiable_sources(const Tensors& targets
   };
   for (const Tensor& target : targets) reach(target->value);
   for (auto at = program.code.rbegin(); at != program.code.rend(); ++at) {
-    if (!at->op->gradient || !at->grad_enabled) continue;
+    // contiguous() may give the tensor itself, which keeps its history even under no_grad().
+    if (!at->op->gradient || (!at->grad_enabled && at->op->name != "contiguous")) continue;
     const bool flows = at->op->writes
                            ? memory_reached[owners[at->inputs[0]]]
                            : std::ranges::any_of(at->outputs, [&](int v) { return reached[v]; });
@@ -199,6 +200,9 @@ Gradients ExplicitBuilder::differentiate(const Tensors& targets, const Tensors& 
     arguments.push_back(lift(targets[i]));
   }
   const std::vector<bool> reached = differentiable_sources(arguments);
+  for (int value : program.inputs) {
+    if (reached[value]) differentiated_.insert(value);
+  }
   arguments.append(seeds);
   std::vector<size_t> found;
   for (size_t i = 0; i < inputs.size(); ++i) {
@@ -226,6 +230,24 @@ Tensors ExplicitBuilder::parameters_behind(const Tensor& target) {
     if (requires_grad(sources[i]) && reached[program.inputs[i]]) parameters.push_back(sources[i]);
   }
   return parameters;
+}
+
+// Eager mode would go backward through such a tensor into earlier runs.
+void ExplicitBuilder::check_no_history_is_carried(const Program& part) const {
+  if (std::ranges::count(part.code, &gradients_op, &Instruction::op) == 0) return;
+  const std::vector<int> owners = memory_owners(part);
+  std::vector<bool> carries(owners.size());
+  for (const auto& [outside, proxy] : proxies_) {
+    carries[proxy->value] = proxy->node && differentiated_.contains(proxy->value);
+  }
+  for (const Instruction& at : part.code) {
+    if (at.op != &copy_op || !at.grad_enabled || !carries[owners[at.inputs[0]]]) continue;
+    Error refusal(ErrorKind::Trace,
+                  "this gives a history to a tensor that outlives the run, and the next run cannot "
+                  "go backward through it. Write a detach()ed value");
+    refusal.recorded_at = at.line;
+    throw refusal;
+  }
 }
 
 Job ExplicitBuilder::prune(const Tensors& fetches, bool with_updates,
@@ -265,6 +287,7 @@ Job ExplicitBuilder::prune(const Tensors& fetches, bool with_updates,
       part.code.back().grad_enabled &= std::exchange(differentiated_later, true);
   }
   std::ranges::reverse(part.code);
+  check_no_history_is_carried(part);
 
   // A feed is also needed for its sizes.
   const std::vector<Dim> symbols = symbols_of(part);
@@ -314,6 +337,7 @@ std::shared_ptr<ExplicitBuilder> ExplicitBuilder::clone(bool for_test) const {
   copy->proxies_ = proxies_;
   copy->storages_ = storages_;
   copy->named_ = named_;
+  copy->differentiated_ = differentiated_;
   if (!for_test) copy->false_views_ = false_views_;
   copy->ancestors_ = ancestors_;
   copy->ancestors_.emplace_back(id, program.values.size());

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <unordered_set>
+
 #include "autograd/engine.h"
 #include "program/builder.h"
 #include "program/executable.h"
@@ -49,9 +51,11 @@ class ExplicitBuilder : public Builder {
   bool owns(const Tensor& proxy) const override;
   void check_unused(const std::string& name) const;
   std::vector<bool> differentiable_sources(const Tensors& targets);
+  void check_no_history_is_carried(const Program& part) const;
   Job prune(const Tensors& fetches, bool with_updates, std::vector<bool>* kept = nullptr) const;
 
   std::unordered_map<std::string, int> named_;  // values, by every name that they have had
+  std::unordered_set<int> differentiated_;      // the inputs that a gradient could flow to
   // A clone knows the variables that its ancestors had when it was made: (id, count).
   std::vector<std::pair<uint64_t, size_t>> ancestors_;
 };

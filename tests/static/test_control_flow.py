@@ -175,14 +175,16 @@ def test_bodies_and_results_are_copies(mode):
     assert outside.item() == 1
 
 
-@pytest.mark.parametrize("action", ["write", "write to a view", "backward", "grad", "step"])
+@pytest.mark.parametrize("action", ["write", "view", "freeze", "seed", "backward", "grad", "step"])
 def test_a_body_changes_nothing_outside(mode, action):
     w, buffer = nn.Parameter(mg.ones(2)), mg.ones(2)
     w.grad = mg.ones(2)
     optimizer = optim.SGD([w], lr=1)
     act = {
         "write": buffer.zero_,
-        "write to a view": lambda: buffer[1:].zero_(),
+        "view": lambda: buffer[1:].zero_(),
+        "freeze": lambda: w.requires_grad_(False),
+        "seed": lambda: mg.manual_seed(1),
         "backward": lambda: w.sum().backward(),
         "grad": lambda: mg.autograd.grad(w.sum(), w),
         "step": optimizer.step,

@@ -33,6 +33,20 @@ def test_an_argument_that_was_given_a_history_has_a_gradient(mode):
     assert in_mode(mode, f)(mg.ones(1)).item() == 4
 
 
+def test_contiguous_under_no_grad_may_be_the_parameter_itself(mode):
+    w = nn.Parameter(mg.ones(1))
+    optimizer = optim.SGD([w], lr=1)
+
+    def step(x):
+        with mg.no_grad():
+            same = w.contiguous()
+        optimizer.minimize((same * x).sum())
+        return x
+
+    in_mode(mode, step)(mg.full((1,), 3.0))
+    assert w.item() == -2
+
+
 def test_what_a_body_read_may_change_before_backward(mode):
     w, state = nn.Parameter(mg.ones(1)), mg.full((1,), 2.0)
 
@@ -138,6 +152,22 @@ def test_branches_must_agree_in_their_free_sizes_too(overlap):
 
     with pytest.raises(RuntimeError, match="same shapes"):
         in_mode("executor", f)(mg.ones(2), mg.ones(3))
+
+
+def test_a_program_refuses_to_go_backward_into_an_earlier_run():
+    w, state, average = nn.Parameter(mg.ones(1)), mg.zeros(1), mg.zeros(1)
+
+    def carries(x):
+        state.add_(w * x)
+        return mg.autograd.grad(state.sum(), w)[0]
+
+    def only_logs(x):
+        average.add_(w * x)
+        return mg.autograd.grad((w * x).sum(), w)[0]
+
+    with pytest.raises(mg.TraceError, match=r"test_findings.py:\d+: this gives a history"):
+        in_mode("executor", carries)(mg.ones(1))
+    assert in_mode("executor", only_logs)(mg.ones(1)).item() == average.item() == 1
 
 
 def test_fetches_share_no_memory():
