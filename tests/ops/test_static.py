@@ -1,0 +1,98 @@
+"""Each row gives eager mode's results and gradients in a program, and nothing lacks a row."""
+
+import functools
+import inspect
+import re
+
+from ops import programs
+from ops.rows import assert_close, each, laid_out
+from ops.table import ROWS
+
+import minigrad
+from minigrad import _C, static
+
+
+def dtype_for(row):
+    return "float64" if "float64" in row.dtypes else row.dtypes[0]
+
+
+def with_gradients(row, *inputs):
+    """The row's results, followed by the gradients of a loss that is made of them."""
+    if "gradients" in row.without:
+        return row.run_on_copies(*inputs)
+    tensors = [x.detach() for x in inputs]
+    leaves = row.with_gradients(tensors)
+    outputs = row.run_on_copies(*tensors)
+    loss = sum(x.sum() for x in leaves) + sum(y.sin().sum() for y in outputs if y.requires_grad)
+    grads = minigrad.autograd.grad(loss, leaves) if leaves else ()
+    return [y.detach() for y in (*outputs, *grads)]
+
+
+def seeded(function, *args):
+    minigrad.manual_seed(0)
+    return function(*args)
+
+
+def build(row):
+    program, feeds = static.Program(), []
+    with static.program_guard(program, static.Program()):
+        for name, spec, array in zip("abcde", row.inputs, row.arrays(dtype_for(row)), strict=False):
+            sizes = zip(spec.shape.split(), array.shape, strict=True)
+            shape = [None if letter == "n" else size for letter, size in sizes]
+            feeds.append(static.data(name, shape, array.dtype))
+        return program, with_gradients(row, *feeds)
+
+
+@each(ROWS, "static")
+def test_executor_with_a_free_size(row):
+    program, fetches = build(row)
+    dtype = dtype_for(row)
+    for n in (3, 7) if "empty" in row.without else (3, 1, 0):
+        arrays = row.arrays(dtype, n=n)
+        expected = seeded(with_gradients, row, *map(minigrad.tensor, arrays))
+        feed = dict(zip("abcde", arrays, strict=False))
+        assert_close(seeded(static.Executor().run, program, feed, fetches), expected, dtype, n)
+
+
+@each(ROWS, "static")
+def test_compile(row):
+    dtype, function = dtype_for(row), functools.partial(with_gradients, row)
+    compiled = minigrad.compile(function)
+    cases = [(layout, {}) for layout in ("contiguous", *row.layouts())]
+    for layout, sizes in cases + [("contiguous", sizes) for sizes in row.sizes[-2:-1]]:
+        tensors = [minigrad.from_numpy(laid_out(a, layout)) for a in row.arrays(dtype, **sizes)]
+        actual, expected = seeded(compiled, *tensors), seeded(function, *tensors)
+        assert_close(actual, expected, dtype, (layout, sizes))
+        assert [y.is_contiguous() for y in actual] == [y.is_contiguous() for y in expected], layout
+
+
+def test_every_primitive_is_reached_by_a_row(monkeypatch, capfd):
+    monkeypatch.setenv("MINIGRAD_DEBUG", "dump")  # what the passes make shows only in plans
+    listings = []
+    for row in ROWS:
+        if "static" not in row.without:
+            compiled = minigrad.compile(functools.partial(with_gradients, row))
+            compiled(*map(minigrad.tensor, row.arrays(dtype_for(row))))
+            listings += [str(compiled.program), str(build(row)[0]), capfd.readouterr().err]
+    reached = set(re.findall(r"(\w+)\(", "\n".join(listings)))
+    if "while_loop" in reached:
+        reached.add("random_fork")  # a loop runs it, so no program lists it
+    assert set(_C._operations()) - reached == set()
+
+
+# These compute no tensor. The tests of tensors, autograd and compile cover them.
+NOT_OPERATIONS = {
+    *("backward", "grad", "grad_fn", "is_leaf", "requires_grad", "stop_gradient", "name"),
+    *("device", "dim", "ndim", "size", "stride", "is_contiguous", "is_floating_point"),
+    *("item", "tolist", "is_sparse", "compile", "manual_seed", "is_grad_enabled"),
+    *("get_num_threads", "set_num_threads"),
+}
+
+
+def test_every_public_function_and_method_has_a_row():
+    code = " ".join(row.code for row in ROWS) + inspect.getsource(programs).replace("minigrad", "m")
+    functions = {n for n in minigrad.__all__ if inspect.isroutine(getattr(minigrad, n))}
+    methods = {name for name in dir(minigrad.Tensor) if not name.startswith("_")}
+    assert functions - NOT_OPERATIONS - set(re.findall(r"\bm\.(\w+)", code)) == set()
+    assert methods - NOT_OPERATIONS - set(re.findall(r"\.(\w+)", code)) == set()
+    assert set(minigrad.nn.functional.__all__) - set(re.findall(r"\bF\.(\w+)", code)) == set()

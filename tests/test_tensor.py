@@ -1,0 +1,263 @@
+"""Views, promotion, indexing, NumPy, copies, and the life of the Python object."""
+
+import copy
+import gc
+import pickle
+import weakref
+
+import numpy as np
+import pytest
+
+import minigrad as m
+from minigrad import _C, nn
+from minigrad.nn import functional as F
+
+
+def grid():
+    return m.arange(6.0).view(2, 3)
+
+
+def images():
+    return m.arange(96.0).view(2, 4, 4, 3).permute(0, 3, 1, 2)
+
+
+# ---- Views and layouts ----
+
+
+@pytest.mark.parametrize(
+    "view",
+    ["x[:]", "x.view(6)", "x.reshape(3, 2)", "x.t()", "x[None, ...]", "x.detach()", "x.data"],
+)
+def test_a_write_through_a_view_reaches_the_base(view):
+    x = grid()
+    eval(view).add_(1)
+    assert x.tolist() == [[1, 2, 3], [4, 5, 6]]
+
+
+@pytest.mark.parametrize("copied", ["x.clone()", "x.t().reshape(6)", "x[[0, 1]]", "m.tensor(x)"])
+def test_a_write_to_a_copy_does_not(copied):
+    x = grid()
+    eval(copied).add_(1)
+    assert m.equal(x, grid())
+
+
+def test_overlapping_writes_read_the_old_values():
+    x = m.arange(5000)
+    x[1:] += x[:-1]
+    assert x[1:].tolist() == list(range(1, 9999, 2))
+    y = m.arange(4).view(2, 2)
+    assert y.copy_(y.t()).tolist() == [[0, 2], [1, 3]]
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        "x * 2",
+        "x.double()",
+        "m.zeros_like(x)",
+        "m.randn_like(x)",
+        "m.cat([x, x], 1)",
+        "F.dropout(x)",
+        "F.max_pool2d(x[:, :, 1:], 1)",
+        "F.conv2d(x[:, :, 1:], m.ones(2, 3, 2, 2), padding='same')",
+        "F.conv2d(x.contiguous(), x, padding=1)",
+        "F.batch_norm(x, None, None, training=True)",
+    ],
+)
+def test_channels_last_is_kept(code):
+    assert eval(code, globals(), {"x": images()}).is_contiguous(m.channels_last)
+
+
+def test_a_permuted_image_is_not_a_channels_last_batch():
+    image = images()[0]
+    assert m.stack([image, image]).is_contiguous()
+    assert F.conv2d(image[None], m.ones(2, 3, 2, 2)).is_contiguous()
+    assert F.max_pool2d(image, 2).is_contiguous()
+
+
+def test_no_dimensions_are_not_all_dimensions():
+    x = m.ones(1, 2)
+    assert x.squeeze(()).shape == x.any(()).shape == x.all(()).shape == (1, 2)
+
+
+def test_conversions_return_the_tensor_itself_if_nothing_changes():
+    x = grid()
+    assert x.float() is x.contiguous() is x.to("cpu") is x.cpu() is m.as_tensor(x) is x
+    assert x.to(m.float32, copy=True) is not x
+    assert x.to(m.float32, False, True) is not x
+
+
+# ---- Dtypes ----
+
+
+@pytest.mark.parametrize(
+    ("code", "dtype"),
+    [
+        ("u + u.char()", m.int16),
+        ("u + 1", m.uint8),
+        ("u + 1.5", m.float32),
+        ("u + m.tensor(1)", m.uint8),
+        ("u + m.tensor([1])", m.int64),
+        ("u.float() + m.tensor(1, dtype=m.float64)", m.float32),
+        ("u + m.tensor(1, dtype=m.float64)", m.float64),
+        ("u.bool() + 1", m.int64),
+        ("u.bool().add(u.bool(), alpha=2)", m.bool),
+        ("u / u", m.float32),
+        ("u.sum()", m.int64),
+        ("u.any()", m.uint8),
+        ("m.tensor([])", m.float32),
+        ("m.tensor([True, 2])", m.int64),
+        ("m.tensor([1.0, 2**70])", m.float32),
+        ("m.tensor(np.ones(1))", m.float64),
+        ("m.tensor([np.float32(1), 2.0])", m.float32),
+        ("m.tensor([1, np.float64(2)])", m.float64),
+        ("m.Tensor([1])", m.float32),
+    ],
+)
+def test_result_dtypes(code, dtype):
+    assert eval(code, globals(), {"u": m.ones(2, dtype=m.uint8)}).dtype is dtype
+
+
+def test_alpha_scales_in_the_dtype_of_the_result():
+    assert m.zeros(1).add(m.tensor([200], dtype=m.uint8), alpha=2).item() == 400
+    assert m.zeros(1).double().add_(m.ones(1), alpha=0.1).item() == 0.1
+
+
+def test_a_comparison_sees_a_number_that_does_not_fit():
+    assert (m.zeros(1, dtype=m.uint8) < 256).item()
+
+
+def test_tensors_in_a_list_stand_for_numbers():
+    assert m.tensor([m.ones(1), m.zeros(1, 1), m.tensor(2.0)]).tolist() == [1, 0, 2]
+
+
+# ---- Indexing ----
+
+KEYS = [
+    -1,
+    (1, slice(None, None, 2)),
+    (..., None, 0),
+    slice(5, 1),
+    slice(-(2**70), 2**70),
+    [1, 0],
+    [],
+    np.array([True, False]),
+    (slice(None), [2, 0], [1, -1]),
+    ([[0], [1]], slice(1, None), [0, 3]),
+    np.arange(6).reshape(2, 3) % 2 == 0,
+    (np.int64(1), range(2)),
+    True,
+]
+
+
+@pytest.mark.parametrize("key", KEYS, ids=str)
+def test_reading_and_writing_agree_with_numpy(key):
+    array = np.arange(24.0).reshape(2, 3, 4)
+    x = m.tensor(array)
+    np.testing.assert_array_equal(x[key].numpy(), array[key], strict=True)
+    x[key] = -x[key]
+    array[key] = -array[key]
+    np.testing.assert_array_equal(x.numpy(), array)
+
+
+def test_python_protocols():
+    x = grid()
+    assert [row.tolist() for row in x] == x.tolist()
+    assert (len(x), x.dim(), x.size(-1), x.stride(), x.shape.numel()) == (2, 2, 3, (3, 1), 6)
+    assert 4 in x and 9 not in x
+    assert "abc"[m.tensor(1)] == "b"
+    assert f"{x[0, 1]:.1f}" == "1.0"
+    assert repr(m.tensor([1, 2], dtype=m.int8)) == "tensor([1, 2], dtype=minigrad.int8)"
+
+
+# ---- NumPy ----
+
+
+def test_arrays_share_memory_both_ways():
+    array = np.zeros((2, 3))
+    x = m.from_numpy(array.T)
+    x[0, 1] = 1
+    x.numpy()[2, 0] = 2
+    assert array.tolist() == [[0, 0, 2], [1, 0, 0]]
+    assert x.stride() == m.tensor(array.T).stride() == (1, 3)
+
+
+def test_shared_memory_lives_as_long_as_either_side():
+    array = np.arange(1000.0)
+    alive, x = weakref.ref(array), m.from_numpy(array)[1:]
+    del array
+    assert x[0] == 1
+    del x
+    assert alive() is None
+    array = m.arange(1000.0).numpy()
+    m.zeros(1000)
+    assert array[-1] == 999
+
+
+def test_arrays_that_cannot_be_shared_or_written():
+    with pytest.raises(ValueError, match="negative stride"):
+        m.from_numpy(np.arange(3)[::-1])
+    assert m.as_tensor(np.arange(3)[::-1]).tolist() == [2, 1, 0]
+    assert m.tensor(np.arange(3, dtype=">i4")).tolist() == [0, 1, 2]
+    frozen = m.from_numpy(np.frombuffer(bytes(8)))
+    with pytest.raises(RuntimeError, match="read-only"):
+        frozen.add_(1)
+    assert not frozen.numpy().flags.writeable
+
+
+def test_arithmetic_with_numpy_gives_tensors():
+    for result in (np.ones(3) + m.ones(3), np.float32(2) * m.ones(3)):
+        assert isinstance(result, m.Tensor) and result.tolist() == [2, 2, 2]
+
+
+# ---- Objects ----
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
+def test_copies_keep_class_flags_and_attributes(duplicate):
+    p = nn.Parameter(grid().double().t())
+    p.note = [1]
+    twin, again, dtype, size = duplicate([p, p, m.int8, p.shape])
+    assert twin is again and type(twin) is nn.Parameter and twin.requires_grad
+    assert twin.dtype is m.float64 and m.equal(twin, p) and twin.note == [1]
+    assert dtype is m.int8 and size == p.shape
+    twin.data.zero_()
+    assert p.sum() == 15
+
+
+def test_a_tensor_has_one_python_object():
+    p = nn.Parameter(m.ones(2))
+    p.sum().backward()
+    assert p.grad is p.grad
+    assert p.requires_grad_() is p and {p: 1}[p] == 1
+    assert type(p + 1) is type(p[0]) is m.Tensor
+
+
+def test_a_subclass_can_be_constructed():
+    class Tagged(m.Tensor):
+        pass
+
+    assert type(Tagged([1, 2])) is Tagged and Tagged(2, 3).shape == (2, 3)
+
+
+def test_memory_is_returned_even_from_a_cycle():
+    gc.collect()
+    before = _C._memory_use()[0]
+    x = m.zeros(10_000, requires_grad=True)
+    y = x.exp()
+    y[:5] *= y[5:10].clone()
+    y.me = y
+    alive = weakref.ref(y)
+    assert _C._memory_use()[0] > before
+    del x, y
+    gc.collect()
+    assert alive() is None and _C._memory_use()[0] == before
+
+
+def test_generators_are_separate_and_can_be_restored():
+    own = m.Generator().manual_seed(5)
+    m.manual_seed(5)
+    state, first = own.get_state(), m.rand(9, generator=own)
+    assert m.equal(first, m.rand(9))
+    assert not m.equal(first, m.rand(9, generator=own))
+    assert m.equal(first, m.rand(9, generator=own.set_state(state)))
