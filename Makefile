@@ -17,7 +17,7 @@ BUILD := build/make
 CXX_FILES = $(shell find csrc -name '*.h' -o -name '*.cpp')
 
 build_packages := 'cmake>=3.25' ninja 'pybind11>=2.13' 'numpy>=1.24' tqdm
-test_packages := pytest hypothesis
+test_packages := pytest hypothesis matplotlib
 torch_packages := torch==2.13.0
 # Pinned, because each release formats and warns a little differently.
 lint_packages := ruff==0.17.8 clang-format==23.1.5 mypy==2.5.0

@@ -1,6 +1,47 @@
 """Learning-rate schedules. Pass one as an optimizer's `lr`, and each update moves it on."""
 
 from minigrad.lr._decay import LearningRateDecay
-from minigrad.lr._schedules import CosineAnnealingDecay, PiecewiseDecay
+from minigrad.lr._schedules import (
+    AnnealingDecay,
+    CosineAnnealingDecay,
+    CosineAnnealingWarmRestarts,
+    CosineDecay,
+    CyclicDecay,
+    ExponentialDecay,
+    InverseTimeDecay,
+    LambdaDecay,
+    LinearWarmup,
+    MultiStepDecay,
+    NaturalExpDecay,
+    NoamDecay,
+    OneCycleDecay,
+    PiecewiseDecay,
+    PolynomialDecay,
+    ReduceOnPlateau,
+    SequentialDecay,
+    StepDecay,
+    WarmupStableDecay,
+)
 
-__all__ = ["CosineAnnealingDecay", "LearningRateDecay", "PiecewiseDecay"]
+__all__ = [
+    "AnnealingDecay",
+    "CosineAnnealingDecay",
+    "CosineAnnealingWarmRestarts",
+    "CosineDecay",
+    "CyclicDecay",
+    "ExponentialDecay",
+    "InverseTimeDecay",
+    "LambdaDecay",
+    "LearningRateDecay",
+    "LinearWarmup",
+    "MultiStepDecay",
+    "NaturalExpDecay",
+    "NoamDecay",
+    "OneCycleDecay",
+    "PiecewiseDecay",
+    "PolynomialDecay",
+    "ReduceOnPlateau",
+    "SequentialDecay",
+    "StepDecay",
+    "WarmupStableDecay",
+]

@@ -1,6 +1,7 @@
 """Layers, and the `Module` that they and models are made of."""
 
 from minigrad.nn import functional, init, utils
+from minigrad.nn._clip import ClipGradByGlobalNorm, ClipGradByNorm, ClipGradByValue
 from minigrad.nn._containers import ModuleList, Sequential
 from minigrad.nn._layers import (
     Conv2d,
@@ -24,6 +25,9 @@ from minigrad.nn.parameter import Parameter
 __all__ = [
     "BatchNorm1d",
     "BatchNorm2d",
+    "ClipGradByGlobalNorm",
+    "ClipGradByNorm",
+    "ClipGradByValue",
     "Conv2d",
     "CrossEntropyLoss",
     "Dropout",

@@ -7,122 +7,149 @@ rates and settings before each run.
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Callable, Iterable
+import operator
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, ClassVar
 
 from minigrad import _C, _recording
 from minigrad._C import Tensor
-from minigrad._creation import zeros, zeros_like
 from minigrad._recording import HostValues, Recording
 from minigrad.autograd import enable_grad
+from minigrad.lr._deferral import require_unmoved
+from minigrad.lr._settings import AT_LEAST_0, BELOW_1, FRACTION, Rule, check
 from minigrad.optim._groups import ParamGroup
-from minigrad.optim.optimizer import Optimizer
+from minigrad.optim._slots import Slots
+from minigrad.optim.optimizer import Optimizer, _Gradients
+
+_FLAG = Rule("True or False", lambda x: x in (0, 1))
+_RULES = {
+    **dict.fromkeys(["maximize", "nesterov", "amsgrad", "centered"], _FLAG),
+    "decoupled_weight_decay": _FLAG,
+    "rho": FRACTION,
+    "dampening": Rule("a finite number", lambda x: AT_LEAST_0.holds(abs(x))),
+    "betas": Rule(
+        f"two numbers, each {BELOW_1.expected}",
+        lambda xs: len(xs) == 2 and BELOW_1.holds(xs[0]) and BELOW_1.holds(xs[1]),
+    ),
+}
+_SPEED_OPTIONS = {"foreach", "fused", "capturable"}  # they tune PyTorch, and change no result
 
 
-class _GroupData(dict[Tensor, list[Tensor]]):
-    """A group's tensors. It maps a parameter to its step count and slots, made on first use."""
+class _Inputs:
+    """What the host writes for one group's kernel call."""
 
-    def __init__(self, optimizer: FusedOptimizer, group: ParamGroup) -> None:
-        self.kind, self.group = type(optimizer), group
-        self.written: tuple[float, ...] = ()
-        self.settings = HostValues((len(self.kind._settings(group.data)),))
+    def __init__(self, names: tuple[str, ...]) -> None:
+        self.read = operator.itemgetter(*names)
+        self.written: tuple[Any, ...] = (None,) * len(names)
+        self.settings = HostValues((len(names) + ("betas" in names),))
         self.rate = HostValues()  # for eager mode; each program has its own
         self.rate_value = 0.0
 
-    def __missing__(self, param: Tensor) -> list[Tensor]:
-        with _recording.using(None):
-            self[param] = [zeros((), dtype=_C.int64), *(zeros(0) for _ in self.kind._slots)]
-            self.fit(param)
-        return self[param]
-
-    def fit(self, param: Tensor) -> None:
-        """Give memory to the slots that the settings need. The others stay empty."""
-        for name, slot in zip(self.kind._slots, self[param][1:], strict=True):
-            if slot.shape == (0,) and self.kind._needs(name, self.group.data):
-                slot.data = zeros_like(param) + self.kind._initial(name, self.group.data)
-
-    def refresh(self) -> None:
-        settings = self.kind._settings(self.group.data)
-        if settings != self.written:
-            self.kind._check_group(self.group.data)
-            with _recording.using(None):
-                for param in self:
-                    self.fit(param)
-            self.settings.array[:] = self.written = settings
-        self.rate_value = self.group.rate()
-
 
 class FusedOptimizer(Optimizer):
+    _built_in = True
     _kernel: ClassVar[str]
-    _slots: ClassVar[tuple[str, ...]]
+    _settings: ClassVar[tuple[str, ...]]  # in the kernel's order
+    _slots: ClassVar[Mapping[str, str | None]]  # with the setting, if any, that calls for each
+    _filled_with: ClassVar[str] = ""  # the setting that fresh slots hold, instead of zeros
+    _shows_step: ClassVar[bool] = True
 
-    @staticmethod
-    def _settings(group: dict[str, Any]) -> tuple[float, ...]:
-        """The settings in the kernel's order."""
-        raise NotImplementedError
-
-    @staticmethod
-    def _check_group(settings: dict[str, Any]) -> None:
-        raise NotImplementedError
-
-    @staticmethod
-    def _needs(slot: str, group: dict[str, Any]) -> bool:
-        return True
-
-    @staticmethod
-    def _initial(slot: str, group: dict[str, Any]) -> float:
-        return 0.0
-
-    def __init__(self, params: Iterable[Any], defaults: dict[str, Any]) -> None:
-        self._data: list[_GroupData] = []
-        self._shown: set[Tensor] = set()  # the parameters whose tensors `state` has shown
+    def __init__(
+        self, params: Iterable[Any], defaults: dict[str, Any], options: dict[str, Any]
+    ) -> None:
+        self._check_options(options)
+        if unknown := options.keys() - _SPEED_OPTIONS - {"differentiable"}:
+            raise TypeError(f"{type(self).__name__}: unexpected arguments {sorted(unknown)}")
         super().__init__(params, defaults)
+        self._start()
 
-    def add_param_group(self, param_group: dict[str, Any]) -> None:
-        super().add_param_group(param_group)
-        self._data.append(_GroupData(self, self.param_groups[-1]))
+    def _start(self) -> None:
+        self._inputs: list[_Inputs] = []  # by the position of the group
+        self._tensors = Slots(type(self), self._state)
 
-    # ---- Updates ----
+    def __getstate__(self) -> dict[str, Any]:
+        return {k: v for k, v in vars(self).items() if k not in ("_inputs", "_tensors")}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._start()
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Update each parameter that has a `.grad`. Returns what `closure`, called first, did."""
         loss = None
         if closure is not None:
             with enable_grad():
                 loss = closure()
-        self._update_with(None)
+        self._update(None)
         return loss
 
-    def _prepare(self) -> None:
-        if self._shown or self._state:
-            self._adopt_state()
-        for data in self._data:
-            data.refresh()
+    # ---- Before an update ----
 
-    def _update_with(self, grads: dict[Tensor, list[Tensor | None]] | None) -> None:
-        recording = _recording.state.recording if _recording.active else None
-        if recording:
+    def _prepare(self, groups: list[ParamGroup]) -> bool:
+        """Bring the settings and the slots up to date, and say whether a slot's layout changed."""
+        while len(self._inputs) < len(groups):
+            self._inputs.append(_Inputs(self._settings))
+        for inputs, group in zip(self._inputs, groups):  # noqa: B905  (groups may have gone)
+            if (settings := inputs.read(group.data)) != inputs.written:
+                self._write(inputs, settings)
+        tensors = self._tensors
+        if tensors.stale or (tensors.exposed and tensors.was_edited()):
+            return tensors.follow_state(groups)
+        return False
+
+    def _write(self, inputs: _Inputs, settings: tuple[Any, ...]) -> None:
+        written, numbers = list(inputs.written), list[float]()
+        for index, (name, value) in enumerate(zip(self._settings, settings, strict=True)):
+            if value != (old := written[index]):
+                check(self, name, value, _RULES.get(name, AT_LEAST_0))
+                # As floats, so that a list or a tensor that is changed in place differs from them.
+                written[index] = tuple(map(float, value)) if name == "betas" else float(value)
+                if name in self._slots.values() and bool(old) != bool(value):
+                    self._tensors.stale = True
+            numbers += written[index] if name == "betas" else [written[index]]
+        inputs.settings.array[:] = numbers
+        inputs.written = tuple(written)
+
+    # ---- Updates ----
+
+    def _update_with(self, grads: _Gradients) -> None:
+        is_overridden = type(self).step is not FusedOptimizer.step
+        super()._update_with(grads) if is_overridden else self._update(grads)
+
+    def _update(self, grads: _Gradients | None) -> None:
+        if _recording.active and (recording := _recording.state.recording):
             return self._record_update(recording, grads)
-        self._prepare()
+        groups = self._groups()
+        self._prepare(groups)
+        pairs = list(zip(self._inputs, groups))  # noqa: B905
+        for inputs, group in pairs:
+            if (rate := group.rate()) != inputs.rate_value:
+                inputs.rate.array[()] = inputs.rate_value = rate
         applied = False
-        for data in self._data:
-            data.rate.array.fill(data.rate_value)
-            applied |= bool(self._update_group(data, data.rate.tensor, grads))
+        for inputs, group in pairs:
+            if self._call_kernel(group, inputs.rate.tensor, inputs, grads):
+                applied = True
         if applied:
-            self._count_update(self._data[0].rate_value)
+            self._finish_update(self._inputs[0].rate_value)
 
-    def _update_group(
-        self, data: _GroupData, rate: Tensor, grads: dict[Tensor, list[Tensor | None]] | None
+    def _call_kernel(
+        self, group: ParamGroup, rate: Tensor, inputs: _Inputs, grads: _Gradients | None
     ) -> bool | Tensor:
-        params, given = data.group.data["params"], None
+        """Whether any parameter had a gradient; a tensor, if only a run can tell."""
+        self._tensors.settings = group.data
+        params, given = group.data["params"], None
         if grads is not None:
             params = [param for param in params if param in grads]
             given = [grads[param][0] for param in params], [grads[param][1] for param in params]
-        return _C._update(self._kernel, rate, data.settings.tensor, params, data, given)
+        settings = inputs.settings.tensor
+        return _C._update(self._kernel, rate, settings, params, self._tensors, given)  # type: ignore[arg-type]
 
-    def _record_update(
-        self, recording: Recording, grads: dict[Tensor, list[Tensor | None]] | None
-    ) -> None:
+    def _finish_update(self, rate: float) -> None:
+        if self._tensors.unshown:
+            self._tensors.show_updated()
+        self._count_update(rate)
+
+    def _record_update(self, recording: Recording, grads: _Gradients | None) -> None:
         if self in recording.updated:
             _recording.refuse(
                 "one optimizer can update only once in a program or a compiled call, since its "
@@ -130,93 +157,79 @@ class FusedOptimizer(Optimizer):
             )
         if _C._in_body():
             _recording.refuse("the body of cond() or while_loop() cannot step an optimizer")
-        owners = [self._rate_owner(index) for index in range(len(self._data))]
-        if recording.moved_rates & {self, *owners}:
-            _recording.refuse(
-                "this call changes the rate before its update, but rates are set before a run. "
-                "Step the scheduler after the optimizer, or outside the compiled function"
-            )
-        parameters, line = self._parameters(), _C._user_line()
+        self._parameters()  # a trace watches these, and is made again if they change
+        groups = list(self._groups())
+        parts = [part for schedule in self._schedules for part in schedule._parts()]
+        require_unmoved(recording, [*map(id, groups), *map(id, parts)])
         with _recording.using(None):
-            self._prepare()
-        results = [
-            self._update_group(data, recording.rate_variable(owner, data.group.rate), grads)
-            for data, owner in zip(self._data, owners, strict=True)
-        ]
+            self._prepare(groups)
+            rates = [recording.rate_variable(group.rate_key, group.rate) for group in groups]
+        results = []
+        for group, rate, inputs in zip(groups, rates, self._inputs, strict=False):
+            group.on_change = self._tensors.follow_setting
+            results.append(self._call_kernel(group, rate, inputs, grads))
         recording.updated.add(self)
+        recording.preparations[self] = self._preparation(groups)
+        first_rate = recording.rates[groups[0].rate_key].array
 
-        def prepare() -> None:
-            if len(self._data) != len(owners):
-                raise _C.TraceError(
-                    f"{line}: the optimizer has got another parameter group since this update of "
-                    f"{len(parameters)} parameters was recorded. Build the program again"
-                )
-            self._prepare()
-
-        def count(flags: list[Tensor]) -> None:
+        def finish(flags: list[Tensor]) -> None:
             if not flags or any(flags):
-                self._count_update(self._data[0].rate_value)
+                self._finish_update(first_rate.item())
 
-        recording.preparations[self] = prepare
         flags = [result for result in results if isinstance(result, Tensor)]
         certain = any(result is True for result in results)
         if certain or flags:
             with _recording.updating():
-                recording.defer(count, [] if certain else flags)
+                recording.defer(finish, [] if certain else flags)
 
-    # ---- `state` shows the same tensors, under PyTorch's names ----
+    def _preparation(self, groups: list[ParamGroup]) -> Callable[[], None]:
+        """What precedes each run of a recorded update of these groups."""
+        line, guards = _C._user_line(), [(vars(self), "param_groups", self.param_groups)]
+        is_trace = _recording.is_tracing()
+        lists: list[Any] = [self.param_groups, *(group.data["params"] for group in groups)]
+        for items in [] if is_trace else lists:
+            guards += [(items, ..., len(items)), *((items, *pair) for pair in enumerate(items))]  # type: ignore[list-item]
 
-    @property
-    def state(self) -> defaultdict[Tensor, dict[str, Any]]:
-        """What the optimizer remembers for each parameter that it has updated."""
-        state = super().state
-        with _recording.using(None):
-            self._adopt_state()
-            for data in self._data:
-                for param, (step, *slots) in data.items():
-                    if step.item() > 0 or param in self._shown:
-                        state[param]["step"] = step
-                        named = zip(self._slots, slots, strict=True)
-                        state[param].update({n: s for n, s in named if s.shape == param.shape})
-                        self._shown.add(param)
-        return state
+        def prepare() -> None:
+            if _C._first_changed(guards, None) is not None:
+                raise _C.TraceError(
+                    f"{line}: the optimizer's groups or their parameters have changed since this "
+                    "update was recorded. Build the program, or compile the function, again"
+                )
+            if self._prepare(groups) and is_trace:
+                raise _C.TraceError(
+                    f"{line}: the optimizer's state has had to be laid out anew, after this call "
+                    "was planned. Nothing was updated; call the function again"
+                )
 
-    def _adopt_state(self) -> None:
-        """Follow what a user has done to `state`: an entry that is gone starts again."""
-        for data in self._data:
-            for param in data.group.data["params"]:
-                entry = self._state.get(param)
-                if not entry and param in self._shown:
-                    self._shown.remove(param)
-                    data[param][0].zero_()
-                    for slot in data[param][1:]:
-                        slot.data = zeros(0)
-                    data.fit(param)
-                elif entry:
-                    self._adopt_entry(param, entry, data[param])
+        return prepare
 
-    def _adopt_entry(self, param: Tensor, entry: dict[str, Any], tensors: list[Tensor]) -> None:
-        entry.setdefault("step", 1)  # PyTorch's SGD keeps none
-        for name, own in zip(("step", *self._slots), tensors, strict=True):
-            given = entry.get(name)
-            if given is None or given is own:
-                continue
-            if name == "step":
-                own.fill_(int(given))
-            else:
-                own.data = given.detach().to(param.dtype, copy=True)
-            entry[name] = own
-        self._shown.add(param)
+    # ---- Settings and state ----
 
-    def _load_state(self, state: dict[Tensor, dict[str, Any]]) -> None:
-        for param, entry in state.items():
-            for name in self._slots:
-                if entry.get(name) is not None and entry[name].shape != param.shape:
-                    raise ValueError(
-                        f"load_state_dict: '{name}' has shape {tuple(entry[name].shape)}, "
-                        f"but its parameter has {tuple(param.shape)}"
-                    )
-        self.state.clear()
-        self._adopt_state()
-        self._state.update(state)
-        self._adopt_state()
+    def _check_options(self, settings: Mapping[str, Any]) -> None:
+        if settings.get("differentiable"):
+            raise NotImplementedError(f"{type(self).__name__}: differentiable is not supported")
+
+    def _check_group(self, group: ParamGroup) -> None:
+        super()._check_group(group)
+        self._check_options(group.data)
+        for name in filter(None, (*self._settings, self._filled_with)):
+            check(self, name, group.data[name], _RULES.get(name, AT_LEAST_0))
+
+    def _check_saved_group(self, settings: dict[str, Any]) -> None:
+        # PyTorch has added flags over the years, so only those may be missing.
+        self._require_saved([n for n in self._settings if _RULES.get(n) is not _FLAG], settings)
+
+    def _check_saved_entry(self, param: Tensor, entry: dict[str, Any]) -> None:
+        if entry and self._shows_step:
+            self._require_saved(["step", *(k for k, v in self._slots.items() if not v)], entry)
+        self._tensors.check_entry(param, entry)
+
+    def _expose_state(self) -> None:
+        self._tensors.state = self._state
+        self._tensors.exposed = self._tensors.stale = True
+
+    def _replace_state(self, state: Mapping[Tensor, dict[str, Any]]) -> None:
+        super()._replace_state(state)
+        self._tensors.unshown.clear()
+        self._tensors.follow_state(self._groups())

@@ -3,49 +3,141 @@
 from __future__ import annotations
 
 import copy
+import functools
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterable, Mapping
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from minigrad import _C, _recording
 from minigrad._C import Tensor
 from minigrad.autograd import _differentiate
-from minigrad.lr._decay import LearningRateDecay, checked_rate
+from minigrad.lr._decay import Commit, LearningRateDecay
+from minigrad.lr._settings import checked_rate
 from minigrad.optim._groups import ParamGroup
 
 if TYPE_CHECKING:
     from minigrad.static import Program
 
-__all__ = ["Optimizer"]
+__all__ = ["Optimizer", "required"]
 
-_Gradients = tuple[list[Tensor | None], list[Tensor | None]]  # values, and `present` flags
+required: Any = object()  # as a default: each group has to give this setting
+
+_State = defaultdict[Tensor, dict[str, Any]]
+_Pairs = list[tuple[Tensor, Tensor]]
+# By parameter: its gradient, and a flag if only a run can tell whether that exists.
+_Gradients = dict[Tensor, tuple[Tensor, Tensor | None]]
+
+# The steps that a program can hold, and those that already refuse to be recorded.
+_managed_steps: weakref.WeakSet[Callable[..., Any]] = weakref.WeakSet()
+
+
+def _refuse_recording(optimizer: Optimizer) -> None:
+    if _recording.active and _recording.state.recording:
+        _recording.refuse(
+            f"{type(optimizer).__name__}.step() is written in Python, so a program would freeze "
+            "its rates and counts. Compile only the forward and backward passes and call step() "
+            "between the calls, or use a built-in first-order optimizer"
+        )
+
+
+def _eager_only(step: Callable[..., Any]) -> Callable[..., Any]:
+    """Make a `step` that is written in Python count as one update, when it ends."""
+
+    @functools.wraps(step)
+    def counted(self: Optimizer, /, *args: Any, **kwargs: Any) -> Any:
+        _refuse_recording(self)
+        if self._applied is not None:  # through super()
+            return step(self, *args, **kwargs)
+        groups, count = self._groups(), self._num_updates
+        rates = [group.rate() if _has_rate(group) else None for group in groups]
+        for group in groups:
+            group.rate_was_read = False
+        applied = self._applied = []
+        try:
+            result = step(self, *args, **kwargs)
+            # A subclass of a built-in optimizer may skip the built-in step, or replace it.
+            if not applied and (not self._built_in or any(g.rate_was_read for g in groups)):
+                applied.append(rates[0])
+            return result
+        finally:
+            self._applied = None
+            if applied:
+                self._num_updates = count
+                self._count_update(applied[-1])
+
+    _managed_steps.add(counted)
+    return counted
+
+
+def _has_rate(group: ParamGroup) -> bool:
+    return isinstance(group.data.get("lr"), int | float | Tensor | LearningRateDecay)
+
+
+def _copied(value: Any, dtype: _C.dtype | None = None) -> Any:
+    """A deep copy of some state, with its floating-point tensors as `dtype`, counts aside."""
+    if isinstance(value, Tensor):
+        keeps = dtype is None or not (dtype.is_floating_point and value.is_floating_point())
+        return value.detach().to(value.dtype if keeps else dtype, copy=True)
+    if type(value) is dict:
+        return {k: _copied(v, None if k == "step" else dtype) for k, v in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(_copied(item, dtype) for item in value)
+    return copy.deepcopy(value)
 
 
 class Optimizer:
-    """Changes parameters by their gradients. `params` are tensors, or dicts that are groups."""
+    """Changes parameters by their gradients. `params` are tensors, or dicts that are groups.
+
+    A subclass defines `step`, as it would for PyTorch. That runs in eager mode only.
+    """
+
+    _built_in: ClassVar[bool] = False  # its own step calls `_count_update`
+
+    # Defaults, since an optimizer that wraps another often skips this class's constructor.
+    _num_updates = 0
+    _last_lr: float | None = None
+    _schedules: tuple[LearningRateDecay, ...] = ()
+    _applied: list[float | None] | None = None  # during a step in Python, its updates' rates
 
     def __init__(self, params: Iterable[Any], defaults: dict[str, Any]) -> None:
         _recording.refuse_in_trace("create an optimizer", "Create it before the first call")
         if isinstance(params, Tensor):
             raise TypeError("an optimizer takes an iterable of tensors or dicts, not one tensor")
-        groups = list(params)
+        groups = list(_ordered(params))
         if not groups:
             raise ValueError("the optimizer got an empty parameter list")
         self.defaults = defaults
         self.param_groups: list[ParamGroup] = []
-        self._state: defaultdict[Tensor, dict[str, Any]] = defaultdict(dict)
-        self._num_updates = 0
-        self._last_lr: float | None = None
-        for group in groups if isinstance(groups[0], dict) else [{"params": groups}]:
-            self.add_param_group(group)
+        self._state: _State = defaultdict(dict)
+        try:
+            for group in groups if isinstance(groups[0], Mapping) else [{"params": groups}]:
+                self.add_param_group(group)
+        except BaseException:
+            for schedule in self._schedules:
+                del vars(schedule)["_owner"]
+            raise
         _recording.note_created(self)
 
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        if cls.__module__ == "minigrad.optim._fused":
+            _managed_steps.add(cls.step)
+        elif cls.step not in _managed_steps:
+            cls.step = _eager_only(cls.step)  # type: ignore[method-assign]
+
     @property
-    def state(self) -> defaultdict[Tensor, dict[str, Any]]:
+    def state(self) -> _State:
         """What the optimizer remembers for each parameter."""
         _recording.refuse_in_trace("use optimizer.state", "Use it between calls")
+        self._expose_state()
         return self._state
+
+    @state.setter
+    def state(self, state: _State) -> None:
+        _recording.refuse_in_trace("assign optimizer.state", "Assign it between calls")
+        self._state = state
+        self._expose_state()
 
     @property
     def num_updates(self) -> int:
@@ -53,145 +145,270 @@ class Optimizer:
         _recording.refuse_in_trace("read optimizer.num_updates", "Read it between calls")
         return self._num_updates
 
+    @num_updates.setter
+    def num_updates(self, count: int) -> None:
+        _recording.refuse_in_trace("assign optimizer.num_updates", "Assign it between calls")
+        self._num_updates = count
+
     @property
     def last_lr(self) -> float | None:
         """The first group's rate in the latest update."""
         _recording.refuse_in_trace("read optimizer.last_lr", "Read it between calls")
         return self._last_lr
 
-    def add_param_group(self, param_group: dict[str, Any]) -> None:
+    @last_lr.setter
+    def last_lr(self, rate: float | None) -> None:
+        _recording.refuse_in_trace("assign optimizer.last_lr", "Assign it between calls")
+        self._last_lr = rate
+
+    def add_param_group(self, param_group: Mapping[str, Any]) -> None:
         """Add `param_group["params"]`, with settings of their own where the dict has any."""
         _recording.refuse_in_trace("add a parameter group", "Add it between calls")
-        given = param_group["params"]
-        if isinstance(given, set):
-            raise TypeError("parameters must come in a fixed order, which a set does not have")
-        params = [given] if isinstance(given, Tensor) else list(given)
+        if not isinstance(param_group, Mapping):
+            raise TypeError(f"a parameter group is a dict, got a {type(param_group).__name__}")
+        given = param_group.data if isinstance(param_group, ParamGroup) else param_group
+        settings = {"params": None, **self.defaults, **given}
+        params = given["params"]
+        params = [params] if isinstance(params, Tensor) else list(_ordered(params))
+        if params and all(isinstance(item, tuple) for item in params):
+            settings["param_names"], params = map(list, zip(*params, strict=True))
         for param in params:
             if not isinstance(param, Tensor):
                 raise TypeError(f"an optimizer takes tensors, got a {type(param).__name__}")
             if not param.is_leaf or _C._recorder_of(param):
                 raise ValueError("an optimizer can only change a leaf tensor, such as a Parameter")
-        if len({*params, *self._parameters()}) != len(params) + len(self._parameters()):
+        if len(set(params)) != len(params) or not set(params).isdisjoint(self._parameters()):
             raise ValueError("a parameter appears more than once in the optimizer's groups")
-        group = ParamGroup({**self.defaults, **param_group, "params": params})
-        self._check_group(group.data)
-        if group.schedule:
-            self._attach(group.schedule)
-        elif "lr" in group:
-            checked_rate(group.data["lr"], type(self).__name__)
-        self.param_groups.append(group)
+        self.param_groups.append(self._new_group({**settings, "params": params}))
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Clear the gradients: to None, or to zeros."""
-        _C._zero_grad(self._parameters(), set_to_none)
+        if _recording.active:
+            return _C._zero_grad(self._parameters(), set_to_none)
+        for group in self.param_groups:
+            _C._zero_grad(
+                (group.data if type(group) is ParamGroup else group)["params"], set_to_none
+            )
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Update each parameter that has a `.grad`. Returns what `closure`, called first, did."""
         raise NotImplementedError(f"{type(self).__name__} must define step()")
 
-    def minimize(self, loss: Tensor) -> None:
-        """Update the parameters by the gradients of `loss`, without reading or writing `.grad`."""
+    def minimize(
+        self, loss: Tensor, *, grad_clip: Callable[[_Pairs], _Pairs] | None = None
+    ) -> None:
+        """Update the parameters by the gradients of `loss`, without reading or writing `.grad`.
+
+        `grad_clip`, such as an `nn.ClipGradByGlobalNorm`, changes the gradients first.
+        """
+        if not isinstance(loss, Tensor):
+            raise TypeError(f"minimize: expected a tensor as the loss, got {type(loss).__name__}")
+        if grad_clip is not None and not callable(grad_clip):
+            raise TypeError(f"minimize: expected an nn.ClipGradBy... object, got {grad_clip!r}")
         parameters = self._parameters()
-        if not _recording.is_building():
-            parameters = [p for p in parameters if p.requires_grad]
+        if not _recording.is_building():  # a program looks at requires_grad in each run
+            parameters = [param for param in parameters if param.requires_grad]
         with _recording.updating():
             try:
                 values, flags = _differentiate([loss], [None], parameters, True, False)
             except RuntimeError as error:
-                if "freed" not in str(error) or isinstance(error, _C.TraceError):
+                if "freed" not in str(error):
                     raise
-                raise RuntimeError(
+                raise type(error)(
                     "minimize: backward() has freed the graph of this loss. minimize() goes "
                     "backward itself; after backward(), call step()"
                 ) from None
-            if all(value is None for value in values):
-                raise RuntimeError(
-                    "minimize: the loss depends on none of the optimizer's parameters"
-                )
-            self._update_with({p: pair for p, *pair in zip(parameters, values, flags, strict=True)})
+            pairs = [(p, g) for p, g in zip(parameters, values, strict=True) if g is not None]
+            if not pairs:
+                raise RuntimeError("minimize: the loss depends on none of these parameters")
+            if grad_clip is not None:
+                pairs = grad_clip(pairs)
+            flag_of = dict(zip(parameters, flags, strict=True))
+            self._update_with({param: (grad, flag_of[param]) for param, grad in pairs})
 
     def learning_rate_var(self, program: Program) -> Tensor | None:
         """The variable that holds the first group's rate in `program`, if that has one."""
-        values = program._recording.rates.get(self._rate_owner(0))
+        values = program._recording.rates.get(self._groups()[0].rate_key)
         return None if values is None else values.tensor
 
+    @_recording.acts_at_once
     def state_dict(self) -> dict[str, Any]:
-        """The state, settings and schedules, with numbers in place of the parameters."""
+        """A copy of the state, settings and schedules, with numbers in place of the parameters."""
+        _recording.refuse_in_trace("save an optimizer's state", "Save it between calls")
         numbers = {param: number for number, param in enumerate(self._parameters())}
         groups = []
-        for group in self.param_groups:
+        for group in self._groups():
             groups.append({**group, "params": [numbers[param] for param in group["params"]]})
-            if group.schedule:
+            if group.schedule is not None:
                 groups[-1]["schedule"] = group.schedule.state_dict()
-        return {
-            "state": {numbers[p]: dict(s) for p, s in self.state.items() if p in numbers and s},
-            "param_groups": groups,
-            "num_updates": self._num_updates,
-            "last_lr": self._last_lr,
+        state = {
+            numbers.get(key, key): _copied(entry)
+            for key, entry in self._state.items()
+            if not isinstance(key, Tensor) or (key in numbers and entry)
         }
+        counts = {"num_updates": self._num_updates, "last_lr": self._last_lr}
+        return {"state": state, "param_groups": _copied(groups), **counts}
 
     @_recording.acts_at_once
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Go on from what `state_dict` gave."""
-        saved = state_dict["param_groups"]
-        sizes = [
-            [len(group["params"]) for group in groups] for groups in (saved, self.param_groups)
-        ]
-        if sizes[0] != sizes[1]:
-            raise ValueError(
-                f"load_state_dict: the groups have {sizes[0]} parameters, not {sizes[1]}"
-            )
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Go on from a `state_dict`, this class's or PyTorch's. If it fails, nothing changes."""
+        _recording.refuse_in_trace("load an optimizer's state", "Load it between calls")
+        if not isinstance(state_dict, Mapping) or {"state", "param_groups"} - state_dict.keys():
+            raise ValueError("load_state_dict: expected a dict with 'state' and 'param_groups'")
+        saved, groups = state_dict["param_groups"], self._groups()
+        theirs, ours = ([len(group["params"]) for group in each] for each in (saved, groups))
+        if theirs != ours:
+            raise ValueError(f"load_state_dict: the groups have {theirs} parameters, not {ours}")
+        commits: list[Commit] = []
+        for group, settings in zip(groups, saved, strict=True):
+            self._plan_group_load(group, settings, commits)
+
         numbers = [number for group in saved for number in group["params"]]
         parameters = dict(zip(numbers, self._parameters(), strict=True))
-        self._load_state({parameters[n]: copy.deepcopy(s) for n, s in state_dict["state"].items()})
-        for group, settings in zip(self.param_groups, saved, strict=True):
-            kept = {"params", "schedule", *(["lr"] if group.schedule else [])}
-            group.data.update({k: v for k, v in settings.items() if k not in kept})
-            if group.schedule and "schedule" in settings:
-                group.schedule.load_state_dict(settings["schedule"])
-        self._num_updates = state_dict.get("num_updates", 0)
-        self._last_lr = state_dict.get("last_lr")
+        state = {}
+        for key, entry in state_dict["state"].items():
+            if (param := parameters.get(key)) is not None:
+                state[param] = _copied(dict(entry), param.dtype)
+                self._check_saved_entry(param, state[param])
+            elif isinstance(key, int) or self._built_in:
+                raise ValueError(f"load_state_dict: no group has the parameter {key!r}")
+            else:
+                state[key] = _copied(entry)
+        counts = int(state_dict.get("num_updates", 0)), state_dict.get("last_lr")
 
-    def _load_state(self, state: dict[Tensor, dict[str, Any]]) -> None:
-        self.state.clear()
-        self.state.update(state)
+        for commit in commits:
+            commit()
+        self._replace_state(state)
+        self._num_updates, self._last_lr = counts
 
-    def _check_group(self, settings: dict[str, Any]) -> None:
+    def __getstate__(self) -> dict[str, Any]:
+        return dict(vars(self))
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        for schedule in self._schedules:
+            vars(schedule).setdefault("_owner", weakref.ref(self))
+        _recording.note_created(self)
+
+    def __repr__(self) -> str:
+        lines = [
+            ", ".join(
+                f"{len(value)} parameters" if name == "params" else f"{name}={value!r}"
+                for name, value in group.data.items()
+            )
+            for group in self._groups()
+        ]
+        return "\n    ".join([f"{type(self).__name__}(", *lines]) + "\n)"
+
+    # ---- Groups ----
+
+    def _groups(self) -> list[ParamGroup]:
+        """`param_groups`, with a group in place of any plain dict that a user has put there."""
+        groups = self.param_groups
+        for index, group in enumerate(groups):
+            if type(group) is not ParamGroup:
+                groups[index] = self._new_group(group)  # type: ignore[arg-type]
+        return groups
+
+    def _new_group(self, settings: dict[str, Any]) -> ParamGroup:
+        for name, value in {**self.defaults, **settings}.items():
+            if settings.setdefault(name, value) is required:
+                raise ValueError(f"{type(self).__name__}: a parameter group lacks {name}")
+        group = ParamGroup(settings)
+        self._check_group(group)
+        schedule = group.schedule
+        if schedule is not None and all(schedule is not own for own in self._schedules):
+            if schedule._owner is not None:
+                raise ValueError("this schedule is another optimizer's; pass decay.clone()")
+            vars(schedule)["_owner"] = weakref.ref(self)
+            self._schedules += (schedule,)
+        return group
+
+    def _check_group(self, group: ParamGroup) -> None:
         """Raise if a setting is out of range."""
-
-    def _update_with(self, grads: dict[Tensor, list[Tensor | None]]) -> None:
-        """Update by these gradients and their `present` flags, rather than by `.grad`."""
-        raise NotImplementedError(f"{type(self).__name__} does not support minimize()")
+        if group.schedule is None and (self._built_in or _has_rate(group)):
+            checked_rate(group.data["lr"], self)
 
     def _parameters(self) -> list[Tensor]:
+        groups = self._groups()
         if _recording.active and _recording.state.recording:
-            _recording.state.recording.watch(self.param_groups)
-        return [param for group in self.param_groups for param in group["params"]]
+            _recording.state.recording.watch(groups)
+        return [param for group in groups for param in group["params"]]
 
-    def _attach(self, schedule: LearningRateDecay) -> None:
-        owner = schedule._owner and schedule._owner()
-        if owner is not None and owner is not self:
-            raise ValueError("this schedule already drives another optimizer; pass decay.clone()")
-        schedule._owner = weakref.ref(self)
+    # ---- Updates ----
 
-    def _rate_owner(self, group: int) -> object:
-        """What identifies the variable of a group's rate within a program."""
-        return self.param_groups[group].schedule or (self, group)
+    def _update_with(self, grads: _Gradients) -> None:
+        """Update by these gradients. `step` finds them in `.grad`, which is put back afterwards."""
+        _refuse_recording(self)
+        before = {param: param.grad for param in self._parameters()}
+        try:
+            for param in before:
+                param.grad = grads[param][0].clone() if param in grads else None
+            self.step()
+        finally:
+            for param, grad in before.items():
+                param.grad = grad
 
-    def _count_update(self, rate: float) -> None:
+    def _count_update(self, rate: float | None) -> None:
+        if self._applied is not None:
+            return self._applied.append(rate)
         self._num_updates += 1
         self._last_lr = rate
-        for schedule in {group.schedule for group in self.param_groups}:
-            if schedule:
-                schedule._updated()
+        for schedule in self._schedules:
+            schedule._updated()
 
-    def _snapshot(self) -> Callable[[], None]:
+    # ---- State ----
+
+    def _expose_state(self) -> None:
+        """Called when `_state` comes from, or gets into, a user's hands."""
+
+    def _check_saved_entry(self, param: Tensor, entry: dict[str, Any]) -> None:
+        """Raise if this is not the state of such a parameter."""
+
+    def _check_saved_group(self, settings: dict[str, Any]) -> None:
+        """Raise if these are another optimizer's settings."""
+
+    def _require_saved(self, names: list[str], saved: dict[str, Any]) -> None:
+        if missing := [name for name in names if saved.get(name) is None]:
+            raise ValueError(
+                f"load_state_dict: {type(self).__name__} needs {missing}; is this the state of "
+                "another kind of optimizer?"
+            )
+
+    def _plan_group_load(
+        self, group: ParamGroup, saved: Mapping[str, Any], commits: list[Commit]
+    ) -> None:
+        settings = {name: _copied(saved[name]) for name in saved if name != "params"}
+        self._check_saved_group(settings)
+        if group.schedule is not None:
+            settings.pop("lr", None)
+            if "schedule" in settings:
+                group.schedule._plan_load(settings.pop("schedule"), commits)
+        elif "schedule" in settings and "schedule" not in group:
+            raise ValueError(
+                "load_state_dict: a saved group has a schedule, but this one has a plain rate. "
+                "Give the optimizer that schedule, or delete the group's 'schedule' entry"
+            )
+        self._check_group(ParamGroup({**group.data, **settings}))
+        commits.append(lambda: group.data.update(settings))
+
+    def _replace_state(self, state: Mapping[Tensor, dict[str, Any]]) -> None:
+        self._state.clear()
+        self._state.update(state)
+
+    def _snapshot(self) -> Commit:
         """A function that restores the state and the counts, but leaves the settings alone."""
-        state = {param: copy.deepcopy(entry) for param, entry in self.state.items()}
+        state = _copied(dict(self._state))
         counts = self._num_updates, self._last_lr
 
         def restore() -> None:
-            self._load_state({param: copy.deepcopy(entry) for param, entry in state.items()})
+            self._replace_state(_copied(state))
             self._num_updates, self._last_lr = counts
 
         return restore
+
+
+def _ordered(items: Iterable[Any]) -> Iterable[Any]:
+    if isinstance(items, set | frozenset):
+        raise TypeError("parameters must come in a fixed order, which a set does not have")
+    return items

@@ -1,0 +1,48 @@
+"""Calls that move a rate. While a program is recorded, they wait for the end of each run."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+from minigrad import _recording, _tree
+from minigrad._C import Tensor
+from minigrad._recording import Recording
+
+_F = TypeVar("_F", bound=Callable[..., Any])
+
+ANY_RATE = object()  # in `moved_rates`, for a call that does not say which rates it moves
+
+
+def deferred(method: _F) -> _F:
+    """Decorates a method of an object whose `_moves()` gives the ids of groups or schedules."""
+
+    @functools.wraps(method)
+    def call(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        recording = _recording.state.recording if _recording.active else None
+        if recording is None:
+            return method(self, *args, **kwargs)
+        tensors: list[Tensor] = []
+        structure = _tree.flatten((args, kwargs), tensors)
+
+        def replay(values: list[Tensor]) -> None:
+            given, named = _tree.unflatten(structure, iter(values)) if values else (args, kwargs)
+            method(self, *given, **named)
+
+        with _recording.updating():
+            recording.defer(replay, [tensor.detach() for tensor in tensors])
+        recording.moved_rates.update(self._moves())
+        return None
+
+    return cast(_F, call)
+
+
+def require_unmoved(recording: Recording, ids: list[int]) -> None:
+    """Refuse to use the rate of these groups or schedules after a deferred call has moved it."""
+    if not recording.moved_rates.isdisjoint([ANY_RATE, *ids]):
+        _recording.refuse(
+            "this line uses a learning rate that has been moved earlier in the same run, but rates "
+            "are set before a run. Call scheduler.step(), epoch() or observe() after the update, "
+            "or between runs"
+        )

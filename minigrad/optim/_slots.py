@@ -1,0 +1,135 @@
+"""The tensors in which a fused optimizer keeps counts and moments, and their view in `state`.
+
+Programs hold the kernel's tensors, so those stay the same objects for good. `state` holds others
+over the same memory. If a user replaces or removes one, the kernel's tensor gets other memory.
+
+A compiled call chooses its plan before it prepares the optimizer. So a slot keeps its layout once
+it has one, and gets it as soon as a setting calls for the slot.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING, Any
+
+from minigrad import _C, _recording
+from minigrad._C import Tensor
+from minigrad._creation import full, full_like, zeros, zeros_like
+from minigrad.lr._settings import COUNT, check
+
+if TYPE_CHECKING:
+    from minigrad.optim._fused import FusedOptimizer
+    from minigrad.optim._groups import ParamGroup
+
+_ABSENT = object()
+
+
+def _is_on(setting: Any) -> bool:
+    return isinstance(setting, Tensor) or bool(setting)  # a tensor may be changed in place
+
+
+class Slots(dict[Tensor, list[Tensor]]):
+    """Maps a parameter to its step count and slots, which are made on first use.
+
+    A slot is empty until the settings need it.
+    """
+
+    def __init__(self, kind: type[FusedOptimizer], state: dict[Tensor, dict[str, Any]]) -> None:
+        self.kind, self.state = kind, state
+        self.settings: Mapping[str, Any] = {}  # of the group that is being updated
+        self.stale = True  # the tensors have to follow `state` before the next update
+        self.exposed = False  # a user may have kept `state` or an entry, to change it at any time
+        self.guards: list[tuple[Any, Any, Any]] = []  # what it held when they last did
+        # Fresh tensors by name, which `state` shows once their parameter has been updated.
+        self.unshown: dict[Tensor, dict[str, Tensor]] = {}
+
+    def __missing__(self, param: Tensor) -> list[Tensor]:
+        with _recording.using(None):
+            self._bind(param, self.settings)
+        return self[param]
+
+    def was_edited(self) -> bool:
+        return _C._first_changed(self.guards, _ABSENT) is not None
+
+    def follow_state(self, groups: Iterable[ParamGroup]) -> bool:
+        """Take up all edits, and say if a layout changed. A missing entry starts again."""
+        self.show_updated()
+        changes = [
+            self._bind(param, group.data)
+            for group in groups
+            for param in group.data["params"]
+            if param in self or self.state.get(param)
+        ]
+        self.show_updated()
+        self._guard()
+        self.stale = False
+        return any(changes)
+
+    def follow_setting(self, group: ParamGroup, name: str, before: Any) -> None:
+        if name in self.kind._slots.values() and not _is_on(before) and _is_on(group.data[name]):
+            with _recording.using(None):
+                self.follow_state([group])
+            self.stale = True  # for the other groups
+
+    def show_updated(self) -> None:
+        updated = [param for param in self.unshown if self[param][0].item() > 0]
+        for param in updated:
+            self.state.setdefault(param, {}).update(self.unshown.pop(param))
+        self.stale |= bool(updated) and self.exposed
+
+    def check_entry(self, param: Tensor, entry: dict[str, Any]) -> None:
+        """Raise if the entry does not fit the parameter, and convert what the kernel cannot use."""
+        name = self.kind.__name__
+        if (step := entry.get("step")) is not None:
+            check(name, "a parameter's step", step, COUNT)
+            if not (isinstance(step, Tensor) and step.dtype is _C.int64 and step.ndim == 0):
+                entry["step"] = full((), int(step), dtype=_C.int64)
+        for slot in self.kind._slots:
+            if (given := entry.get(slot)) is None:
+                continue
+            if not isinstance(given, Tensor) or given.shape != param.shape:
+                got = tuple(given.shape) if isinstance(given, Tensor) else type(given).__name__
+                raise ValueError(
+                    f"{name}: '{slot}' must be a tensor of its parameter's shape "
+                    f"{tuple(param.shape)}, got {got}"
+                )
+            if given.dtype is not param.dtype:
+                entry[slot] = given.detach().to(param.dtype)
+
+    def _bind(self, param: Tensor, settings: Mapping[str, Any]) -> bool:
+        """Point the parameter's tensors at its entry, or at fresh memory. True if one grew."""
+        entry, kind = self.state.get(param) or {}, self.kind
+        self.check_entry(param, entry)
+        step, *slots = self.setdefault(param, [zeros(0) for _ in range(1 + len(kind._slots))])
+        fresh: dict[str, Tensor] = {}
+        grew = False
+        for (name, switch), slot in zip(kind._slots.items(), slots, strict=True):
+            fits = slot.shape == param.shape and slot.dtype is param.dtype
+            if not (fits or slot.numel() or switch is None or _is_on(settings[switch])):
+                continue
+            grew |= not fits
+            model = slot if fits else param
+            if entry.get(name) is None:
+                fresh[name] = full_like(model, settings.get(kind._filled_with, 0))
+            elif entry[name].stride() != model.stride():
+                entry[name] = zeros_like(model).copy_(entry[name].detach())
+            slot.data = fresh[name] if name in fresh else entry[name]
+
+        if not kind._shows_step:  # the kernel only asks whether the slot has been filled
+            is_filled = all(entry.get(name) is not None for name in kind._slots)
+            step.data = full((), int(is_filled), dtype=_C.int64)
+        else:
+            if entry.get("step") is None:
+                fresh = {"step": full((), 0, dtype=_C.int64), **fresh}
+            step.data = fresh["step"] if "step" in fresh else entry["step"]
+        self.unshown.pop(param, None)
+        if fresh:
+            self.unshown[param] = fresh
+        return grew
+
+    def _guard(self) -> None:
+        self.guards = []
+        for holder in [self.state, *self.state.values()] if self.exposed else []:
+            if isinstance(holder, dict):
+                self.guards.append((holder, ..., len(holder)))
+                self.guards += [(holder, key, value) for key, value in holder.items()]
