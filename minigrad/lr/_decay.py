@@ -36,6 +36,7 @@ class LearningRateDecay:
     _owner: Callable[[], object] | None = None  # a weak reference to the optimizer
 
     def __new__(cls: type[_D], *args: Any, **kwargs: Any) -> _D:
+        _recording.refuse_in_trace("create or copy a schedule", "Do that before the first call")
         self = super().__new__(cls)
         # A subclass need not call this class's constructor.
         vars(self).update(begin=0, interval="step", _clock=0, _increment=1)

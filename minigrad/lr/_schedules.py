@@ -385,6 +385,7 @@ class ReduceOnPlateau(_Builtin, f.Plateau):
 
     def value_at(self, n: int) -> float:
         """The present rate, whatever `n` is."""
+        _recording.refuse_in_trace("read a ReduceOnPlateau's rate as a number", "Use decay()")
         return float(self._current)
 
     @deferred

@@ -36,14 +36,19 @@ _SPEED_OPTIONS = {"foreach", "fused", "capturable"}  # they tune PyTorch, and ch
 
 
 class _Inputs:
-    """What the host writes for one group's kernel call."""
+    """What the host writes for the kernel call of one group."""
 
-    def __init__(self, names: tuple[str, ...]) -> None:
-        self.read = operator.itemgetter(*names)
+    def __init__(self, group: ParamGroup, names: tuple[str, ...]) -> None:
+        self.group, self.read = group, operator.itemgetter(*names)
         self.written: tuple[Any, ...] = (None,) * len(names)
         self.settings = HostValues((len(names) + ("betas" in names),))
         self.rate = HostValues()  # for eager mode; each program has its own
         self.rate_value = 0.0
+
+
+def _list_guards(items: list[Any]) -> list[tuple[Any, ...]]:
+    """For `_C._first_changed`, which is far quicker than a loop in Python."""
+    return [(items, ..., len(items)), *((items, *pair) for pair in enumerate(items))]
 
 
 class FusedOptimizer(Optimizer):
@@ -65,10 +70,13 @@ class FusedOptimizer(Optimizer):
 
     def _start(self) -> None:
         self._inputs: list[_Inputs] = []  # by the position of the group
+        self._matched: list[ParamGroup] = []  # the `param_groups` that those were made for
+        self._group_guards: list[tuple[Any, ...]] = []  # what that list held then
         self._tensors = Slots(type(self), self._state)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {k: v for k, v in vars(self).items() if k not in ("_inputs", "_tensors")}
+        derived = ("_inputs", "_matched", "_group_guards", "_tensors")
+        return {name: value for name, value in vars(self).items() if name not in derived}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
@@ -85,26 +93,30 @@ class FusedOptimizer(Optimizer):
 
     # ---- Before an update ----
 
-    def _prepare(self, groups: list[ParamGroup]) -> bool:
+    def _match_groups(self) -> None:
+        """Follow `param_groups`, which is a user's to change."""
+        known = {id(inputs.group): inputs for inputs in self._inputs}
+        self._inputs = [known.get(id(g)) or _Inputs(g, self._settings) for g in self._groups()]
+        self._matched, self._group_guards = self.param_groups, _list_guards(self.param_groups)
+
+    def _prepare(self, groups: list[_Inputs]) -> bool:
         """Bring the settings and the slots up to date, and say whether a slot's layout changed."""
-        while len(self._inputs) < len(groups):
-            self._inputs.append(_Inputs(self._settings))
-        for inputs, group in zip(self._inputs, groups):  # noqa: B905  (groups may have gone)
-            if (settings := inputs.read(group.data)) != inputs.written:
+        for inputs in groups:
+            if (settings := inputs.read(inputs.group.data)) != inputs.written:
                 self._write(inputs, settings)
         tensors = self._tensors
         if tensors.stale or (tensors.exposed and tensors.was_edited()):
-            return tensors.follow_state(groups)
+            return tensors.follow_state(self._groups())
         return False
 
     def _write(self, inputs: _Inputs, settings: tuple[Any, ...]) -> None:
         written, numbers = list(inputs.written), list[float]()
-        for index, (name, value) in enumerate(zip(self._settings, settings, strict=True)):
-            if value != (old := written[index]):
+        for index, name in enumerate(self._settings):
+            if (value := settings[index]) != (old := written[index]):
                 check(self, name, value, _RULES.get(name, AT_LEAST_0))
                 # As floats, so that a list or a tensor that is changed in place differs from them.
                 written[index] = tuple(map(float, value)) if name == "betas" else float(value)
-                if name in self._slots.values() and bool(old) != bool(value):
+                if value and not old:  # it may call for a slot
                     self._tensors.stale = True
             numbers += written[index] if name == "betas" else [written[index]]
         inputs.settings.array[:] = numbers
@@ -113,31 +125,34 @@ class FusedOptimizer(Optimizer):
     # ---- Updates ----
 
     def _update_with(self, grads: _Gradients) -> None:
-        is_overridden = type(self).step is not FusedOptimizer.step
-        super()._update_with(grads) if is_overridden else self._update(grads)
+        super()._update_with(grads) if self._has_own_step() else self._update(grads)
+
+    def _has_own_step(self) -> bool:
+        return type(self).step is not FusedOptimizer.step
 
     def _update(self, grads: _Gradients | None) -> None:
         if _recording.active and (recording := _recording.state.recording):
             return self._record_update(recording, grads)
-        groups = self._groups()
+        if self._matched is not self.param_groups or _C._first_changed(self._group_guards, None):
+            self._match_groups()
+        groups = self._inputs
         self._prepare(groups)
-        pairs = list(zip(self._inputs, groups))  # noqa: B905
-        for inputs, group in pairs:
-            if (rate := group.rate()) != inputs.rate_value:
+        for inputs in groups:
+            if (rate := inputs.group.rate()) != inputs.rate_value:
                 inputs.rate.array[()] = inputs.rate_value = rate
         applied = False
-        for inputs, group in pairs:
-            if self._call_kernel(group, inputs.rate.tensor, inputs, grads):
+        for inputs in groups:
+            if self._call_kernel(inputs, inputs.rate.tensor, grads):
                 applied = True
         if applied:
-            self._finish_update(self._inputs[0].rate_value)
+            self._finish_update(groups[0].rate_value)
 
     def _call_kernel(
-        self, group: ParamGroup, rate: Tensor, inputs: _Inputs, grads: _Gradients | None
+        self, inputs: _Inputs, rate: Tensor, grads: _Gradients | None
     ) -> bool | Tensor:
         """Whether any parameter had a gradient; a tensor, if only a run can tell."""
-        self._tensors.settings = group.data
-        params, given = group.data["params"], None
+        self._tensors.settings = inputs.group.data
+        params, given = inputs.group.data["params"], None
         if grads is not None:
             params = [param for param in params if param in grads]
             given = [grads[param][0] for param in params], [grads[param][1] for param in params]
@@ -158,18 +173,19 @@ class FusedOptimizer(Optimizer):
         if _C._in_body():
             _recording.refuse("the body of cond() or while_loop() cannot step an optimizer")
         self._parameters()  # a trace watches these, and is made again if they change
-        groups = list(self._groups())
+        groups = self.param_groups
         parts = [part for schedule in self._schedules for part in schedule._parts()]
         require_unmoved(recording, [*map(id, groups), *map(id, parts)])
         with _recording.using(None):
-            self._prepare(groups)
+            self._match_groups()
+            self._prepare(self._inputs)
             rates = [recording.rate_variable(group.rate_key, group.rate) for group in groups]
         results = []
-        for group, rate, inputs in zip(groups, rates, self._inputs, strict=False):
-            group.on_change = self._tensors.follow_setting
-            results.append(self._call_kernel(group, rate, inputs, grads))
+        for inputs, rate in zip(self._inputs, rates, strict=True):
+            inputs.group.on_change = self._tensors.follow_setting
+            results.append(self._call_kernel(inputs, rate, grads))
         recording.updated.add(self)
-        recording.preparations[self] = self._preparation(groups)
+        recording.preparations[self] = self._preparation()
         first_rate = recording.rates[groups[0].rate_key].array
 
         def finish(flags: list[Tensor]) -> None:
@@ -182,13 +198,13 @@ class FusedOptimizer(Optimizer):
             with _recording.updating():
                 recording.defer(finish, [] if certain else flags)
 
-    def _preparation(self, groups: list[ParamGroup]) -> Callable[[], None]:
-        """What precedes each run of a recorded update of these groups."""
-        line, guards = _C._user_line(), [(vars(self), "param_groups", self.param_groups)]
-        is_trace = _recording.is_tracing()
-        lists: list[Any] = [self.param_groups, *(group.data["params"] for group in groups)]
-        for items in [] if is_trace else lists:
-            guards += [(items, ..., len(items)), *((items, *pair) for pair in enumerate(items))]  # type: ignore[list-item]
+    def _preparation(self) -> Callable[[], None]:
+        """What precedes each run of the update that has just been recorded."""
+        line, is_trace = _C._user_line(), _recording.is_tracing()
+        groups = self._inputs
+        guards = [(vars(self), "param_groups", self._matched), *self._group_guards]
+        for inputs in [] if is_trace else groups:
+            guards += _list_guards(inputs.group.data["params"])
 
         def prepare() -> None:
             if _C._first_changed(guards, None) is not None:
@@ -221,7 +237,7 @@ class FusedOptimizer(Optimizer):
         self._require_saved([n for n in self._settings if _RULES.get(n) is not _FLAG], settings)
 
     def _check_saved_entry(self, param: Tensor, entry: dict[str, Any]) -> None:
-        if entry and self._shows_step:
+        if entry and self._shows_step and not self._has_own_step():
             self._require_saved(["step", *(k for k, v in self._slots.items() if not v)], entry)
         self._tensors.check_entry(param, entry)
 

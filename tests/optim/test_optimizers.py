@@ -332,6 +332,8 @@ def test_a_startup_program_resets_what_its_guard_created():
         "decay.step_num = 3",
         "decay.start_lr = 3",
         "decay.state_dict()",
+        "decay.clone()",
+        "plateau.value_at(0)",
         "decay.load_state_dict({'step_num': 3})",
         "decay.switch_linear(9)",
         "scheduler.last_epoch",
@@ -350,7 +352,7 @@ def test_what_a_trace_would_freeze_is_refused_with_its_line(line):
     o = optim.SGD([{"params": w}, {"params": weight(), "lr": 1}], lr=decay)
     lion, saved = Lion([w]), o.state_dict()
     names = dict(o=o, w=w, decay=decay, saved=saved, optim=optim, lion=lion, lbfgs=optim.LBFGS([w]))
-    names["scheduler"] = optim.lr_scheduler.StepLR(lion, 1)
+    names.update(scheduler=optim.lr_scheduler.StepLR(lion, 1), plateau=lr.ReduceOnPlateau(1))
     exec(compile(f"def step():\n w.sum().backward()\n {line}", "train.py", "exec"), names)
     with pytest.raises(TraceError, match=r"^train\.py:3: "):
         minigrad.compile(names["step"])()

@@ -127,6 +127,14 @@ def test_their_state_is_saved_and_copied():
         assert (param.item() - before, each.state["total"]) == (-2, 7)
 
 
+def test_a_rewritten_built_in_optimizer_may_keep_other_state():
+    w, kind = weight(), type("Other", (Rewriting, optim.Adam), {})
+    optimizer, resumed = kind([w]), kind([w])
+    optimizer.state[w]["visits"] = 3
+    resumed.load_state_dict(optimizer.state_dict())
+    assert resumed.state[w] == {"visits": 3}
+
+
 def test_a_required_setting():
     with pytest.raises(ValueError, match="lacks lr"):
         Lion([weight()], required)
