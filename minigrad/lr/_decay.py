@@ -113,6 +113,7 @@ class LearningRateDecay:
 
     def clone(self: _D) -> _D:
         """An equal schedule with a clock of its own, for another optimizer."""
+        _recording.refuse_in_trace("clone a schedule", "Clone it before the first call")
         return copy.deepcopy(self)
 
     def plot(self, steps: int | Iterable[int], ax: Any = None) -> Any:

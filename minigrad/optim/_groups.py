@@ -46,7 +46,9 @@ class ParamGroup(UserDict[str, Any]):
             if key == "params":
                 recording.watch(self.data[key])
             else:
-                _recording.refuse_in_trace(f"read group[{key!r}]", "Read it between calls")
+                _recording.refuse_in_trace(
+                    f"read param_groups[...][{key!r}]", "Read it between calls"
+                )
         value = self.data[key]
         if key != "lr":
             return value
@@ -74,7 +76,9 @@ class ParamGroup(UserDict[str, Any]):
 
     def _allow_change(self, key: str) -> None:
         if _recording.active:
-            _recording.refuse_in_trace(f"assign group[{key!r}]", "Assign it between calls")
+            _recording.refuse_in_trace(
+                f"assign param_groups[...][{key!r}]", "Assign it between calls"
+            )
         if key == "lr" and isinstance(self.data.get("lr"), LearningRateDecay):
             raise RuntimeError(
                 "group['lr'] cannot be assigned while a schedule drives it; give the optimizer a "
@@ -98,7 +102,7 @@ def _refuse_at_the_callers_line(name: str) -> None:
     """The inherited method would be refused too, but with a line of the standard library."""
 
     def method(self: ParamGroup, *args: Any, **kwargs: Any) -> Any:
-        _recording.refuse_in_trace(f"call group.{name}()", "Call it between calls")
+        _recording.refuse_in_trace(f"call param_groups[...].{name}()", "Call it between calls")
         return getattr(UserDict, name)(self, *args, **kwargs)
 
     setattr(ParamGroup, name, method)
