@@ -9,6 +9,7 @@ import numpy as np
 
 from minigrad import _C, _recording
 from minigrad._C import Tensor
+from minigrad._composed import preserve_format
 
 Shape = Sequence[int]
 DeviceLike = _C.device | str | None
@@ -164,6 +165,7 @@ def full(
     dtype: _C.dtype | None = None,
     device: DeviceLike = None,
     requires_grad: bool = False,
+    pin_memory: bool = False,
 ) -> Tensor:
     """A tensor of this shape with one value everywhere."""
     dtype = checked_dtype(dtype) or _dtype_of(fill_value)
@@ -194,8 +196,11 @@ def options_like(input: Tensor, options: dict[str, Any]) -> dict[str, Any]:
 def made_like(make: Callable[..., Tensor], input: Tensor, *args: Any, **options: Any) -> Tensor:
     """What `make` gives for the shape of `input`, laid out in memory like it."""
     requires_grad = options.pop("requires_grad", False)
+    layout = options.pop("memory_format", None) or preserve_format
     result = make(input.shape, *args, **options_like(input, options))
-    return finished(_C._arranged_like(result, input), requires_grad)
+    if layout is preserve_format:
+        return finished(_C._arranged_like(result, input), requires_grad)
+    return finished(result.contiguous(layout), requires_grad)
 
 
 def full_like(input: Tensor, fill_value: Any, **options: Any) -> Tensor:

@@ -82,6 +82,7 @@ def rand(
     dtype: _C.dtype | None = None,
     device: DeviceLike = None,
     requires_grad: bool = False,
+    pin_memory: bool = False,
 ) -> Tensor:
     """Draws from the uniform distribution on [0, 1)."""
     checked_device(device)
@@ -96,6 +97,7 @@ def randn(
     dtype: _C.dtype | None = None,
     device: DeviceLike = None,
     requires_grad: bool = False,
+    pin_memory: bool = False,
 ) -> Tensor:
     """Draws from the standard normal distribution."""
     checked_device(device)
@@ -122,6 +124,7 @@ def randint(
     dtype: _C.dtype | None = None,
     device: DeviceLike = None,
     requires_grad: bool = False,
+    pin_memory: bool = False,
 ) -> Tensor:
     """Integers from `low` up to but without `high`. `randint(high, size)` starts from 0."""
     checked_device(device)

@@ -261,3 +261,11 @@ def test_generators_are_separate_and_can_be_restored():
     assert m.equal(first, m.rand(9))
     assert not m.equal(first, m.rand(9, generator=own))
     assert m.equal(first, m.rand(9, generator=own.set_state(state)))
+
+
+@pytest.mark.parametrize("make", [m.zeros_like, m.randn_like])
+def test_a_tensor_like_another_takes_a_memory_format(make):
+    x = m.ones(2, 3, 4, 5).permute(0, 1, 3, 2)
+    formats = m.preserve_format, m.contiguous_format, m.channels_last
+    strides = [make(x, memory_format=f, pin_memory=True).stride() for f in formats]
+    assert strides == [(60, 20, 1, 5), (60, 20, 4, 1), (60, 1, 12, 3)]
