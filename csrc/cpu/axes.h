@@ -6,7 +6,7 @@
 
 namespace mg::cpu {
 
-inline int64_t divide_up(int64_t a, int64_t b) { return (a + b - 1) / b; }
+inline int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
 // Walks chosen dimensions of N arrays in a chosen order, for kernels that treat some dimensions
 // differently from others. (Elementwise work leaves both choices to a Tiling.) Nothing is empty.

@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "core/kernel.h"
+#include "cpu/axes.h"
 #include "cpu/block_copy.h"
 #include "cpu/product.h"
 
@@ -13,7 +14,6 @@ namespace mg::cpu {
 // Multiply-adds that repay handing a task to another core: about 5 us of them.
 inline constexpr int64_t kTaskWork = 1 << 18;
 
-inline int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 inline int64_t round_up(int64_t a, int64_t multiple) { return ceil_div(a, multiple) * multiple; }
 
 // An extent cut into pieces of one size, but for a shorter last one. There is always a piece.

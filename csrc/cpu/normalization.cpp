@@ -31,11 +31,11 @@ struct Blocking : Prepared {
   int64_t rows, channels, inner, part_rows, width;
   size_t coefficients_at, grad_at;
 
-  int64_t parts(int64_t rows_used) const { return divide_up(rows_used, part_rows); }
+  int64_t parts(int64_t rows_used) const { return ceil_div(rows_used, part_rows); }
 
   // Calls body(part, first channel, offset, block) on the first `rows_used` rows.
   void for_each_block(int64_t rows_used, const auto& body) const {
-    const int64_t groups = divide_up(channels, width), row_stride = channels * inner;
+    const int64_t groups = ceil_div(channels, width), row_stride = channels * inner;
     const int workers = rows_used * row_stride > kGrain ? num_threads() : 1;
     parallel_tasks(parts(rows_used) * groups, workers, [&](int64_t task, int) {
       const int64_t part = task / groups, row = part * part_rows, c = task % groups * width;
@@ -55,7 +55,7 @@ std::shared_ptr<const Prepared> prepare(const Call& call) {
   b->inner = per_channel > 0 && out.is_contiguous() ? per_channel / out.shape[0] : 1;
   b->rows = per_channel / b->inner;
   const int64_t least_rows =
-      std::max(divide_up(kLeastPerPart, b->inner), divide_up(b->rows, kMostParts));
+      std::max(ceil_div(kLeastPerPart, b->inner), ceil_div(b->rows, kMostParts));
   b->width =
       std::max<int64_t>(std::min(kGrain / std::max(b->inner, kLeastPerPart), b->channels), 1);
   b->part_rows = std::max(kGrain / (b->width * b->inner), least_rows);
@@ -78,7 +78,7 @@ class BatchNorm {
     if (training_) {
       // Moments about a point near the mean do not cancel. The mean of a sixteenth of the data is
       // within four standard deviations of it, whatever the data.
-      const int64_t sampled = divide_up(b_.rows, 16);
+      const int64_t sampled = ceil_div(b_.rows, 16);
       std::fill_n(center_, channels_, T{0});
       sum_moments(x, nullptr, sampled);
       for (int64_t c = 0; c < channels_; ++c) {

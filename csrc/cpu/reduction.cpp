@@ -104,10 +104,10 @@ void choose_tasks(Split& s) {
   const bool along_rows = s.reduced.inner().strides[0] == 1;
   const int64_t width = along_rows ? std::clamp<int64_t>(kGrain / row, 1, kWidth) : kWidth;
   s.span = std::min(outputs, std::max(width, kGrain / length));
-  const int64_t most_parts = divide_up(kEnoughTasks, divide_up(outputs, s.span));
-  s.part_length = std::max({kGrain / s.span, kLeastPerPart, divide_up(length, most_parts)});
-  if (s.part_length > row) s.part_length = divide_up(s.part_length, row) * row;
-  s.parts = divide_up(length, s.part_length);
+  const int64_t most_parts = ceil_div(kEnoughTasks, ceil_div(outputs, s.span));
+  s.part_length = std::max({kGrain / s.span, kLeastPerPart, ceil_div(length, most_parts)});
+  if (s.part_length > row) s.part_length = ceil_div(s.part_length, row) * row;
+  s.parts = ceil_div(length, s.part_length);
   if (s.parts > 1) s.scratch_bytes = s.parts * outputs * sizeof(double);
 }
 
@@ -172,7 +172,7 @@ void reduce_from(T start, const Call& call) {
   };
   if (s.parts == 1 && s.span == outputs) return reduce_part(0, 0, outputs);
 
-  parallel_tasks(divide_up(outputs, s.span) * s.parts, num_threads(), [&](int64_t task, int) {
+  parallel_tasks(ceil_div(outputs, s.span) * s.parts, num_threads(), [&](int64_t task, int) {
     const int64_t begin = task / s.parts * s.span;
     reduce_part(task % s.parts, begin, std::min(begin + s.span, outputs));
   });

@@ -26,7 +26,7 @@ void normalize(const Call& call) {
   int64_t per_task = axes.count();
   if (per_task * length > kGrain) {
     const int64_t group = length > kLineGroup && out.strides[dim] == 1 ? 1 : kLineGroup;
-    per_task = divide_up(kGrain, length * group) * group;
+    per_task = ceil_div(kGrain, length * group) * group;
   }
   parallel_for(axes.count(), per_task, [&](int64_t begin, int64_t end) {
     axes.for_each_run(begin, end, [&](const auto& offsets, int64_t count) {
