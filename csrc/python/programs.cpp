@@ -35,6 +35,21 @@ void collect_events(py::list reached, const Run& run) {
   hand_over();
 }
 
+// How often the code that is being recorded has written the tensor's memory so far.
+int64_t times_written(const Tensor& tensor) {
+  auto* const builder = dynamic_cast<Builder*>(context().recorder);
+  if (!builder) return 0;
+  const int value = builder->lift(tensor)->value;
+  const std::vector<int> owners = memory_owners(builder->program);
+  int64_t count = 0;
+  for (const Instruction& at : builder->program.code) {
+    for (size_t i = 0; i < at.inputs.size(); ++i) {
+      count += at.op->writes_input(i) && owners[at.inputs[i]] == owners[value];
+    }
+  }
+  return count;
+}
+
 Body as_body(py::handle function) {
   return [function](const Tensors& loop_vars) { return function(loop_vars).cast<Tensors>(); };
 }
@@ -133,6 +148,7 @@ void define_programs(py::module_& module) {
   module.def("_set_updating",
              [](bool updating) { return std::exchange(context().updating, updating); });
   module.def("_in_body", [] { return context().body != 0; });
+  module.def("_times_written", times_written);
   module.def("_recorder_of", [](const Tensor& x) { return x->recorder; });
 
   module.def("_cond", [](const Tensor& predicate, py::handle if_true, py::handle if_false) {
