@@ -10,7 +10,7 @@ from typing import Any, NoReturn, TypeVar
 import numpy as np
 
 from minigrad import _recording
-from minigrad.lr._deferral import deferred, require_unmoved
+from minigrad.lr._deferral import deferred, rate_variable, require_unmoved, require_unwritten
 from minigrad.lr._settings import AT_LEAST_0, COUNT, POSITIVE_COUNT, check, one_of
 
 _D = TypeVar("_D", bound="LearningRateDecay")
@@ -19,6 +19,7 @@ _ONLY_VALUE_AT = (
     "the next rate, and a subclass defines only value_at(n)"
 )
 _NOT_PLAIN = object()
+_INTERVAL = one_of("step", "epoch")
 Commit = Callable[[], None]
 
 
@@ -34,16 +35,22 @@ class LearningRateDecay:
     _clock: int
     _increment: int
     _owner: Callable[[], object] | None = None  # a weak reference to the optimizer
+    _is_nested = False  # an outer schedule evaluates it, and leaves its clock alone
 
     def __new__(cls: type[_D], *args: Any, **kwargs: Any) -> _D:
         _recording.refuse_in_trace("create or copy a schedule", "Do that before the first call")
         self = super().__new__(cls)
         # A subclass need not call this class's constructor.
-        vars(self).update(begin=0, interval="step", _clock=0, _increment=1)
+        begin, interval = getattr(cls, "begin", 0), getattr(cls, "interval", "step")
+        vars(self).update(begin=begin, interval=interval, _clock=begin, _increment=1)
         _recording.note_created(self)
         return self
 
-    def __init__(self, begin: int = 0, step: int = 1, interval: str = "step") -> None:
+    def __init__(
+        self, begin: int | None = None, step: int = 1, interval: str | None = None
+    ) -> None:
+        begin = self.begin if begin is None else begin
+        interval = self.interval if interval is None else interval
         self._check_clock(begin, begin, step, interval)
         vars(self).update(
             begin=int(begin), interval=interval, _clock=int(begin), _increment=int(step)
@@ -56,6 +63,14 @@ class LearningRateDecay:
 
     def __setattr__(self, name: str, value: Any) -> None:
         _recording.refuse_in_trace(f"assign a schedule's {name}", "Assign it between calls")
+        if name == "step":
+            raise TypeError("a schedule's `step` is set by super().__init__(step=...) alone")
+        if name == "interval":
+            check(self, name, value, _INTERVAL)
+        if name == "begin":
+            check(self, name, value, COUNT)
+            if self._clock == self.begin:
+                self._clock = int(value)
         super().__setattr__(name, value)
 
     def value_at(self, n: int) -> float:
@@ -76,9 +91,10 @@ class LearningRateDecay:
     def __call__(self) -> Any:
         """The next update's rate: a float, or in a program or a trace its 0-d float64 variable."""
         if _recording.active and (recording := _recording.state.recording):
-            require_unmoved(recording, [id(part) for part in self._parts()])
-            with _recording.using(None):  # the formula may compute with tensors
-                return recording.rate_variable(id(self), self._rate)
+            for part in self._parts():
+                require_unmoved(recording, [id(part)])
+                require_unwritten(vars(part).values())
+            return rate_variable(recording, id(self), self._rate)
         return self._rate()
 
     def epoch(self) -> None:
@@ -99,7 +115,7 @@ class LearningRateDecay:
         """The clock and the plain settings, with those of nested schedules."""
         state = {"class": type(self).__name__, "step_num": self.step_num}
         for name, value in self.__getstate__().items():
-            if name != "_clock" and (saved := _saved(value)) is not _NOT_PLAIN:
+            if name not in ("_clock", "_is_nested") and (saved := _saved(value)) is not _NOT_PLAIN:
                 state[name] = saved
         return state
 
@@ -114,7 +130,9 @@ class LearningRateDecay:
     def clone(self: _D) -> _D:
         """An equal schedule with a clock of its own, for another optimizer."""
         _recording.refuse_in_trace("clone a schedule", "Clone it before the first call")
-        return copy.deepcopy(self)
+        twin = copy.deepcopy(self)
+        vars(twin).pop("_is_nested", None)
+        return twin
 
     def plot(self, steps: int | Iterable[int], ax: Any = None) -> Any:
         """Draw the first `steps` rates, or those at the given clocks. Returns matplotlib's axes."""
@@ -170,7 +188,7 @@ class LearningRateDecay:
         check(self, "begin", begin, COUNT)
         check(self, "step_num", clock, COUNT)
         check(self, "step", step, POSITIVE_COUNT)
-        check(self, "interval", interval, one_of("step", "epoch"))
+        check(self, "interval", interval, _INTERVAL)
 
     def _check(self) -> None:
         """Raise if the settings make no sense."""

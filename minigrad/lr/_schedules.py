@@ -30,14 +30,16 @@ class _Builtin(LearningRateDecay):
         vars(self).update({name: rules.plain(value) for name, value in vars(self).items()})
         LearningRateDecay.__init__(self, **clock)
         self._check()
+        for inner in self._parts()[1:]:
+            vars(inner)["_is_nested"] = True
 
     def _check(self) -> None:
         rules.check_all(self, vars(self), self._rules)
         for inner in self._parts()[1:]:
-            if inner.interval == "epoch" != self.interval:
+            if inner.interval == "epoch":
                 raise ValueError(
                     f"{type(self).__name__}: a nested schedule follows the outer clock, so give "
-                    "interval='epoch' to the outer one"
+                    "interval='epoch' to the outer one alone"
                 )
 
     def _check_length(self, name: str, length: int) -> None:
@@ -454,6 +456,8 @@ class AnnealingDecay(_Builtin):
     def switch_linear(self, total_iters: int) -> None:
         """Go straight from the present rate to `decay_ratio` times it at clock `total_iters`."""
         _recording.refuse_in_trace("switch a schedule", "Switch it between calls")
+        if self._is_nested and self._owner is None:
+            raise RuntimeError("switch_linear: a nested schedule has no clock of its own to go by")
         ahead = Rule(f"above step_num, {self._clock}", lambda x: self._clock < x < math.inf)
         check(self, "total_iters", total_iters, ahead)
         self._switches = [*self._switches, [self._clock, self._rate(), rules.plain(total_iters)]]

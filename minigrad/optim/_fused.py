@@ -13,9 +13,10 @@ from typing import Any, ClassVar
 
 from minigrad import _C, _recording
 from minigrad._C import Tensor
+from minigrad._creation import zeros
 from minigrad._recording import HostValues, Recording
 from minigrad.autograd import enable_grad
-from minigrad.lr._deferral import require_unmoved
+from minigrad.lr._deferral import rate_variable, require_unmoved, require_unwritten
 from minigrad.lr._settings import AT_LEAST_0, BELOW_1, FRACTION, Rule, check
 from minigrad.optim._groups import ParamGroup
 from minigrad.optim._slots import Slots
@@ -58,6 +59,7 @@ class FusedOptimizer(Optimizer):
     _slots: ClassVar[Mapping[str, str | None]]  # with the setting, if any, that calls for each
     _filled_with: ClassVar[str] = ""  # the setting that fresh slots hold, instead of zeros
     _shows_step: ClassVar[bool] = True
+    _run_rate = 0.0  # the first group's, kept since the run may overwrite its variable
 
     def __init__(
         self, params: Iterable[Any], defaults: dict[str, Any], options: dict[str, Any]
@@ -98,6 +100,9 @@ class FusedOptimizer(Optimizer):
         known = {id(inputs.group): inputs for inputs in self._inputs}
         self._inputs = [known.get(id(g)) or _Inputs(g, self._settings) for g in self._groups()]
         self._matched, self._group_guards = self.param_groups, _list_guards(self.param_groups)
+        # A wrapper that shares the list may have added a group, and claimed its schedule.
+        schedules = [group.schedule for group in self.param_groups]
+        self._schedules = tuple({id(each): each for each in schedules if each is not None}.values())
 
     def _prepare(self, groups: list[_Inputs]) -> bool:
         """Bring the settings and the slots up to date, and say whether a slot's layout changed."""
@@ -140,12 +145,25 @@ class FusedOptimizer(Optimizer):
         for inputs in groups:
             if (rate := inputs.group.rate()) != inputs.rate_value:
                 inputs.rate.array[()] = inputs.rate_value = rate
+        if len(groups) > 1:
+            self._rehearse(groups[1:], grads)
         applied = False
         for inputs in groups:
             if self._call_kernel(inputs, inputs.rate.tensor, grads):
                 applied = True
         if applied:
             self._finish_update(groups[0].rate_value)
+
+    def _rehearse(self, groups: list[_Inputs], grads: _Gradients | None) -> None:
+        """Raise what these updates would: with absent gradients, the kernel only checks."""
+        absent = zeros((), dtype=_C.bool)
+        for inputs in groups:
+            params = inputs.group.data["params"]
+            if grads is None:
+                found = {p: (grad, absent) for p in params if (grad := p.grad) is not None}
+            else:
+                found = {p: (grads[p][0], absent) for p in params if p in grads}
+            self._call_kernel(inputs, inputs.rate.tensor, found)  # type: ignore[arg-type]
 
     def _call_kernel(
         self, inputs: _Inputs, rate: Tensor, grads: _Gradients | None
@@ -174,23 +192,26 @@ class FusedOptimizer(Optimizer):
             _recording.refuse("the body of cond() or while_loop() cannot step an optimizer")
         self._parameters()  # a trace watches these, and is made again if they change
         groups = self.param_groups
-        parts = [part for schedule in self._schedules for part in schedule._parts()]
-        require_unmoved(recording, [*map(id, groups), *map(id, parts)])
+        require_unmoved(recording, [*map(id, groups)])
+        require_unwritten(g.data[name] for g in groups for name in ("lr", *self._settings))
         with _recording.using(None):
             self._match_groups()
             self._prepare(self._inputs)
-            rates = [recording.rate_variable(group.rate_key, group.rate) for group in groups]
+        rates = [
+            rate_variable(recording, g.rate_key, g.rate) if g.schedule is None else g.schedule()
+            for g in groups
+        ]
         results = []
         for inputs, rate in zip(self._inputs, rates, strict=True):
             inputs.group.on_change = self._tensors.follow_setting
             results.append(self._call_kernel(inputs, rate, grads))
         recording.updated.add(self)
-        recording.preparations[self] = self._preparation()
         first_rate = recording.rates[groups[0].rate_key].array
+        recording.preparations[self] = self._preparation(first_rate)
 
         def finish(flags: list[Tensor]) -> None:
             if not flags or any(flags):
-                self._finish_update(first_rate.item())
+                self._finish_update(self._run_rate)
 
         flags = [result for result in results if isinstance(result, Tensor)]
         certain = any(result is True for result in results)
@@ -198,7 +219,7 @@ class FusedOptimizer(Optimizer):
             with _recording.updating():
                 recording.defer(finish, [] if certain else flags)
 
-    def _preparation(self) -> Callable[[], None]:
+    def _preparation(self, first_rate: Any) -> Callable[[], None]:
         """What precedes each run of the update that has just been recorded."""
         line, is_trace = _C._user_line(), _recording.is_tracing()
         groups = self._inputs
@@ -217,6 +238,7 @@ class FusedOptimizer(Optimizer):
                     f"{line}: the optimizer's state has had to be laid out anew, after this call "
                     "was planned. Nothing was updated; call the function again"
                 )
+            self._run_rate = first_rate.item()
 
         return prepare
 

@@ -115,12 +115,16 @@ class LRScheduler:
         inner = {name: [s.state_dict() for s in found] for name, found in self._inner().items()}
         names = self._written_settings()
         written = [{name: group[name] for name in names} for group in self._own_groups()]
-        return {**state, **inner, "_written": written}
+        return {**state, **inner, "_written": written, "_class": type(self).__name__}
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Go on from what `state_dict` gave, rates included. If it fails, nothing changes."""
         state, groups, inner = copy.deepcopy(dict(state_dict)), self._own_groups(), self._inner()
         written = state.pop("_written", [{}] * len(groups))
+        own_class = type(self).__name__
+        if (saved_class := state.pop("_class", own_class)) != own_class:
+            raise ValueError(f"load_state_dict: a {own_class} cannot load a {saved_class}")
+        self._check_saved(state)
         counts = {name: (len(state.get(name, ())), len(inner[name])) for name in inner}
         for name, (got, own) in {"groups": (len(written), len(groups)), **counts}.items():
             if got != own:
@@ -136,6 +140,9 @@ class LRScheduler:
             undo()
             raise
         vars(self).update({k: v for k, v in state.items() if not _is_kept(vars(self).get(k))})
+
+    def _check_saved(self, state: dict[str, Any]) -> None:
+        """Raise if these are not this scheduler's attributes."""
 
     def _attach(self, optimizer: Optimizer) -> None:
         name = type(self).__name__

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
@@ -46,6 +47,15 @@ class _Builtin(LRScheduler):
     def _start(self, optimizer: Optimizer, last_epoch: int) -> None:
         self._accept(optimizer)
         LRScheduler.__init__(self, optimizer, last_epoch)
+
+    def _check_saved(self, state: dict[str, Any]) -> None:
+        if type(self).__module__ != __name__:  # a user's subclass may add attributes at any time
+            return
+        if unknown := [name for name in state if not hasattr(self, name)]:
+            raise ValueError(f"load_state_dict: a {type(self).__name__} has no {unknown}")
+        if isinstance(state.get("milestones"), Counter):  # as PyTorch saves them
+            state["milestones"] = sorted(state["milestones"].elements())
+        rules.check_all(self, state, self._rules)
 
     def _per_group(self, name: str, value: Any, rule: Rule = rules.AT_LEAST_0) -> list[Any]:
         count, value = len(self.optimizer.param_groups), rules.plain(value)

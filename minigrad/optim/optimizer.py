@@ -53,18 +53,25 @@ def _eager_only(step: Callable[..., Any]) -> Callable[..., Any]:
         rates = [group.rate() if _has_rate(group) else None for group in groups]
         for group in groups:
             group.rate_was_read = False
+        clocks = [(schedule, schedule._clock) for schedule in self._schedules]
+        had_grads = _has_grads(groups)
         applied = self._applied = []
         try:
             result = step(self, *args, **kwargs)
             # A subclass of a built-in optimizer may skip the built-in step, or replace it.
-            if not applied and (not self._built_in or any(g.rate_was_read for g in groups)):
+            if not applied and (
+                any(group.rate_was_read for group in groups)
+                or (not self._built_in and (had_grads or rates[0] is None or _has_grads(groups)))
+            ):
                 applied.append(rates[0])
             return result
         finally:
             self._applied = None
             if applied:
-                self._num_updates = count
-                self._count_update(applied[-1])
+                self._num_updates, self._last_lr = count + 1, applied[-1]
+                for schedule, clock in clocks:
+                    if schedule._clock == clock:  # or else a wrapped optimizer has moved it
+                        schedule._updated()
 
     _managed_steps.add(counted)
     return counted
@@ -72,6 +79,10 @@ def _eager_only(step: Callable[..., Any]) -> Callable[..., Any]:
 
 def _has_rate(group: ParamGroup) -> bool:
     return isinstance(group.data.get("lr"), int | float | Tensor | LearningRateDecay)
+
+
+def _has_grads(groups: list[ParamGroup]) -> bool:
+    return any(param.grad is not None for group in groups for param in group.data["params"])
 
 
 def _copied(value: Any, dtype: _C.dtype | None = None) -> Any:
@@ -168,7 +179,8 @@ class Optimizer:
             raise TypeError(f"a parameter group is a dict, got a {type(param_group).__name__}")
         given = param_group.data if isinstance(param_group, ParamGroup) else param_group
         settings = {"params": None, **self.defaults, **given}
-        params = given["params"]
+        if (params := given.get("params")) is None:
+            raise ValueError("a parameter group needs the key 'params'")
         params = [params] if isinstance(params, Tensor) else list(_ordered(params))
         if params and all(isinstance(item, tuple) for item in params):
             settings["param_names"], params = map(list, zip(*params, strict=True))
@@ -179,7 +191,13 @@ class Optimizer:
                 raise ValueError("an optimizer can only change a leaf tensor, such as a Parameter")
         if len(set(params)) != len(params) or not set(params).isdisjoint(self._parameters()):
             raise ValueError("a parameter appears more than once in the optimizer's groups")
-        self.param_groups.append(self._new_group({**settings, "params": params}))
+        group = self._new_group({**settings, "params": params})
+        if isinstance(param_group, ParamGroup):  # a wrapper's settings must reach what it wraps
+            param_group.data.update(
+                {name: group.data[name] for name in group.data.keys() - given.keys()}
+            )
+            group = param_group
+        self.param_groups.append(group)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Clear the gradients: to None, or to zeros."""
@@ -260,7 +278,13 @@ class Optimizer:
         if theirs != ours:
             raise ValueError(f"load_state_dict: the groups have {theirs} parameters, not {ours}")
         commits: list[Commit] = []
+        by_rate: dict[int, Any] = {}
         for group, settings in zip(groups, saved, strict=True):
+            schedule = settings.get("schedule")
+            if by_rate.setdefault(group.rate_key, schedule) != schedule:
+                raise ValueError(
+                    "load_state_dict: groups share a schedule, but their states differ"
+                )
             self._plan_group_load(group, settings, commits)
 
         numbers = [number for group in saved for number in group["params"]]
@@ -317,8 +341,11 @@ class Optimizer:
         group = ParamGroup(settings)
         self._check_group(group)
         schedule = group.schedule
-        if schedule is not None and all(schedule is not own for own in self._schedules):
-            if schedule._owner is not None:
+        in_use = [each.schedule for each in self.param_groups if type(each) is ParamGroup]
+        if schedule is not None and all(schedule is not own for own in (*in_use, *self._schedules)):
+            clock = schedule._clock, schedule.begin, schedule._increment, schedule.interval
+            schedule._check_clock(*clock)  # a dataclass may have a field with one of these names
+            if schedule._owner is not None and schedule._owner() is not self:
                 raise ValueError("this schedule is another optimizer's; pass decay.clone()")
             vars(schedule)["_owner"] = weakref.ref(self)
             self._schedules += (schedule,)

@@ -269,3 +269,71 @@ def test_one_schedule_drives_one_optimizer():
     with pytest.raises(RuntimeError, match="schedule drives it"):
         group["lr"] = 0.5
     assert optim.Adam([w], lr=decay.clone()).param_groups[0]["lr"] == group["lr"] == 1
+
+
+@each_static_mode
+def test_writing_to_the_rates_variable_or_a_schedules_tensor_is_refused(mode):
+    class Scaled(lr.LearningRateDecay):
+        def __init__(self):
+            self.scale = minigrad.tensor(1.0)
+
+        def value_at(self, n):
+            return self.scale
+
+    w, decay = weight(), Scaled()
+    optimizer = optim.SGD([w], decay)
+    for write in lambda _: decay().mul_(2), lambda _: decay.scale.mul_(2):
+        with pytest.raises(TraceError, match="changed in place earlier"):
+            stepper(mode, optimizer, w.sum, before=write)()
+    assert (w.item(), decay.step_num) == (0, 0)
+
+
+@each_static_mode
+def test_last_lr_survives_a_later_write_to_the_rates_variable(mode):
+    w, decay = weight(), lr.StepDecay(1, 1, 0.5)
+    optimizer = optim.SGD([w], decay)
+    step = stepper(mode, optimizer, w.sum, after=lambda _: decay().mul_(100))
+    assert rates_applied(step, w, 2) == [1, 0.5]
+    assert optimizer.last_lr == 0.5
+
+
+def test_a_subclass_cannot_stop_the_clock_by_reusing_its_names():
+    @dataclasses.dataclass(frozen=True)
+    class Stairs(lr.LearningRateDecay):
+        interval: int
+
+        def value_at(self, n):
+            return 0.5 ** (n // self.interval)
+
+    with pytest.raises(ValueError, match="interval must be"):
+        optim.SGD([weight()], Stairs(2))
+    decay = lr.StepDecay(1, 1)
+    with pytest.raises(ValueError, match="interval must be"):
+        decay.interval = 2
+    with pytest.raises(TypeError, match="step="):
+        decay.step = 2
+
+
+def test_a_subclass_may_set_begin_and_interval_as_attributes():
+    class InClass(lr.LearningRateDecay):
+        begin, interval = 3, "epoch"
+
+    class InConstructor(lr.LearningRateDecay):
+        def __init__(self):
+            self.begin, self.interval = 3, "epoch"
+
+    for decay in InClass(), InConstructor():
+        decay.epoch()
+        assert decay.step_num == 4
+    assert InClass(begin=0).step_num == 0
+
+
+def test_what_needs_a_clock_is_refused_for_a_nested_schedule():
+    with pytest.raises(ValueError, match="outer one alone"):
+        lr.LinearWarmup(lr.StepDecay(1, 1, interval="epoch"), 2, 0, 1, interval="epoch")
+    inner = lr.LinearWarmup(lr.AnnealingDecay(1, 0, 10), 2, 0, 1).clone().learning_rate
+    with pytest.raises(RuntimeError, match="nested"):
+        inner.switch_linear(8)
+    alone = inner.clone()
+    alone.switch_linear(8)
+    assert alone.value_at(8) == 0.5

@@ -427,3 +427,54 @@ def test_lbfgs_finds_a_minimum_and_resumes(search):
         return w.tolist()
 
     assert descend(2) == descend(0) == pytest.approx([1, 1], abs=1e-4)
+
+
+@each_static_mode
+@pytest.mark.parametrize("name", ["lr", "weight_decay", "betas"])
+def test_a_tensor_setting_may_change_after_the_update_but_not_before(mode, name):
+    def trained(mode, when):
+        w, value = weight(1.0), minigrad.tensor(0.5)
+        setting = (0.9, value) if name == "betas" else value
+        optimizer = optim.AdamW([{"params": [weight()]}, {"params": [w], name: setting}], 0.1)
+        run(stepper(mode, optimizer, lambda: w * w, **{when: lambda _: value.view(1).mul_(0.5)}), 3)
+        return w.item()
+
+    assert_close(trained(mode, "after"), trained("eager", "after"))
+    with pytest.raises(TraceError, match=r"runs\.py:\d+: .* changed in place earlier"):
+        trained(mode, "before")
+
+
+@pytest.mark.parametrize("minimizes", [False, True])
+def test_a_group_that_fails_leaves_the_earlier_ones_alone(minimizes):
+    first, second, decay = weight(), weight(), lr.StepDecay(1, 1, 0.5)
+    optimizer = optim.SGD([{"params": [first]}, {"params": [second]}], decay, momentum=0.5)
+
+    def step():
+        if minimizes:
+            return optimizer.minimize(first + second)
+        first.grad, second.grad = minigrad.ones_like(first), minigrad.ones_like(second)
+        optimizer.step()
+
+    step()
+    second.grad, second.data = None, second.data.float()
+    with pytest.raises(RuntimeError, match="make the optimizer after converting"):
+        step()
+    assert (first.item(), optimizer.num_updates, decay.step_num) == (-1, 1, 1)
+    second.grad, second.data = None, second.data.double()
+    step()
+    assert first.item() == second.item() == -1 - 0.5 * 1.5
+
+
+def test_groups_that_share_a_schedule_cannot_load_two():
+    def over(*schedules):
+        return optim.SGD([{"params": [weight()], "lr": each} for each in schedules])
+
+    shared = lr.StepDecay(1, 1)
+    with pytest.raises(ValueError, match="share a schedule"):
+        over(shared, shared).load_state_dict(over(shared.clone(), lr.StepDecay(2, 1)).state_dict())
+    assert shared() == 1
+
+
+def test_a_group_needs_parameters():
+    with pytest.raises(ValueError, match="'params'"):
+        optim.SGD([{"lr": 1}])

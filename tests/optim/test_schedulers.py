@@ -4,6 +4,7 @@ import copy
 import itertools
 import json
 import pickle
+from collections import Counter
 
 import pytest
 from optim.runs import (
@@ -220,3 +221,22 @@ def test_bad_arguments_leave_the_optimizer_alone(line, error):
     with pytest.raises(error):
         eval(line, {**vars(lr_scheduler), "o": o, "scheduled": scheduled})
     assert (o.state_dict(), scheduled.state_dict()) == before
+
+
+def test_the_state_of_something_else_is_rejected():
+    optimizer = optim.SGD([weight()], 1)
+    scheduler = optim.lr_scheduler.StepLR(optimizer, 2)
+    before, other = scheduler.state_dict(), optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+    for state in other.state_dict(), optimizer.state_dict(), {**before, "gamma": -1}:
+        with pytest.raises(ValueError, match=r"StepLR"):
+            scheduler.load_state_dict(state)
+    assert scheduler.state_dict() == before
+
+
+def test_milestones_load_in_the_form_that_pytorch_saves():
+    w = weight()
+    optimizer = optim.SGD([w], 8)
+    scheduler = optim.lr_scheduler.MultiStepLR(optimizer, [9], 0.5)
+    scheduler.load_state_dict({"milestones": Counter([1, 3, 3]), "last_epoch": 0})
+    step = stepper("eager", optimizer, w.sum, after=lambda _: scheduler.step())
+    assert rates_applied(step, w, 4) == [8, 4, 4, 1]

@@ -139,3 +139,37 @@ def test_a_required_setting():
     with pytest.raises(ValueError, match="lacks lr"):
         Lion([weight()], required)
     assert Lion([{"params": weight(), "lr": 2}], required).param_groups[0]["lr"] == 2
+
+
+def test_a_step_that_finds_no_gradient_is_no_update():
+    decay = halving()
+    optimizer = Lion([weight()], decay)
+    optimizer.step()
+    assert (decay.step_num, optimizer.num_updates) == (0, 0)
+
+
+def test_a_wrapper_that_is_made_from_the_inner_groups_shares_them():
+    class Lookahead(optim.Optimizer):
+        def __init__(self, inner):
+            super().__init__(inner.param_groups, {**inner.defaults, "k": 5})
+            self.inner = inner
+
+        def step(self):
+            self.inner.step()
+
+    w = weight()
+    optimizer = Lookahead(optim.SGD([w], 8))
+    scheduler = optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+    step = stepper("eager", optimizer, w.sum, after=lambda _: scheduler.step())
+    assert rates_applied(step, w, 3) == [8, 4, 2]
+    assert optimizer.param_groups[0]["k"] == 5
+
+
+@pytest.mark.parametrize("own_schedule", [False, True])
+@pytest.mark.parametrize("steps_inner", [False, True])
+def test_a_group_added_through_a_wrapper_follows_its_schedule(own_schedule, steps_inner):
+    w, optimizer = weight(), Wrapper([weight()], halving())
+    optimizer.defaults = optimizer.inner.defaults
+    optimizer.add_param_group({"params": [w], **({"lr": halving()} if own_schedule else {})})
+    step = stepper("eager", optimizer.inner if steps_inner else optimizer, w.sum)
+    assert rates_applied(step, w, 3) == [8, 4, 2]
