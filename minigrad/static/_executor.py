@@ -103,11 +103,10 @@ class Executor:
             raise TypeError(f"Executor.run: expected a Program, got {type(program).__name__}")
         if feed is not None and not isinstance(feed, Mapping):
             raise TypeError(f"Executor.run: feed must be a dict, got {type(feed).__name__}")
-        if isinstance(fetch_list, Tensor | str):
-            fetch_list = [fetch_list]
+        fetches = [fetch_list] if isinstance(fetch_list, Tensor | str) else list(fetch_list or ())
 
         with program._running:
-            job = _job_for(program, fetch_list or ())
+            job = _job_for(program, fetches)
             feeds = _feeds_for(program, job, feed or {})
             for restore in program._restorers:
                 restore()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -36,7 +37,7 @@ def data(name: str, shape: Sequence[int | None], dtype: Any = "float32") -> Tens
     program = _main_program("static.data()")
     if not isinstance(name, str) or not name or name.startswith("%"):
         raise ValueError(f"static.data: expected a name that does not begin with '%', got {name!r}")
-    sizes = [-1 if size is None else int(size) for size in shape]
+    sizes = [-1 if size is None else operator.index(size) for size in shape]
     program._feeds[name] = program._builder.add_feed(name, sizes, _dtype(dtype))
     return program._feeds[name]
 

@@ -496,3 +496,16 @@ class TestListing:
         assert 'label="say \\"x\\": float32(1,)"' in dot
         edges = [line.strip() for line in dot.splitlines() if "->" in line]
         assert edges == ["input0 -> op0;", "input0 -> op1;", "op0 -> op1;"]
+
+
+def test_the_fetch_list_may_be_any_iterable():
+    main = static.Program()
+    with static.program_guard(main):
+        x = static.data("x", [1])
+        variables = [x + 1, x + 2]
+    assert static.Executor().run(main, {"x": [1.0]}, iter(variables)) == [2, 3]
+
+
+def test_a_size_that_is_no_integer_is_not_rounded():
+    with static.program_guard(static.Program()), pytest.raises(TypeError, match="integer"):
+        static.data("x", [None, 2.5])
