@@ -44,6 +44,10 @@ class Leaf:
         return repr(self.value)
 
 
+def _is_named_tuple(value: Any) -> bool:
+    return isinstance(value, tuple) and hasattr(type(value), "_make")
+
+
 def flatten(
     tree: Any, tensors: list[Tensor], share: Callable[[Any], Tensor | None] | None = None
 ) -> Structure:
@@ -52,7 +56,7 @@ def flatten(
         tensors.append(tree)
         return None
     kind = type(tree)
-    if kind in (tuple, list, _C.Size) or (isinstance(tree, tuple) and hasattr(kind, "_make")):
+    if kind in (tuple, list, _C.Size) or _is_named_tuple(tree):
         return kind, None, [flatten(item, tensors, share) for item in tree]
     if kind in (dict, OrderedDict):
         return kind, list(tree), [flatten(item, tensors, share) for item in tree.values()]
@@ -74,6 +78,23 @@ def unflatten(structure: Structure, tensors: Iterator[Tensor], copy_arrays: bool
     if keys is not None:
         return kind(zip(keys, items, strict=True))
     return getattr(kind, "_make", kind)(items)
+
+
+def is_recorded(tree: Any) -> bool:
+    """Whether the tree holds a tensor that belongs to a program or a trace."""
+    tensors: list[Tensor] = []
+    flatten(tree, tensors)
+    return any(map(_C._recorder_of, tensors))
+
+
+def containers(tree: Any) -> Iterator[Any]:
+    """The lists and dicts that `flatten` opens, in the order in which it does."""
+    if type(tree) in (list, dict, OrderedDict):
+        yield tree
+    elif type(tree) is not tuple and not _is_named_tuple(tree):
+        return
+    for item in tree.values() if isinstance(tree, dict) else tree:
+        yield from containers(item)
 
 
 def leaves(structure: Structure) -> Iterator[Leaf]:

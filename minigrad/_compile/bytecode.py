@@ -5,8 +5,11 @@ from __future__ import annotations
 import dataclasses
 import dis
 import functools
+import itertools
 import sys
 import types
+
+_APPENDS = ("append", "extend", "add")
 
 
 @dataclasses.dataclass
@@ -14,7 +17,8 @@ class Names:
     globals: set[str] = dataclasses.field(default_factory=set)
     attributes: set[str] = dataclasses.field(default_factory=set)
     methods: set[str] = dataclasses.field(default_factory=set)  # attributes that are called
-    assigned: set[str] = dataclasses.field(default_factory=set)  # of the globals and attributes
+    assigned: set[str] = dataclasses.field(default_factory=set)  # so they may not exist yet
+    read: set[str] = dataclasses.field(default_factory=set)  # for more than appending to them
     imports: set[str] = dataclasses.field(default_factory=set)
 
     def add(self, other: Names) -> None:
@@ -26,7 +30,8 @@ class Names:
 def names_in(code: types.CodeType) -> Names:
     """The names in this code and the functions inside it. Callers must not change the result."""
     names = Names()
-    for instruction in dis.get_instructions(code):
+    instructions = [i for i in dis.get_instructions(code) if i.opname != "EXTENDED_ARG"]
+    for instruction, following in itertools.pairwise(instructions):
         op, name = instruction.opname, instruction.argval
         calls = op == "LOAD_ATTR" and sys.version_info >= (3, 12) and (instruction.arg or 0) & 1
         if op in ("LOAD_GLOBAL", "STORE_GLOBAL", "LOAD_NAME"):
@@ -39,6 +44,12 @@ def names_in(code: types.CodeType) -> Names:
             names.imports.add(name)
         if op in ("STORE_GLOBAL", "STORE_ATTR"):
             names.assigned.add(name)
+        elif op in ("LOAD_GLOBAL", "LOAD_DEREF", "LOAD_ATTR") and following.argval not in _APPENDS:
+            names.read.add(name)
+    if names.globals & {"getattr", "hasattr", "setattr"}:
+        quoted = {text for text in code.co_consts if isinstance(text, str) and text.isidentifier()}
+        names.attributes |= quoted
+        names.assigned |= quoted
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):
             names.add(names_in(constant))

@@ -71,8 +71,8 @@ class Compiled:
         with self._lock:
             trace, bound = self._find(structure, tensors)
             if not trace.is_pure:
-                return trace.replay(bound)
-        return trace.replay(bound)
+                return trace.replay(bound, (args, kwargs))
+        return trace.replay(bound, (args, kwargs))
 
     def _find(self, structure: _tree.Structure, tensors: list[Tensor]) -> tuple[Trace, _C._Bound]:
         for position, trace in enumerate(self._traces):
@@ -92,6 +92,8 @@ class Compiled:
                 "changes as a tensor of one shape, or build a static.Program with free sizes",
                 stacklevel=3,
             )
+        if self._traces:
+            self._carried.update(self._traces[0].replaced_tensors())
         trace = self._trace(structure, tensors, self._carried)
         self._traces = [trace, *self._traces[: _MAX_TRACES - 1]]
         # The guards may fail already, if the function changed a list or an array that it reads.

@@ -1,8 +1,9 @@
 """The Python state that a trace depends on.
 
-A place is a (holder, key) pair: an entry of a dict or a list, a closure cell, an attribute, or with
-the key `...` a length. Starting from the compiled function, `Guards` follows every global, closure
-variable and attribute that the user's code names, and notes what each place held before the trace.
+A place is a (holder, key) pair: an entry of a dict or a list, a closure cell, an attribute, with
+the key `...` a length, or with `ITEMS` all that a list, a deque or a set holds. Starting from the
+compiled function, `Guards` follows every global, closure variable and attribute that the user's
+code names, and notes what each place held before the trace.
 """
 
 from __future__ import annotations
@@ -17,17 +18,26 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from minigrad import _C
+from minigrad import _C, _tree
 from minigrad._C import Tensor
 from minigrad._compile.bytecode import Names, names_in
 from minigrad._tree import PLAIN
 from minigrad.nn import Module
 
-MISSING = object()
+MISSING, ITEMS = object(), object()
 _OPEN_TYPES = (types.SimpleNamespace, argparse.Namespace)  # of the library, but only user data
 _CONTAINERS = (dict, list, tuple, set, collections.deque)
 # Code calls these without naming them.
-_IMPLICIT = ("forward", "__call__", "__getitem__", "__getattr__", "__enter__", "__iter__")
+_OPERATORS = "add sub mul matmul truediv floordiv mod pow and or xor lshift rshift"
+_PROTOCOLS = (
+    "call getattr getitem setitem missing contains len iter next reversed enter exit "
+    "bool int float index array neg pos abs invert lt le gt ge"
+)
+_IMPLICIT = (
+    "forward",
+    *(f"__{name}__" for name in _PROTOCOLS.split()),
+    *(f"__{side}{name}__" for name in _OPERATORS.split() for side in ("", "r", "i")),
+)
 
 
 class Guard(NamedTuple):
@@ -37,11 +47,24 @@ class Guard(NamedTuple):
     label: str
 
 
+class _Snapshot(NamedTuple):
+    """A container, and what it held before the trace."""
+
+    container: Any
+    before: Any  # a dict, or else a tuple
+    label: str
+    counts: bool  # false if it holds only numbers and strings, which are frozen
+
+
 def read(holder: Any, key: Any) -> Any:
-    return _C._read_place(holder, key, MISSING)
+    return tuple(holder) if key is ITEMS else _C._read_place(holder, key, MISSING)
 
 
 def write(holder: Any, key: Any, value: Any) -> None:
+    if key is ITEMS:
+        holder.clear()
+        holder.update(value) if isinstance(holder, dict | set) else holder.extend(value)
+        return
     if isinstance(holder, types.CellType):
         key = "cell_contents"
     by_item = isinstance(holder, dict) or (isinstance(holder, list) and isinstance(key, int))
@@ -60,7 +83,7 @@ class Guards:
         self._seen: dict[int, object] = {}
         self._pending: list[tuple[Any, str, bool]] = []
         self._objects: list[tuple[Any, str, set[str]]] = []  # with the attributes done so far
-        self._module_keys: list[tuple[dict[str, Any], set[str], str]] = []
+        self._snapshots: dict[int, _Snapshot] = {}
         self._whole: set[int] = set()  # the containers whose plain values count too
         self._names = Names(methods=set(_IMPLICIT))
         self._packages: set[str] = set()  # installed, but the user's own
@@ -75,18 +98,55 @@ class Guards:
         return None
 
     def changed_places(self) -> list[Guard]:
-        """The places that hold something else now, new attributes of modules among them."""
-        changed = [
+        """The places that hold something else now, new entries and attributes among them."""
+        refilled = {}
+        for snapshot in self._snapshots.values():
+            items, before, label, counts = snapshot
+            is_log = not counts and label.rpartition(".")[2] not in self._names.read
+            if is_log or not _is_refilled(items, before):
+                self._place_assigned_entries(snapshot)
+                continue
+            refilled[id(items)] = Guard(items, ITEMS, before, label)
+            if (id(items), ITEMS) not in self._placed:
+                self._placed.add((id(items), ITEMS))
+                self._copies.append((items, before, label))
+        return [*refilled.values()] + [
             guard
             for guard in self.places
             if guard.key is not ...
+            and id(guard.holder) not in refilled
             and not _C._same_value(read(guard.holder, guard.key), guard.expected)
         ]
-        for holder, keys, label in self._module_keys:
-            changed += [
-                Guard(holder, key, MISSING, f"{label}.{key}") for key in holder.keys() - keys
-            ]
-        return changed
+
+    def _place_assigned_entries(self, snapshot: _Snapshot) -> None:
+        """Guard the new entries that count, and the numbers that the trace replaced by tensors."""
+        items, before, label, counts = snapshot
+        if isinstance(items, dict):
+            entries = [(key, before.get(key, MISSING), new) for key, new in items.items()]
+        elif isinstance(items, list):
+            entries = list(zip(range(len(before)), before, items, strict=False))
+        else:
+            return
+        for key, old, new in entries:
+            if new is old or (id(items), key) in self._placed:
+                continue
+            if (counts and old is MISSING) or _tree.is_recorded(new):
+                self._placed.add((id(items), key))
+                self.places.append(Guard(items, key, old, f"{label}[{key!r}]"))
+
+    def finish(self) -> None:
+        """Guard the lengths of the containers of plain values, except the trace's own logs."""
+        for items, before, label, counts in self._snapshots.values():
+            if not counts and len(items) == len(before):
+                self.places.append(Guard(items, ..., len(items), f"the length of {label}"))
+        self._snapshots.clear()
+
+    def replaced_tensors(self) -> Iterator[Guard]:
+        """The places whose tensor was swapped for another since the trace, parameters aside."""
+        for guard in self.places:
+            old, new = guard.expected, read(guard.holder, guard.key)
+            if old is not new and _is_data(old) and _is_data(new):
+                yield guard
 
     def covers(self, holder: object) -> bool:
         """Whether this is a holder from before the trace."""
@@ -139,6 +199,8 @@ class Guards:
         if isinstance(value, np.ndarray):
             self._copies.append((value, _contents(value), label))
         elif isinstance(value, _CONTAINERS):
+            if type(value) not in _CONTAINERS and id(value) not in self._snapshots:
+                self._objects.append((value, label, set()))
             self._visit_container(value, label, whole)
         elif isinstance(value, types.FunctionType):
             self._visit_function(value, label)
@@ -154,12 +216,15 @@ class Guards:
             self._pending += [(part, label, False) for part in _wrapped(value)]
 
     def _visit_container(self, items: Any, label: str, whole: bool) -> None:
+        if (id(items), ITEMS) in self._placed:
+            self._take_snapshot(items, label, True)
+            return
         counts = whole
         for key, item in items.items() if isinstance(items, dict) else enumerate(items):
             escaped = isinstance(item, Tensor) and _C._recorder_of(item)
-            if escaped or (_is_plain(item) and not whole):
+            if escaped or (_is_plain(item) and item is not None and not whole):
                 continue
-            counts = True
+            counts = counts or item is not None
             if isinstance(items, dict | list):
                 self._place(items, key, f"{label}[{key!r}]", whole)
             else:
@@ -168,6 +233,13 @@ class Guards:
             self._copies.append((items, _contents(items), label))
         elif counts and not isinstance(items, tuple):
             self._place(items, ..., f"the length of {label}")
+        if not isinstance(items, tuple):
+            self._take_snapshot(items, label, counts)
+
+    def _take_snapshot(self, items: Any, label: str, counts: bool) -> None:
+        before = dict(items) if isinstance(items, dict) else tuple(items)
+        self._snapshots[id(items)] = _Snapshot(items, before, label, counts)
+        self._holders.add(id(items))
 
     def _visit_function(self, function: types.FunctionType, label: str) -> None:
         self._pending += [(part, label, False) for part in _wrapped(function)]
@@ -192,7 +264,7 @@ class Guards:
         for holder in own, *registries:
             self._seen[id(holder)] = holder
             self._whole.add(id(holder))
-            self._module_keys.append((holder, set(holder), label))
+            self._take_snapshot(holder, label, True)
             for name in holder:
                 shown = "training" if name == "_training" else name
                 self._place(holder, name, f"{label}.{shown}", whole=True)
@@ -215,6 +287,8 @@ class Guards:
             if name in names.attributes:
                 done.add(name)
             inherited = [(cls, vars(cls)[name]) for cls in classes if name in vars(cls)]
+            if name in names.attributes and isinstance(owner, dict) and name in owner:
+                self._place(owner, name, f"{label}.{name}")  # its entries may be its attributes
             if name in own and (name in names.attributes or callable(own[name])):
                 self._place(own, name, f"{label}.{name}")
             elif name in names.assigned and has_dict and not isinstance(owner, Module):
@@ -224,6 +298,8 @@ class Guards:
                     if not is_class:
                         self._place(owner, name, f"{label}.{name}")
                 elif hasattr(member, "__get__"):
+                    if isinstance(member, functools.cached_property) and has_dict:
+                        self._place(own, name, f"{label}.{name}")
                     if id(member) not in self._seen:
                         self._pending.append((member, f"{label}.{name}", False))
                 elif name in names.attributes:
@@ -236,6 +312,22 @@ def _is_plain(value: Any) -> bool:
     return isinstance(value, PLAIN) or (isinstance(value, tuple) and all(map(_is_plain, value)))
 
 
+def _is_data(value: Any) -> bool:
+    """Whether this is a tensor for which a trace's stand-in can take its place."""
+    return type(value) is Tensor and not (
+        value.requires_grad or vars(value) or _C._recorder_of(value)
+    )
+
+
+def _is_refilled(items: Any, before: Any) -> bool:
+    """Whether a container has changed in a way that its entries alone do not describe."""
+    if isinstance(items, dict):
+        return False
+    if isinstance(items, list):
+        return len(items) != len(before)
+    return not _C._same_value(tuple(items), before)
+
+
 def _wrapped(value: Any) -> Iterator[Any]:
     """What a bound method, a decorator or a similar wrapper calls."""
     if isinstance(value, types.MethodType):
@@ -244,6 +336,8 @@ def _wrapped(value: Any) -> Iterator[Any]:
         yield from (value.func, value.args, value.keywords)
     elif isinstance(value, property):
         yield from (value.fget, value.fset)
+    elif isinstance(value, functools.cached_property):
+        yield value.func
     elif isinstance(value, staticmethod | classmethod):
         yield value.__func__
     elif callable(value):

@@ -9,13 +9,20 @@ import numpy as np
 
 from minigrad import _C, _recording, _tree
 from minigrad._C import Tensor
+from minigrad._compile.arguments import Changes
 from minigrad._compile.guards import Guards, read, write
 from minigrad.nn import Module
 from minigrad.static import Program
 
-# The places to which an earlier trace assigned tensors, by (id of the holder, key). A later trace
-# takes their tensors as further arguments, since they are different ones at every call.
+# The places to which an earlier trace or its caller assigned tensors, or a new list or dict, by (id
+# of the holder, key). They hold others at every call, so a later trace takes them as arguments.
 Carried = dict[tuple[int, Any], tuple[Any, Any]]
+
+
+def _contents(tree: Any) -> tuple[_tree.Structure, list[int]]:
+    """What tells a tree from its later self, as long as its tensors live."""
+    tensors: list[Tensor] = []
+    return _tree.flatten(tree, tensors), list(map(id, tensors))
 
 
 class Trace(_recording.Recording):
@@ -42,6 +49,8 @@ class Trace(_recording.Recording):
 
         tensors = list(tensors)
         self._carried_structure = self._read_carried(tensors)
+        for leaf in _tree.leaves(self._carried_structure):
+            self._guards.watch(leaf.value, "carried state", whole=True)
         originals = [read(*place) for place in self._carried]
         try:
             with _recording.using(self):
@@ -51,6 +60,7 @@ class Trace(_recording.Recording):
                 write(guard.holder, guard.key, guard.expected)
             for place, original in zip(self._carried, originals, strict=True):
                 write(*place, original)
+        self._guards.finish()
         self.builder.finish()
         carried.update(self._newly_carried)
         self.program = Program(self)
@@ -65,16 +75,17 @@ class Trace(_recording.Recording):
     def _record(self, function: Callable[..., Any], proxies: list[Tensor]) -> None:
         remaining = iter(proxies)
         args, kwargs = _tree.unflatten(self.structure, remaining)
-        for place, value in zip(
-            self._carried, _tree.unflatten(self._carried_structure, remaining), strict=True
-        ):
+        stand_ins = _tree.unflatten(self._carried_structure, remaining)
+        for place, value in zip(self._carried, stand_ins, strict=True):
             write(*place, value)
+        changes, contents = Changes((args, kwargs)), list(map(_contents, stand_ins))
         result = function(*args, **kwargs)
 
         for guard in self._guards.changed_places():
             self.assigned(guard.holder, guard.key)
-        for place in self._carried:
-            self.assigned(*place)
+        for place, value, before in zip(self._carried, stand_ins, contents, strict=True):
+            if read(*place) is not value or _contents(value) != before:
+                self.assigned(*place)
         tensors: list[Tensor] = []
         self._result = _tree.flatten(result, tensors)
         for leaf in _tree.leaves(self._result):
@@ -83,7 +94,9 @@ class Trace(_recording.Recording):
                     f"{_C._user_line()}: a compiled function returns tensors and plain values, in "
                     f"tuples, lists and dicts, but not a {type(leaf.value).__name__}"
                 )
-        self.defer(lambda _: None, tensors)
+        self._result_count = len(tensors)
+        self.defer(lambda _: None, tensors + changes.finish())
+        self._changes = changes or None
 
     def watch(self, value: object) -> None:
         if isinstance(value, Module | np.ndarray | list):
@@ -98,13 +111,14 @@ class Trace(_recording.Recording):
         if _C._in_body() or not self._guards.covers(holder):
             return  # a body's assignment is refused at the end of the trace, if it still stands
         structure = _tree.flatten(value, tensors)
-        if any(_C._recorder_of(tensor) for tensor in tensors):
+        is_new = type(value) in (list, dict) and not self._guards.covers(value)
+        self._plain_assignments.append((key, structure))
+        if is_new or any(_C._recorder_of(tensor) for tensor in tensors):
             self._newly_carried[id(holder), key] = holder, key
             self.defer(
                 lambda now: write(holder, key, _tree.unflatten(structure, iter(now))), tensors
             )
         else:
-            self._plain_assignments.append((key, structure))
             self.defer(lambda _: write(holder, key, value))
 
     def bind(
@@ -128,8 +142,14 @@ class Trace(_recording.Recording):
             return f"{change} changed"
         return "the shape, layout, dtype or gradient of a tensor changed, or the grad mode"
 
-    def replay(self, bound: _C._Bound) -> Any:
+    def replaced_tensors(self) -> Carried:
+        """The places that the caller has given other tensors since this trace."""
+        return {(id(g.holder), g.key): (g.holder, g.key) for g in self._guards.replaced_tensors()}
+
+    def replay(self, bound: _C._Bound, arguments: object) -> Any:
         tensors = self.run(self.builder.run, bound)
+        if self._changes is not None:
+            self._changes.apply(arguments, iter(tensors[self._result_count :]))
         if self._result is None:
             return tensors[0]
         return _tree.unflatten(self._result, iter(tensors), copy_arrays=True)

@@ -255,7 +255,7 @@ def test_a_counter_in_a_module_is_slow_but_right():
     assert [model(ONE).item() for _ in range(3)] == [1, 2, 3]
 
 
-def test_a_list_that_grows_in_a_module_is_refused_rather_than_frozen():
+def test_a_list_that_grows_in_a_module_is_slow_but_right():
     class Cache(nn.Module):
         def forward(self, x):
             self.seen.append(x + 1)
@@ -263,9 +263,8 @@ def test_a_list_that_grows_in_a_module_is_refused_rather_than_frozen():
 
     model = minigrad.compile(Cache())
     model.seen = []
-    model(ONE)
-    with pytest.raises(TraceError, match="escaped"):
-        model(ONE)
+    assert [model(tensor(x)).tolist() for x in range(3)] == [[1], [1, 2], [1, 2, 3]]
+    assert [seen.item() for seen in model.seen] == [1, 2, 3]
 
 
 def test_the_cache_is_bounded_and_frequent_tracing_warns_once_with_the_cause():
@@ -387,3 +386,182 @@ def test_the_contents_of_other_containers_as_arguments_and_in_modules(kind):
     items.clear()
     (items.extend if kind is collections.deque else items.update)([5])
     assert passed(items).item() == held().item() == 5
+
+
+def test_methods_that_operators_call_are_followed():
+    class Scale:
+        factor = size = 1
+
+        def __mul__(self, x):
+            return x * self.factor
+
+        def __len__(self):
+            return self.size
+
+    scale = Scale()
+    f = minigrad.compile(lambda: scale * ONE + len(scale))
+    for scale.factor, scale.size in (1, 1), (5, 1), (5, 2):
+        assert f().item() == scale.factor + scale.size
+
+
+def test_attributes_and_methods_of_subclasses_of_containers(monkeypatch):
+    class Config(dict):
+        __getattr__ = dict.__getitem__
+
+        def apply(self, x):
+            return scaled(x)
+
+    config = Config(beta=1.0)
+    f = minigrad.compile(lambda: config.apply(ONE) * config.beta)
+    assert f().item() == 2
+    config["beta"] = 3.0
+    assert f().item() == 6
+    monkeypatch.setitem(globals(), "SCALE", 10.0)
+    assert f().item() == 30
+
+
+def test_an_attribute_that_is_named_in_quotes():
+    options = argparse.Namespace()
+    f = minigrad.compile(lambda: ONE * getattr(options, "beta", 1))
+    assert f().item() == 1
+    for options.beta in 2, 3:
+        assert f().item() == options.beta
+
+
+def test_a_cached_property_that_the_trace_fills():
+    class Table:
+        @functools.cached_property
+        def positions(self):
+            return minigrad.arange(2)
+
+    table = Table()
+    f = minigrad.compile(lambda: table.positions + 1)
+    assert [f().tolist() for _ in range(3)] == [[1, 2]] * 3
+    assert (table.positions.tolist(), f.trace_count) == ([0, 1], 2)
+
+
+def test_a_container_that_gets_its_first_tensor_later():
+    terms, state = [], {"mask": None}
+    f = minigrad.compile(lambda: sum(terms, ONE) * (1 if state["mask"] is None else state["mask"]))
+    assert f().item() == 1
+    terms.append(ONE)
+    assert f().item() == 2
+    state["mask"] = tensor(5.0)
+    assert f().item() == 10
+
+
+@pytest.mark.parametrize("check", [False, True])
+def test_tensors_assigned_to_new_entries_and_over_numbers(check):
+    stats = {"total": 0}
+
+    @minigrad.compile(check=check)
+    def note(x):
+        stats["total"] += x
+        stats["last"] = x * 2
+
+    for x in range(5):
+        note(tensor(x))
+        assert stats["last"].item() == 2 * x
+    assert (stats["total"].item(), note.trace_count) == (10, 5 if check else 2)
+
+
+def test_a_window_of_recent_tensors():
+    window = collections.deque([tensor(0), tensor(0)], maxlen=2)
+
+    @minigrad.compile
+    def push(x):
+        window.append(x)
+        return window[0] + window[1]
+
+    assert [push(tensor(x)).item() for x in range(1, 6)] == [1, 3, 5, 7, 9]
+    assert ([t.item() for t in window], push.trace_count) == ([4, 5], 2)
+
+
+def test_a_list_is_state_if_the_call_reads_it_and_a_log_if_it_only_appends():
+    cache, log = [], []
+
+    @minigrad.compile
+    def attend(x):
+        cache.append(x)
+        return sum(cache)
+
+    assert [attend(tensor(x)).item() for x in (1, 2, 3)] == [1, 3, 6]
+    logged = minigrad.compile(lambda: log.append("traced"))
+    assert (logged(), logged(), log) == (None, None, ["traced"])
+
+
+def test_a_list_that_the_call_shortens():
+    queue = [tensor(1), tensor(2), tensor(3)]
+    f = minigrad.compile(lambda: queue.pop(0) * 2)
+    assert ([f().item() for _ in range(3)], queue) == ([2, 4, 6], [])
+
+
+def test_a_trace_that_raises_leaves_nothing_in_containers():
+    model, stats = nn.Module(), {}
+    model.seen = []
+
+    @minigrad.compile
+    def fail(x):
+        model.seen.append(x + 1)
+        stats["x"] = x
+        return x.item()
+
+    with pytest.raises(TraceError):
+        fail(ONE)
+    assert (model.seen, stats) == ([], {})
+
+
+def test_a_captured_tensor_that_the_caller_replaces_becomes_an_input():
+    model = nn.Module()
+    f = minigrad.compile(lambda: batch * model.mask)
+    for i in range(20):
+        batch, model.mask = tensor(i), tensor(2)
+        assert f().item() == 2 * i
+    assert f.trace_count == 2
+
+
+def test_changes_to_lists_and_dicts_among_the_arguments_reach_the_caller():
+    @minigrad.compile
+    def f(batch, state):
+        state["h"][0] = state["h"][0] + batch.pop("x")
+        state["seen"] = True
+
+    hidden, array = [tensor(0)], np.zeros(2)
+    state = {"h": hidden, "array": array, "seen": True}
+    for x in range(5):
+        batch = {"x": tensor(x), "rest": array}
+        f(batch, state=state)
+        assert list(batch) == ["rest"]
+        assert batch["rest"] is array
+    assert state["h"] is hidden
+    assert (hidden[0].item(), f.trace_count) == (10, 1)
+
+
+def test_a_list_that_each_call_makes_anew():
+    model = nn.Module()
+
+    @minigrad.compile
+    def f(x):
+        model.sizes = list(x.shape)
+
+    for _ in range(5):
+        f(minigrad.ones(2))
+        assert model.sizes == [2]
+    assert f.trace_count == 2
+    model.sizes.append(3)
+    f(minigrad.ones(2))
+    assert model.sizes == [2]
+
+
+def test_an_object_inside_carried_state_is_guarded():
+    model, config = nn.Module(), Derived()
+    model.state = tensor(0.0), config
+
+    @minigrad.compile
+    def f():
+        total, settings = model.state
+        model.state = total + settings.beta, settings
+
+    for config.beta in 1.0, 1.0, 1.0, 10.0:
+        f()
+    assert model.state[0].item() == 13
