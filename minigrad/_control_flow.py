@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from minigrad import _C, _tree
+from minigrad import _C, _recording, _tree
 from minigrad._C import Tensor
 from minigrad._creation import as_tensor
 
@@ -38,6 +38,28 @@ def _outline(structure: _tree.Structure) -> Any:
     return items if keys is None else list(zip(keys, items, strict=True))
 
 
+def _call_body(function: Callable[..., Any], *args: Any) -> Any:
+    """A body is recorded once, however often it runs, so it must leave Python state as it is."""
+    if not (_recording.active and _recording.state.recording):
+        return function(*args)
+    from minigrad._compile.guards import Guards, write  # that package imports this module
+
+    guards = Guards(set())
+    guards.watch(function, "the body")
+    try:
+        result = function(*args)
+    finally:
+        changed = guards.changed_places()
+        for guard in changed:
+            write(guard.holder, guard.key, guard.expected)
+    if changed:
+        _recording.refuse(
+            f"the body of cond() or while_loop() changes {changed[0].label}, which a program would "
+            "do once whatever path it takes. Return the new value, or make it a loop variable"
+        )
+    return result
+
+
 def cond(pred: Tensor | bool, true_fn: Callable[[], Any], false_fn: Callable[[], Any]) -> Any:
     """The result of `true_fn()` if the one element of `pred` is not zero, else of `false_fn()`.
 
@@ -48,8 +70,8 @@ def cond(pred: Tensor | bool, true_fn: Callable[[], Any], false_fn: Callable[[],
     return results.unflatten(
         _C._cond(
             as_tensor(pred),
-            lambda _: results.flatten(true_fn()),
-            lambda _: results.flatten(false_fn()),
+            lambda _: results.flatten(_call_body(true_fn)),
+            lambda _: results.flatten(_call_body(false_fn)),
         )
     )
 
@@ -69,10 +91,10 @@ def while_loop(
     variables = _SameStructure("while_loop: the loop variables and the results of the body")
 
     def advance(tensors: list[Tensor]) -> list[Tensor]:
-        result = body(*variables.unflatten(tensors))
+        result = _call_body(body, *variables.unflatten(tensors))
         return variables.flatten(result if isinstance(result, tuple | list) else [result])
 
     def holds(tensors: list[Tensor]) -> list[Tensor]:
-        return [as_tensor(cond(*variables.unflatten(tensors)))]
+        return [as_tensor(_call_body(cond, *variables.unflatten(tensors)))]
 
     return variables.unflatten(_C._while_loop(holds, advance, variables.flatten(loop_vars)))

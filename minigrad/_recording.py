@@ -148,6 +148,8 @@ def note_created(item: object) -> None:
     """Let the startup program keep this tensor, or this object that has a `_snapshot` method."""
     if active and state.created is not None:
         state.created.append(item)
+        if isinstance(item, Tensor) and item.requires_grad and state.builder is not None:
+            state.builder.note_parameter(item)
 
 
 @contextlib.contextmanager

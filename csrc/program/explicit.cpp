@@ -122,6 +122,22 @@ Tensor ExplicitBuilder::lift(const Tensor& tensor) {
   return proxy;
 }
 
+void ExplicitBuilder::record(const Op& op, const Inputs& inputs, const Attrs& attrs,
+                             const Tensors& outputs) {
+  const auto is_target = [&](const Tensor& parameter) {
+    const auto found = storages_.find(parameter->storage.get());
+    return found != storages_.end() && found->second == inputs[0]->storage;
+  };
+  if (&op == &copy_op && std::ranges::any_of(new_parameters, is_target)) {
+    fail<ErrorKind::Trace>(
+        "this would change a new parameter at every run. To initialize it once, use nn.init, "
+        "Module.apply() or load_state_dict(), or do it after the guard. If every run should change "
+        "it, create it before the guard");
+  }
+  if (&op == &gradients_op) new_parameters.clear();
+  Builder::record(op, inputs, attrs, outputs);
+}
+
 Tensor ExplicitBuilder::add_feed(const std::string& name, Dims shape, DType dtype) {
   check_unused(name);
   for (size_t d = 0; d < shape.size(); ++d) {

@@ -28,6 +28,12 @@ class ExplicitBuilder : public Builder {
   ExplicitBuilder() : Builder(false) {}
 
   Tensor lift(const Tensor& tensor) override;
+  void record(const Op& op, const Inputs& inputs, const Attrs& attrs,
+              const Tensors& outputs) override;
+
+  // The parameters that were made while this program was open. Writing one before any gradient is
+  // taken is meant as its initialization, but would be repeated at every run; so it is refused.
+  Tensors new_parameters;
 
   // A size of -1 is free.
   Tensor add_feed(const std::string& name, Dims shape, DType dtype);

@@ -35,16 +35,21 @@ void collect_events(py::list reached, const Run& run) {
   hand_over();
 }
 
-// How often the code that is being recorded has written the tensor's memory so far.
+// How often the code that is being recorded has written the memory of an outside tensor so far.
 int64_t times_written(const Tensor& tensor) {
   auto* const builder = dynamic_cast<Builder*>(context().recorder);
   if (!builder) return 0;
-  const int value = builder->lift(tensor)->value;
-  const std::vector<int> owners = memory_owners(builder->program);
+  const Program& program = builder->program;
+  const std::vector<int> owners = memory_owners(program);
+  std::vector<bool> shares(owners.size());
+  for (size_t i = 0; i < program.inputs.size(); ++i) {
+    const Tensor& source = builder->sources[i];
+    shares[program.inputs[i]] = source && source->storage == tensor->storage;
+  }
   int64_t count = 0;
-  for (const Instruction& at : builder->program.code) {
+  for (const Instruction& at : program.code) {
     for (size_t i = 0; i < at.inputs.size(); ++i) {
-      count += at.op->writes_input(i) && owners[at.inputs[i]] == owners[value];
+      count += at.op->writes_input(i) && shares[owners[at.inputs[i]]];
     }
   }
   return count;
@@ -82,6 +87,8 @@ void define_explicit(py::module_& module) {
 
   py::class_<ExplicitBuilder, Builder, std::shared_ptr<ExplicitBuilder>>(module, "_ExplicitBuilder")
       .def(py::init<>())
+      .def("note_parameter",
+           [](ExplicitBuilder& self, const Tensor& x) { self.new_parameters.push_back(x); })
       .def("add_feed", &ExplicitBuilder::add_feed)
       .def("find", &ExplicitBuilder::find)
       .def("name_of", &ExplicitBuilder::name_of)

@@ -15,7 +15,7 @@ import numpy as np
 from minigrad import _C, _recording, _tree
 from minigrad._C import Tensor
 from minigrad._compile.tracing import Carried, Trace
-from minigrad._creation import as_tensor
+from minigrad._creation import can_share, from_numpy
 from minigrad.nn import Module
 from minigrad.static import Program
 
@@ -25,7 +25,12 @@ _FREQUENT = 12
 
 
 def _share(array: np.ndarray[Any, Any]) -> Tensor | None:
-    return as_tensor(array) if array.dtype.kind in "biuf" else None
+    if array.dtype.kind not in "biuf":
+        return None
+    if not can_share(array):
+        array = np.array(array, array.dtype.newbyteorder("="), order="C")
+        array.flags.writeable = False  # a write would not reach the caller's
+    return from_numpy(array)
 
 
 def _flatten_call(

@@ -94,6 +94,10 @@ class Trace(_recording.Recording):
                     f"{_C._user_line()}: a compiled function returns tensors and plain values, in "
                     f"tuples, lists and dicts, but not a {type(leaf.value).__name__}"
                 )
+        rates = {
+            id(values.tensor) for values in self.rates.values()
+        }  # the next run overwrites them
+        tensors = [tensor.clone() if id(tensor) in rates else tensor for tensor in tensors]
         self._result_count = len(tensors)
         self.defer(lambda _: None, tensors + changes.finish())
         self._changes = changes or None

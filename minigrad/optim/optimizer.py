@@ -187,7 +187,9 @@ class Optimizer:
         for param in params:
             if not isinstance(param, Tensor):
                 raise TypeError(f"an optimizer takes tensors, got a {type(param).__name__}")
-            if not param.is_leaf or _C._recorder_of(param):
+            if _C._recorder_of(param):
+                raise ValueError("an optimizer cannot change a variable; wrap it in nn.Parameter")
+            if not param.is_leaf:
                 raise ValueError("an optimizer can only change a leaf tensor, such as a Parameter")
         if len(set(params)) != len(params) or not set(params).isdisjoint(self._parameters()):
             raise ValueError("a parameter appears more than once in the optimizer's groups")

@@ -6,7 +6,7 @@ import contextlib
 import copy
 import threading
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NoReturn
 
 from minigrad import _C, _recording, _tensor
 from minigrad._C import Tensor
@@ -46,21 +46,17 @@ class Program:
                 "again in another Program, after model.eval()"
             )
         recording = Recording(self._builder.clone(for_test))
-        for part in (
-            "preparations",
-            "effects",
-            "rates",
-            "moved_rates",
-            "updated",
-            "training_reads",
-        ):
+        for part in "preparations", "effects", "rates", "moved_rates", "updated", "training_reads":
             setattr(recording, part, copy.copy(getattr(self._recording, part)))
-        if for_test:
-            recording.updated.clear()
+        while for_test and recording.updated:
+            recording.preparations.pop(recording.updated.pop(), None)
         twin = Program(recording)
         twin._feeds, twin._globals = dict(self._feeds), dict(self._globals)
         twin._restorers = list(self._restorers)
         return twin
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> NoReturn:
+        raise TypeError("a Program shares its parameters, so it has no deep copy; use clone()")
 
     def to_dot(self) -> str:
         """The program as a graph, in Graphviz's language."""

@@ -1,10 +1,11 @@
 """Small programs on which the modes once disagreed."""
 
+import numpy as np
 import pytest
 from static.agreement import in_mode
 
 import minigrad as mg
-from minigrad import nn, optim, static
+from minigrad import TraceError, nn, optim, static
 
 
 @pytest.fixture(params=["eager", "compile", "executor"])
@@ -178,3 +179,75 @@ def test_fetches_share_no_memory():
     first, *others = static.Executor().run(main, {"x": mg.ones(2)}, fetches)
     first[:] = 0
     assert [other.tolist() for other in others] == [[2], [2, 2]]
+
+
+@pytest.mark.parametrize(
+    "initialize",
+    [lambda p: p.data.fill_(5), lambda p: p.detach()[0].zero_(), mg.no_grad()(mg.Tensor.normal_)],
+)
+def test_initializing_a_new_parameter_by_hand_in_a_guard_is_refused(initialize):
+    with static.program_guard(static.Program()):
+        model = nn.Linear(2, 1).double()
+        with pytest.raises(TraceError, match=r"at every run.*nn\.init"):
+            initialize(model.bias)
+
+
+def test_a_new_parameter_can_be_updated_by_hand_after_its_gradient():
+    program = static.Program()
+    with static.program_guard(program):
+        w = nn.Parameter(mg.ones(()))
+        ((_, grad),) = static.append_backward(w * w)
+        w.data -= grad / 4
+    assert [static.Executor().run(program, fetch_list=[w])[0] for _ in range(2)] == [0.5, 0.25]
+
+
+def test_a_body_that_changes_python_state_is_refused():
+    count, module = 0, nn.Module()
+
+    def counting(i):
+        nonlocal count
+        count += 1
+        return i + count
+
+    def marking():
+        module.taken = True
+        return mg.ones(1)
+
+    with pytest.raises(TraceError, match="changes count"):
+        mg.compile(lambda i: mg.while_loop(lambda i: i < 9, counting, [i]))(mg.tensor(0))
+    with static.program_guard(static.Program()), pytest.raises(TraceError, match="taken"):
+        mg.cond(static.data("p", [], "bool"), marking, lambda: mg.ones(1))
+    assert (count, hasattr(module, "taken")) == (0, False)
+
+
+def test_a_write_to_an_array_argument_that_had_to_be_copied_is_refused():
+    array = np.arange(3.0)[::-1]
+    assert mg.compile(lambda x: x + 1)(array).tolist() == [3, 2, 1]
+    with pytest.raises(TraceError, match="read-only"):
+        mg.compile(lambda x: x.add_(1))(array)
+
+
+def test_returned_rates_keep_their_values():
+    w, decay = mg.zeros((), requires_grad=True), mg.lr.PiecewiseDecay([1], [0.5, 0.25])
+    optimizer = optim.SGD([w], lr=decay)
+    step = mg.compile(lambda: (decay(), optimizer.minimize(w * 1))[0])
+    assert [rate.item() for rate in [step(), step()]] == [0.5, 0.25]
+
+
+def test_changing_the_base_of_a_tensor_rate_before_the_update_is_refused():
+    w, rates = mg.zeros((), requires_grad=True), mg.ones(2)
+    optimizer = optim.SGD([w], lr=rates[0])
+    with pytest.raises(TraceError):
+        mg.compile(lambda: (rates.mul_(0.5), optimizer.minimize(w * 1)))()
+    assert rates.tolist() == [1, 1]
+
+
+def test_a_test_program_does_not_mind_a_new_parameter_group():
+    w, program = mg.ones((), requires_grad=True), static.Program()
+    optimizer = optim.SGD([w], lr=1)
+    with static.program_guard(program):
+        loss = w * 3
+        optimizer.minimize(loss)
+    test = program.clone(for_test=True)
+    optimizer.add_param_group({"params": [mg.ones(1, requires_grad=True)]})
+    assert static.Executor().run(test, fetch_list=[loss]) == [3]
