@@ -34,7 +34,14 @@ endfunction()
 sources_in(sources core autograd ops program cpu)
 add_library(minigrad_core STATIC ${sources} csrc/minigrad.cpp)
 target_link_libraries(minigrad_core PUBLIC Threads::Threads)
-# Parsing the standard headers would otherwise take half of the build.
+# These folders each compile as one unit, in a third of the time, since their files would all
+# instantiate the same templates. So names in anonymous namespaces are distinct within a folder.
+set_target_properties(minigrad_core PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
+foreach(folder core autograd ops program)
+  sources_in(unit ${folder})
+  set_source_files_properties(${unit} PROPERTIES UNITY_GROUP ${folder})
+endforeach()
+# Parsing the standard headers would otherwise take half the time of each kernel file.
 target_precompile_headers(minigrad_core PRIVATE <algorithm> <atomic> <cmath> <functional> <map>
                           <memory> <mutex> <optional> <ranges> <span> <string> <unordered_map> <vector>)
 
