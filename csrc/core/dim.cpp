@@ -7,7 +7,7 @@
 #include "core/error.h"
 
 namespace mg {
-namespace {
+inline namespace algebra {
 
 // An expression is a polynomial with integer coefficients over atoms. That normal form is what
 // lets `x.view(x.shape[0], -1)` find that 784 * n // n is 784.
@@ -27,7 +27,7 @@ void add_term(Polynomial& sum, const Monomial& monomial, Dim coefficient) {
   if ((sum[monomial] = (coefficient + sum[monomial]).value()) == 0) sum.erase(monomial);
 }
 
-}  // namespace
+}  // namespace algebra
 
 class Expressions {
  public:
