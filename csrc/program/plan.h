@@ -17,8 +17,6 @@ class Plan {
   void run(const Tensors& inputs, std::vector<Event>& events) const;
 
   size_t footprint() const { return footprint_; }  // roughly, in bytes
-  size_t arena_bytes() const { return arena_.bytes; }
-  const Graph& graph() const { return graph_; }
 
  private:
   struct Address {

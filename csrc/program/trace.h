@@ -40,7 +40,6 @@ class Trace : public Builder {
   const Program& recorded() const override { return executable_ ? executable_->program : program; }
   // Whether a run changes anything that outlives it, the random state aside.
   bool changes_tensors() const;
-  bool is_interpreted() const { return interpreted_; }
 
  private:
   enum EventId { kSetGrad = -1, kSetRequiresGrad = -2, kClearRequiresGrad = -3 };

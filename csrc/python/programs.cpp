@@ -111,7 +111,6 @@ void define_trace(py::module_& module) {
       .def(py::init<>())
       .def("add_argument", &Trace::add_argument)
       .def("finish", &Trace::finish)
-      .def("is_interpreted", &Trace::is_interpreted)
       .def("writes", [](const Trace& self) { return self.changes_tensors(); })
       .def("difference", [](const Trace& self,
                             const Trace& other) { return self.difference(other).value_or(""); })
