@@ -14,6 +14,7 @@ void initialize() {
   register_creation_ops();
   register_random_ops();
   register_reduction_ops();
+  register_ordering_ops();
   register_loss_ops();
   register_matmul_op();
   register_convolution_ops();

@@ -6,8 +6,9 @@ from typing import Any, NoReturn, SupportsIndex, TypeAlias, TypeVar, overload
 
 import numpy as np
 
-from minigrad._composed import Extremes, memory_format
-from minigrad._random import Generator
+from minigrad._formats import memory_format
+from minigrad._ops.random import Generator
+from minigrad._ops.reductions import Extremes
 
 # Tensor has methods, and this module a dtype, with the names of these built-in types.
 _Bool: TypeAlias = builtins.bool

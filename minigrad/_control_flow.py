@@ -7,7 +7,7 @@ from typing import Any
 
 from minigrad import _C, _recording, _tree
 from minigrad._C import Tensor
-from minigrad._creation import as_tensor
+from minigrad._data import as_tensor
 
 
 class _SameStructure:

@@ -8,36 +8,23 @@ import math
 import weakref
 from collections.abc import Callable, Iterator
 from types import SimpleNamespace
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
-from minigrad import _C, _composed, _creation, _random, _recording
+from minigrad import _C, _data, _recording
 from minigrad._C import Tensor
-from minigrad._composed import channels_last, contiguous_format, memory_format, preserve_format
+from minigrad._formats import channels_last, contiguous_format, memory_format, preserve_format
+from minigrad._ops.creation import empty
+from minigrad._ops.definition import attribute, method
 
-_F = TypeVar("_F", bound=Callable[..., Any])
-
-
-def _method(function: _F) -> _F:
-    setattr(Tensor, function.__name__, function)
-    return function
-
-
-def _property(function: _F) -> _F:
-    setattr(Tensor, function.__name__, property(function))
-    return function
-
-
-for _name in _composed.__all__:
-    _method(getattr(_composed, _name))
 Tensor.__array_priority__ = 1000  # type: ignore[attr-defined]  # array + tensor is a tensor
 
 
 # ---- Shape and layout ----
 
 
-@_method
+@method
 def size(self: Tensor, dim: int | None = None) -> Any:
     """The shape, or the size of one dimension."""
     shape = self.shape
@@ -46,66 +33,43 @@ def size(self: Tensor, dim: int | None = None) -> Any:
     return shape if dim is None else shape[dim]
 
 
-@_method
+@method
 def dim(self: Tensor) -> int:
     """The number of dimensions."""
     return self.ndim
 
 
-@_method
+@method
 def stride(self: Tensor, dim: int | None = None) -> Any:
     """The distance in elements between neighbours along each dimension, or along one."""
     strides = _C._placement(self)[0]
     return strides if dim is None else strides[dim]
 
 
-@_method
+@method
 def is_contiguous(self: Tensor, memory_format: memory_format = contiguous_format) -> bool:
     """Whether the elements lie in memory in that order, without gaps."""
     _, row_major, last = _C._placement(self)
     return last if memory_format is channels_last else row_major
 
 
-@_method
+@method
 def contiguous(self: Tensor, memory_format: memory_format = contiguous_format) -> Tensor:
     """The tensor itself if it is contiguous, and otherwise a copy that is."""
     return _C._contiguous(self, memory_format._code)
 
 
-@_property
-def T(self: Tensor) -> Tensor:
-    """A view with the dimensions in reverse."""
-    return self.permute(*reversed(range(self.ndim)))
-
-
-@_method
-def view_as(self: Tensor, other: Tensor) -> Tensor:
-    """A view with the shape of `other`."""
-    return self.view(other.shape)
-
-
-@_method
-def expand_as(self: Tensor, other: Tensor) -> Tensor:
-    """A view that is broadcast to the shape of `other`."""
-    return self.expand(other.shape)
-
-
-@_method
+@method
 def __iter__(self: Tensor) -> Iterator[Tensor]:
     return (self[i] for i in range(len(self)))
 
 
-@_method
+@method
 def __contains__(self: Tensor, value: Any) -> bool:
     return bool(_C.eq(self, value).any())
 
 
-@_method
-def __invert__(self: Tensor) -> Tensor:
-    return self ^ (True if self.dtype is _C.bool else -1)
-
-
-@_method
+@method
 def __pos__(self: Tensor) -> Tensor:
     return self
 
@@ -127,12 +91,12 @@ def parse_to(
             dtype = arg
         elif arg is not None and not isinstance(arg, bool):
             device = arg
-    _creation.checked_device(device)
-    dtype = _creation.checked_dtype(dtype)
+    _data.checked_device(device)
+    dtype = _data.checked_dtype(dtype)
     return dtype, options.get("memory_format") or preserve_format
 
 
-@_method
+@method
 def to(self: Tensor, *args: Any, copy: bool = False, **options: Any) -> Tensor:
     """The tensor with another dtype, device or memory format; itself if nothing changes."""
     dtype, layout = parse_to(args, options)
@@ -143,13 +107,13 @@ def to(self: Tensor, *args: Any, copy: bool = False, **options: Any) -> Tensor:
     return result if layout is preserve_format else result.contiguous(layout)
 
 
-@_method
+@method
 def cpu(self: Tensor) -> Tensor:
     """The tensor on the host."""
     return self.to("cpu")
 
 
-@_method
+@method
 def is_floating_point(self: Tensor) -> bool:
     """Whether the dtype is a floating-point one."""
     return self.dtype.is_floating_point
@@ -175,14 +139,14 @@ def as_array(self: Tensor, reader: str) -> np.ndarray[Any, Any]:
     interface = {
         "version": 3,
         "shape": tuple(self.shape),
-        "typestr": _creation.NUMPY_DTYPES[self.dtype].str,
+        "typestr": _data.NUMPY_DTYPES[self.dtype].str,
         "data": (address, read_only),
         "strides": strides,
     }
     return np.asarray(SimpleNamespace(__array_interface__=interface, owner=owner))
 
 
-@_method
+@method
 def numpy(self: Tensor, *, force: bool = False) -> np.ndarray[Any, Any]:
     """An array that shares the tensor's memory."""
     array = as_array(self, "numpy()")
@@ -191,7 +155,7 @@ def numpy(self: Tensor, *, force: bool = False) -> np.ndarray[Any, Any]:
     return array
 
 
-@_method
+@method
 def __array__(self: Tensor, dtype: Any = None, copy: bool | None = None) -> np.ndarray[Any, Any]:
     array = self.numpy()
     if copy is False and dtype is not None and array.dtype != dtype:
@@ -199,13 +163,13 @@ def __array__(self: Tensor, dtype: Any = None, copy: bool | None = None) -> np.n
     return array.astype(array.dtype if dtype is None else dtype, copy=bool(copy))
 
 
-@_method
+@method
 def tolist(self: Tensor) -> Any:
     """The elements as nested lists of Python numbers."""
     return as_array(self, "tolist()").tolist()
 
 
-@_method
+@method
 def __format__(self: Tensor, spec: str) -> str:
     has_values = not _C._recorder_of(self)
     return (
@@ -215,7 +179,7 @@ def __format__(self: Tensor, spec: str) -> str:
     )
 
 
-@_method
+@method
 def __repr__(self: Tensor) -> str:
     if _C._recorder_of(self) or _recording.is_tracing():
         return f"tensor(<no values>, shape={tuple(self.shape)}, dtype={self.dtype})"
@@ -235,23 +199,35 @@ def __repr__(self: Tensor) -> str:
     return f"tensor({', '.join(parts)})"
 
 
+@method
+def type_as(self: Tensor, other: Tensor) -> Tensor:
+    """The tensor with the dtype of `other`; itself if it has that already."""
+    return self.to(other)
+
+
+@attribute
+def is_sparse(self: Tensor) -> bool:
+    """False, since every tensor is dense."""
+    return False
+
+
 # ---- Construction and copies ----
 
 
 def construct(cls: type[Tensor], *args: Any) -> Tensor:
     """`Tensor(2, 3)` has that shape, and `Tensor([1, 2])` those values, as float32."""
     if len(args) == 1 and not isinstance(args[0], int | float | np.number | _C.Size):
-        data = _creation.tensor(args[0], _C.float32)
+        data = _data.tensor(args[0], _C.float32)
     else:
-        data = _creation.empty(*(args or (0,)))
+        data = empty(*(args or (0,)))
     return _C._subclass(cls, data)
 
 
 def _restore(cls: type[Tensor], array: np.ndarray[Any, Any], requires_grad: bool) -> Tensor:
-    return _creation.finished(_C._subclass(cls, _creation.tensor(array)), requires_grad)
+    return _data.finished(_C._subclass(cls, _data.tensor(array)), requires_grad)
 
 
-@_method
+@method
 def __reduce_ex__(self: Tensor, protocol: int) -> tuple[Any, ...]:
     return (
         _restore,
@@ -260,7 +236,7 @@ def __reduce_ex__(self: Tensor, protocol: int) -> tuple[Any, ...]:
     )
 
 
-@_method
+@method
 @_recording.acts_at_once
 def __deepcopy__(self: Tensor, memo: dict[int, Any]) -> Tensor:
     if not self.is_leaf:
@@ -272,94 +248,6 @@ def __deepcopy__(self: Tensor, memo: dict[int, Any]) -> Tensor:
     vars(twin).update({k: copy.deepcopy(v, memo) for k, v in vars(self).items() if k != "_name"})
     _recording.note_created(twin)
     return twin
-
-
-@_method
-def new_zeros(self: Tensor, *sizes: Any, **options: Any) -> Tensor:
-    """Zeros of this shape, by default with the tensor's dtype."""
-    return _creation.zeros(*sizes, **_creation.options_like(self, options))
-
-
-@_method
-def new_ones(self: Tensor, *sizes: Any, **options: Any) -> Tensor:
-    """Ones of this shape, by default with the tensor's dtype."""
-    return _creation.ones(*sizes, **_creation.options_like(self, options))
-
-
-# ---- Changes in place ----
-
-
-@_method
-def fill_(self: Tensor, value: Tensor | float) -> Tensor:
-    """Set every element to `value`."""
-    if isinstance(value, Tensor) and value.ndim:
-        raise RuntimeError(f"fill_: expected a 0-d value, got shape {tuple(value.shape)}")
-    return self.copy_(value)
-
-
-@_method
-def zero_(self: Tensor) -> Tensor:
-    """Set every element to zero."""
-    return self.copy_(0)
-
-
-def _in_place(function: Callable[..., Tensor]) -> None:
-    def change(self: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        result = function(self, *args, **kwargs)
-        if result.dtype.is_floating_point and not self.dtype.is_floating_point:
-            raise RuntimeError(f"{change.__name__}: cannot store {result.dtype} in {self.dtype}")
-        return self.copy_(result)
-
-    change.__name__, change.__doc__ = f"{function.__name__}_", "The same operation in place."
-    _method(change)
-
-
-for _function in (_composed.clamp, _composed.masked_fill, _composed.scatter, _composed.scatter_add):
-    _in_place(_function)
-
-
-@_method
-def uniform_(
-    self: Tensor, a: float = 0.0, b: float = 1.0, *, generator: _random.Generator | None = None
-) -> Tensor:
-    """Fill with draws from the uniform distribution on [a, b)."""
-    return self.copy_(_C._uniform(self.shape, a, b, self.dtype, _random.state_of(generator)))
-
-
-@_method
-def normal_(
-    self: Tensor, mean: float = 0.0, std: float = 1.0, *, generator: _random.Generator | None = None
-) -> Tensor:
-    """Fill with draws from a normal distribution."""
-    return self.copy_(_C._normal(self.shape, mean, std, self.dtype, _random.state_of(generator)))
-
-
-# ---- Autograd ----
-
-
-@_method
-def backward(
-    self: Tensor,
-    gradient: Tensor | None = None,
-    retain_graph: bool | None = None,
-    create_graph: bool = False,
-) -> None:
-    """Add the gradient of this tensor to the `.grad` of every leaf that it depends on."""
-    retain = create_graph if retain_graph is None else retain_graph
-    _C._backward([self], [gradient], retain, create_graph)
-
-
-@_method
-def requires_grad_(self: Tensor, requires_grad: bool = True) -> Tensor:
-    """Set `requires_grad`, and return the tensor."""
-    self.requires_grad = requires_grad
-    return self
-
-
-@_property
-def grad_fn(self: Tensor) -> str | None:
-    """The name of the operation that made the tensor, or None for a leaf."""
-    return None if self._history is None else f"<{self._history}>"
 
 
 # ---- Names in programs ----

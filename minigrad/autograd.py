@@ -9,6 +9,8 @@ from typing import Any, TypeVar, cast
 
 from minigrad import _C, _recording
 from minigrad._C import Tensor
+from minigrad._C import is_grad_enabled as is_grad_enabled
+from minigrad._ops.definition import attribute, method
 
 __all__ = ["backward", "enable_grad", "grad", "no_grad", "set_grad_enabled"]
 
@@ -148,3 +150,30 @@ def _differentiate(
             return builder.differentiate(roots, seeds, goals)
     retain = create_graph if retain_graph is None else retain_graph
     return _C._gradients(roots, seeds, goals, retain, create_graph)
+
+
+def _tensor_backward(
+    self: Tensor,
+    gradient: Tensor | None = None,
+    retain_graph: bool | None = None,
+    create_graph: bool = False,
+) -> None:
+    """Add the gradient of this tensor to the `.grad` of every leaf that it depends on."""
+    retain = create_graph if retain_graph is None else retain_graph
+    _C._backward([self], [gradient], retain, create_graph)
+
+
+@method
+def requires_grad_(self: Tensor, requires_grad: bool = True) -> Tensor:
+    """Set `requires_grad`, and return the tensor."""
+    self.requires_grad = requires_grad
+    return self
+
+
+@attribute
+def grad_fn(self: Tensor) -> str | None:
+    """The name of the operation that made the tensor, or None for a leaf."""
+    return None if self._history is None else f"<{self._history}>"
+
+
+Tensor.backward = _tensor_backward  # type: ignore[method-assign]

@@ -11,7 +11,7 @@ struct Edge {
   Ref<Node> node = {};
   Tensor leaf = {};
   uint32_t index = 0;
-  DType dtype = kDefaultFloat;
+  DType dtype = DType::Float32;
   Dims shape = {};
 
   explicit operator bool() const { return node || leaf; }

@@ -58,7 +58,7 @@ struct Payload {
 struct Attrs {
   Dims ints = {};
   SmallVector<Scalar, 2> scalars = {};
-  DType dtype = kDefaultFloat;  // of the result, where the inputs do not decide it
+  DType dtype = DType::Float32;  // of the result, where the inputs do not decide it
   std::shared_ptr<const Payload> payload = {};
   Device device = {};  // of the result, where there are no inputs
 

@@ -6,33 +6,54 @@
 
 namespace mg {
 
-// Ordered so that promotion is the maximum, but for uint8 with int8.
-enum class DType : uint8_t { Bool, UInt8, Int8, Int16, Int32, Int64, Float32, Float64 };
-inline constexpr int kDTypeCount = 8;
-inline constexpr DType kDefaultFloat = DType::Float32;
+// Ordered so that promotion is the maximum, but for uint8 with int8, and float16 with bfloat16.
+enum class DType : uint8_t {
+  Bool,
+  UInt8,
+  Int8,
+  Int16,
+  Int32,
+  Int64,
+  Float16,
+  BFloat16,
+  Float32,
+  Float64
+};
+inline constexpr int kDTypeCount = 10;
+
+inline DType& default_float() {
+  static constinit DType dtype = DType::Float32;
+  return dtype;
+}
 
 constexpr int64_t item_size(DType dtype) {
-  constexpr int8_t sizes[kDTypeCount] = {1, 1, 1, 2, 4, 8, 4, 8};
+  constexpr int8_t sizes[kDTypeCount] = {1, 1, 1, 2, 4, 8, 2, 2, 4, 8};
   return sizes[static_cast<int>(dtype)];
 }
 
-constexpr bool is_floating(DType dtype) { return dtype >= DType::Float32; }
+constexpr bool is_floating(DType dtype) { return dtype >= DType::Float16; }
+
+// The 16-bit floats only store. apply() computes on them in float32, and rounds the results.
+constexpr bool is_half(DType dtype) { return dtype == DType::Float16 || dtype == DType::BFloat16; }
+constexpr DType widened(DType dtype) { return is_half(dtype) ? DType::Float32 : dtype; }
 
 // 0 for bool, 1 for integers, 2 for floats. An in-place result may not rise in category.
 constexpr int category(DType dtype) { return is_floating(dtype) ? 2 : dtype != DType::Bool; }
 
 constexpr DType promote(DType a, DType b) {
   if (a > b) return promote(b, a);
+  if (a == DType::Float16 && b == DType::BFloat16) return DType::Float32;
   return a == DType::UInt8 && b == DType::Int8 ? DType::Int16 : b;
 }
 
 inline std::string to_text(DType dtype) {
-  constexpr const char* names[kDTypeCount] = {"bool",  "uint8", "int8",    "int16",
-                                              "int32", "int64", "float32", "float64"};
+  constexpr const char* names[kDTypeCount] = {"bool",  "uint8",   "int8",     "int16",   "int32",
+                                              "int64", "float16", "bfloat16", "float32", "float64"};
   return names[static_cast<int>(dtype)];
 }
 
-// dispatch(dtype, [&]<class T>() { ... }) runs the body with the element type.
+// dispatch(dtype, [&]<class T>() { ... }) runs the body with the element type. Not for 16-bit
+// floats.
 template <class Body>
 decltype(auto) dispatch(DType dtype, Body&& body) {
   switch (dtype) {

@@ -38,7 +38,8 @@ enum Tag : uint32_t {
   kCanFail = 1 << 2,      // the kernel checks values, so it is never removed or reordered
   kUpdate = 1 << 3,       // an optimizer's step
   kManyGradients = 1
-      << 4,  // every float output has a history, not just the first; saves all inputs
+      << 4,                // every float output has a history, not just the first; saves all inputs
+  kStoresHalves = 1 << 5,  // takes 16-bit floats as they are, since it only moves them
 
   // What an elementwise operation takes and gives.
   kUnary = 1 << 8,       // Python gets a function, a method and an in-place method of this name

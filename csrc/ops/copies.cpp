@@ -166,7 +166,7 @@ void copy_(const Tensor& target, const Operand& source) {
 void in_place(const Op& op, const Tensor& target) {
   const bool floating = is_floating(target->dtype);
   if (!floating && op.is(kFloating) && &op != &floor_op)
-    check_in_place(op, target, kDefaultFloat, {});
+    check_in_place(op, target, default_float(), {});
   if (floating && !context().recorder && !on_tape({target}))
     return apply_into(op, {target}, target);
   write_back(target, unary(op, before_write(op, target, {})));

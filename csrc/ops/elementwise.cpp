@@ -83,7 +83,6 @@ Op relu_op = elementwise("relu", kUnary | kNumeric, fused_gradient<relu_backward
 Op tanh_op = elementwise("tanh", kUnary | kFloating, fused_gradient<tanh_backward_op>, {kOut0});
 Op sigmoid_op =
     elementwise("sigmoid", kUnary | kFloating, fused_gradient<sigmoid_backward_op>, {kOut0});
-Op sign_op = elementwise("sign", kUnary | kNumeric, zero_gradient);
 Op erf_op = elementwise("erf", kUnary | kFloating,
                         [](Backward& b, size_t) {
                           const Tensor x = b.input(0);
@@ -96,29 +95,6 @@ Op sin_op = elementwise(
 Op cos_op =
     elementwise("cos", kUnary | kFloating,
                 [](Backward& b, size_t) { return -b.grad() * unary(sin_op, b.input(0)); }, {kIn0});
-Op where_op = {.name = "where",
-               .tags = kElementwise,
-               .infer = infer_where,
-               .gradient =
-                   [](Backward& b, size_t i) {
-                     return i == 1 ? where(b.input(0), b.grad(), 0)
-                                   : where(b.input(0), 0, b.grad());
-                   },
-               .reads = {0, kIn0, kIn0}};
-
-// PyTorch's rule: a number yields to a 0-d tensor, and that to a tensor with dimensions, unless it
-// is of a higher category.
-DType promoted(const Operand& a, const Operand& b) {
-  const auto weight = [](const Operand& x) { return !x.tensor ? 0 : (*x.tensor)->rank() ? 2 : 1; };
-  const auto dtype = [](const Operand& x) {
-    if (x.tensor) return (*x.tensor)->dtype;
-    return is_floating(x.number.dtype()) ? kDefaultFloat : x.number.dtype();
-  };
-  if (weight(a) < weight(b)) return promoted(b, a);
-  const bool yields = weight(b) < weight(a) && category(dtype(b)) <= category(dtype(a));
-  return yields ? dtype(a) : promote(dtype(a), dtype(b));
-}
-
 }  // namespace
 
 Op add_op = elementwise("add", kBinary, [](Backward& b, size_t) { return b.grad(); });
@@ -151,6 +127,16 @@ Op bitwise_and_op = elementwise("bitwise_and", kBinary | kIntegral);
 Op bitwise_or_op = elementwise("bitwise_or", kBinary | kIntegral);
 Op bitwise_xor_op = elementwise("bitwise_xor", kBinary | kIntegral);
 
+Op sign_op = elementwise("sign", kUnary | kNumeric, zero_gradient);
+Op where_op = {.name = "where",
+               .tags = kElementwise,
+               .infer = infer_where,
+               .gradient =
+                   [](Backward& b, size_t i) {
+                     return i == 1 ? where(b.input(0), b.grad(), 0)
+                                   : where(b.input(0), 0, b.grad());
+                   },
+               .reads = {0, kIn0, kIn0}};
 Op neg_op = elementwise("neg", kUnary | kNumeric, [](Backward& b, size_t) { return -b.grad(); });
 Op abs_op =
     elementwise("abs", kUnary | kNumeric,
@@ -162,70 +148,6 @@ Op log_op = elementwise("log", kUnary | kFloating,
                         [](Backward& b, size_t) { return b.grad() / b.input(0); }, {kIn0});
 Op sqrt_op = elementwise("sqrt", kUnary | kFloating,
                          [](Backward& b, size_t) { return b.grad() / (b.output() * 2); }, {kOut0});
-
-DType common_dtype(const Op& op, const Operand& a, const Operand& b) {
-  const auto is_bool = [](const Operand& x) {
-    return (x.tensor ? (*x.tensor)->dtype : x.number.dtype()) == DType::Bool;
-  };
-  if (&op == &sub_op && (is_bool(a) || is_bool(b))) {
-    fail("sub: not defined for bool operands; invert a mask with ~, or convert it first");
-  }
-  const DType dtype = promoted(a, b);
-  if (op.is(kFloating) && !is_floating(dtype)) return kDefaultFloat;
-  // Arithmetic wraps a number that does not fit, but a comparison must see it whole.
-  if (op.is(kPredicate) && !(a.number.fits(dtype) && b.number.fits(dtype))) return DType::Int64;
-  return dtype;
-}
-
-Tensor as_tensor(const Operand& operand, DType dtype, const Operand& other) {
-  if (operand.tensor) return cast(*operand.tensor, dtype);
-  return full({}, operand.number, dtype, other.tensor ? (*other.tensor)->device() : Device());
-}
-
-Tensor unary(const Op& op, const Tensor& x) {
-  if (is_floating(x->dtype)) return apply_one(op, {x});
-  if (&op == (x->dtype == DType::Bool ? &sign_op : &floor_op)) return clone(x);
-  return apply_one(op, {op.is(kFloating) && &op != &floor_op ? cast(x, kDefaultFloat) : x});
-}
-
-Tensor binary(const Op& op, const Operand& a, const Operand& b) {
-  if (a.tensor && b.tensor) {
-    const DType dtype = (*a.tensor)->dtype;
-    if (dtype == (*b.tensor)->dtype && is_floating(dtype))
-      return apply_one(op, {*a.tensor, *b.tensor});
-  }
-  const DType dtype = common_dtype(op, a, b);
-  return apply_one(op, {as_tensor(a, dtype, b), as_tensor(b, dtype, a)});
-}
-
-Tensor where(const Tensor& condition, const Operand& a, const Operand& b) {
-  const DType dtype = promoted(a, b);
-  for (const Scalar& number : {a.number, b.number}) {
-    if (!number.fits(dtype)) fail("where: ", number, " does not fit in a ", dtype, " tensor");
-  }
-  return apply_one(where_op,
-                   {condition, as_tensor(a, dtype, condition), as_tensor(b, dtype, condition)});
-}
-
-void check_exponent(DType dtype, const Operand& exponent) {
-  if (exponent.tensor || exponent.number.is_free() || is_floating(dtype)) return;
-  if (exponent.number.to<double>() < 0 || !exponent.number.fits(dtype)) {
-    fail("pow: a ", dtype, " tensor cannot be raised to the power ", exponent.number);
-  }
-}
-
-Tensor pow(const Operand& base, const Operand& exponent) {
-  if (base.tensor && !exponent.tensor && !exponent.number.is_free()) {
-    const Tensor x = cast(*base.tensor, common_dtype(pow_op, base, exponent));
-    const double power = exponent.number.to<double>();
-    check_exponent(x->dtype, exponent);
-    if (x->dtype == DType::Bool) return power ? clone(x) : full_like(x, true);
-    if (power == 2) return x * x;
-    if (power == 3) return x * x * x;
-    if (power == 0.5) return unary(sqrt_op, x);
-  }
-  return binary(pow_op, base, exponent);
-}
 
 void register_elementwise_ops() {
   register_ops({&add_op, &sub_op, &mul_op, &div_op, &pow_op, &floor_divide_op, &remainder_op});

@@ -24,7 +24,9 @@ struct Operand {
 
 extern Op add_op, sub_op, mul_op, div_op, pow_op, floor_divide_op, remainder_op, maximum_op,
     minimum_op, eq_op, ne_op, lt_op, le_op, bitwise_and_op, bitwise_or_op, bitwise_xor_op, neg_op,
-    abs_op, floor_op, exp_op, log_op, sqrt_op, cast_op;
+    abs_op, floor_op, exp_op, log_op, sqrt_op, sign_op, where_op, cast_op;
+
+// ---- promotion.cpp ----
 
 // The dtype that a binary operation computes in.
 DType common_dtype(const Op& op, const Operand& a, const Operand& b);
@@ -205,6 +207,7 @@ void register_copy_ops();
 void register_creation_ops();
 void register_random_ops();
 void register_reduction_ops();
+void register_ordering_ops();
 void register_loss_ops();
 void register_matmul_op();
 void register_convolution_ops();

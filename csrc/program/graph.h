@@ -23,7 +23,7 @@ struct Buffer {
 struct Access {
   int buffer = -1;  // -1 for an optional input that is absent
   uint32_t version = 0;
-  DType dtype = kDefaultFloat;
+  DType dtype = default_float();
   Layout layout = {};
 
   bool same_elements(const Access& other) const {

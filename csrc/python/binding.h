@@ -61,6 +61,10 @@ Result guarded(Result failure, const Body& body) noexcept {
   }
 }
 
+// A public function or method. See operation_type.cpp.
+py::object make_operation(py::object full, py::object usual, py::tuple keywords = py::tuple(),
+                          uint64_t tensors = 0, bool widen = false);
+
 // Arguments that may be None, or hold it.
 struct MaybeTensor : Tensor {};
 struct MaybeTensors : Tensors {};
@@ -68,6 +72,7 @@ struct MaybeTensors : Tensors {};
 void define_errors(py::module_& module);
 void define_values(py::module_& module);
 void define_tensor_type(py::module_& module);
+void define_operation_type(py::module_& module);
 void define_functions(py::module_& module);
 void define_arrays(py::module_& module);
 void define_training(py::module_& module);

@@ -15,9 +15,9 @@ class Definer {
   py::object method(const std::string& name, Function&& function, const Extra&... extra) {
     const py::cpp_function bound(std::forward<Function>(function), py::name(name.c_str()),
                                  py::scope(module_), extra...);
-    const auto unbound = py::reinterpret_steal<py::object>(PyInstanceMethod_New(bound.ptr()));
-    py::setattr(reinterpret_cast<PyObject*>(tensor_type), name.c_str(), unbound);
-    return bound;
+    const py::object operation = make_operation(bound, bound);
+    py::setattr(reinterpret_cast<PyObject*>(tensor_type), name.c_str(), operation);
+    return operation;
   }
 
   // Both minigrad.name(x, ...) and x.name(...).
@@ -252,6 +252,37 @@ void define_functions(py::module_& module) {
   define_layers(define, module);
   define_random(module);
 
+  // For primitives that only compositions in Python use.
+  module.def(
+      "_apply",
+      [](std::string_view name, const MaybeTensors& inputs, const Dims& ints, py::tuple scalars,
+         py::handle dtype) {
+        Attrs attrs = {.ints = ints};
+        for (py::handle scalar : scalars) {
+          if (!load_scalar(scalar, attrs.scalars.emplace_back()))
+            fail<ErrorKind::Type>(name, ": expected a number, got ",
+                                  Py_TYPE(scalar.ptr())->tp_name);
+        }
+        if (!dtype.is_none()) attrs.dtype = dtype.cast<DType>();
+        return apply(find_op(name), static_cast<const Tensors&>(inputs), attrs);
+      },
+      "name"_a, "inputs"_a, "ints"_a = py::tuple(), "scalars"_a = py::tuple(),
+      "dtype"_a = py::none());
+  module.def("promote_types", promote, "type1"_a, "type2"_a, "The smallest dtype that holds both.");
+  module.def(
+      "can_cast", [](DType from, DType to) { return category(from) <= category(to); }, "from_"_a,
+      "to"_a, "Whether a result of one dtype may be stored in a tensor of another.");
+  module.def(
+      "get_default_dtype", [] { return default_float(); },
+      "The dtype that Python's floats, and functions such as zeros(), give.");
+  module.def(
+      "set_default_dtype",
+      [](DType dtype) {
+        if (!is_floating(dtype))
+          fail<ErrorKind::Type>("set_default_dtype: expected a floating-point dtype, got ", dtype);
+        default_float() = dtype;
+      },
+      "d"_a, "Set that dtype, for all threads.");
   define.method(
       "item", [](const Tensor& x) { return item(x, "item()"); },
       "The only element, as a Python number.");

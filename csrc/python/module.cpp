@@ -12,6 +12,7 @@ PYBIND11_MODULE(_C, module) {
   define_errors(module);
   define_values(module);
   define_tensor_type(module);
+  define_operation_type(module);
   define_functions(module);
   define_arrays(module);
   define_training(module);

@@ -15,7 +15,7 @@ import numpy as np
 from minigrad import _C, _recording, _tree
 from minigrad._C import Tensor
 from minigrad._compile.tracing import Carried, Trace
-from minigrad._creation import can_share, from_numpy
+from minigrad._data import can_share, from_numpy
 from minigrad.nn import Module
 from minigrad.static import Program
 

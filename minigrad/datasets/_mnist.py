@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from minigrad._C import Tensor, int64
-from minigrad._creation import from_numpy
+from minigrad._data import from_numpy
 from minigrad.datasets import _idx
 from minigrad.utils.data.dataset import Dataset, _reads_like, _select_rows
 

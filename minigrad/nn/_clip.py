@@ -6,8 +6,8 @@ from collections.abc import Iterable
 
 from minigrad import _C
 from minigrad._C import Tensor
-from minigrad._creation import zeros
-from minigrad._in_place import norm
+from minigrad._ops.creation import zeros
+from minigrad._ops.reductions import norm
 from minigrad.autograd import no_grad
 from minigrad.lr._settings import POSITIVE, Rule, check
 

@@ -8,7 +8,8 @@ from typing import Any
 
 from minigrad import _C
 from minigrad._C import Tensor
-from minigrad._creation import DeviceLike, empty
+from minigrad._data import DeviceLike
+from minigrad._ops.creation import empty
 from minigrad.nn import functional as F
 from minigrad.nn import init
 from minigrad.nn._module import Module

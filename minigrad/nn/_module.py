@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from minigrad import _C, _recording
 from minigrad._C import Tensor
-from minigrad._composed import preserve_format
+from minigrad._formats import preserve_format
 from minigrad._recording import acts_at_once
 from minigrad._tensor import parse_to
 from minigrad.autograd import no_grad

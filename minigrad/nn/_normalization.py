@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from minigrad import _C, _recording
 from minigrad._C import Tensor
-from minigrad._creation import DeviceLike, ones, zeros
+from minigrad._data import DeviceLike
+from minigrad._ops.creation import ones, zeros
 from minigrad.nn._layers import Layer
 from minigrad.nn.parameter import Parameter
 

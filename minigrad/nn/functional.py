@@ -8,7 +8,7 @@ from typing import Any
 
 from minigrad import _C, _recording
 from minigrad._C import Tensor, linear, log_softmax, sigmoid, softmax, tanh
-from minigrad._creation import zeros_like
+from minigrad._ops.creation import zeros_like
 
 __all__ = [
     "batch_norm",

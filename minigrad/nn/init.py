@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 from minigrad import _C, _recording
 from minigrad._C import Tensor
-from minigrad._random import Generator
+from minigrad._ops.random import Generator
 from minigrad.autograd import no_grad
 
 __all__ = [

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from minigrad import _C, _recording
 from minigrad._C import Tensor
-from minigrad._creation import empty
+from minigrad._ops.creation import empty
 
 __all__ = ["Parameter"]
 

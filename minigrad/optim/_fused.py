@@ -13,7 +13,7 @@ from typing import Any, ClassVar
 
 from minigrad import _C, _recording
 from minigrad._C import Tensor
-from minigrad._creation import zeros
+from minigrad._ops.creation import zeros
 from minigrad._recording import HostValues, Recording
 from minigrad.autograd import enable_grad
 from minigrad.lr._deferral import rate_variable, require_unmoved, require_unwritten

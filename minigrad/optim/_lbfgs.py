@@ -8,8 +8,8 @@ from typing import Any
 
 from minigrad import _C
 from minigrad._C import Tensor
-from minigrad._creation import zeros_like
-from minigrad._in_place import dot
+from minigrad._ops.creation import zeros_like
+from minigrad._ops.products import dot
 from minigrad.autograd import enable_grad, no_grad
 from minigrad.lr import LearningRateDecay
 from minigrad.lr._settings import COUNT, POSITIVE_COUNT, check, one_of

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 from minigrad import _C, _recording
 from minigrad._C import Tensor
-from minigrad._creation import full, full_like, zeros, zeros_like
+from minigrad._ops.creation import full, full_like, zeros, zeros_like
 from minigrad.lr._settings import COUNT, check
 
 if TYPE_CHECKING:

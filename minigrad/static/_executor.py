@@ -9,7 +9,7 @@ import numpy as np
 
 from minigrad import _C, _recording, _tensor
 from minigrad._C import Tensor
-from minigrad._creation import NUMPY_DTYPES, DeviceLike, can_share, checked_device, from_numpy
+from minigrad._data import NUMPY_DTYPES, DeviceLike, can_share, checked_device, from_numpy
 from minigrad.static._program import Program
 
 _MAX_JOBS = 16  # fetch lists that one program keeps ready

@@ -10,7 +10,8 @@ import numpy as np
 
 from minigrad import _C, _recording
 from minigrad._C import Tensor
-from minigrad._creation import NUMPY_DTYPES, full, ones_like
+from minigrad._data import NUMPY_DTYPES
+from minigrad._ops.creation import full, ones_like
 from minigrad.autograd import _as_list, _differentiate
 from minigrad.static._program import Program, guarded_programs
 

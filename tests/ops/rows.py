@@ -127,7 +127,7 @@ class Row:
     def expected(self, arrays, y=None):
         wide = [a.astype(np.float64 if a.dtype.kind == "f" else a.dtype) for a in arrays]
         with np.errstate(all="ignore"):
-            return _evaluate(self.reference, vars(references) | {"y": y}, wide)
+            return _evaluate(self.reference, vars(references) | self.names | {"y": y}, wide)
 
 
 def laid_out(array, layout):

@@ -76,6 +76,8 @@ constexpr void row(ElementwiseTable& table, const char* name, F) {
       make_loop<kFlags, F, typename Choose<kUnsigned, uint16_t, int16_t>::type>(),
       make_loop<kFlags, F, typename Choose<kUnsigned, uint32_t, int32_t>::type>(),
       make_loop<kFlags, F, typename Choose<kUnsigned, uint64_t, int64_t>::type>(),
+      nullptr,  // the 16-bit floats
+      nullptr,
       make_loop<kFlags, F, float>(),
       make_loop<kFlags, F, double>()};
   for (int i = 0; i < kDTypeCount; ++i) {

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from minigrad._C import Tensor, float64, stack
-from minigrad._creation import as_tensor, tensor
+from minigrad._data import as_tensor, tensor
 
 _NUMERIC_KINDS = "biufc"
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
 from typing import Any, Generic, TypeVar, cast
 
-from minigrad._random import Generator
+from minigrad._ops.random import Generator
 from minigrad.utils.data._collate import default_collate, default_convert
 from minigrad.utils.data.dataset import Dataset, IterableDataset, _read_items
 from minigrad.utils.data.sampler import (

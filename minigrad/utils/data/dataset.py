@@ -12,8 +12,8 @@ from typing import Any, Generic, TypeVar
 import numpy as np
 
 from minigrad._C import Tensor, index_select
-from minigrad._creation import from_numpy
-from minigrad._random import Generator, randperm
+from minigrad._data import from_numpy
+from minigrad._ops.random import Generator, randperm
 
 __all__ = ["Dataset", "IterableDataset", "Subset", "TensorDataset", "random_split"]
 

@@ -7,14 +7,14 @@ from typing import Any
 
 from minigrad import _C, _recording
 from minigrad._C import Tensor
-from minigrad._creation import (
-    DeviceLike,
-    Shape,
-    checked_device,
-    finished,
-    made_like,
-    shape_of,
-)
+from minigrad._data import DeviceLike, checked_device, finished
+from minigrad._ops.creation import Shape, made_like, shape_of
+from minigrad._ops.definition import method
+
+__all__ = [
+    "Generator", "default_generator", "manual_seed", "rand", "rand_like", "randint", "randn",
+    "randn_like", "randperm",
+]  # fmt: skip
 
 _UNSEEDED = 67280421310721  # as in PyTorch, a new generator always starts alike
 # How many integers from 0 on each narrow dtype holds exactly.
@@ -150,3 +150,19 @@ def randperm(
     if dtype is not None and isinstance(n, int) and n > _DISTINCT.get(dtype, n):
         raise RuntimeError(f"randperm: {dtype} cannot hold the numbers below {n}")
     return _C._cast(_C._randperm(n, state_of(generator)), dtype or _C.int64)
+
+
+@method
+def uniform_(
+    self: Tensor, a: float = 0.0, b: float = 1.0, *, generator: Generator | None = None
+) -> Tensor:
+    """Fill with draws from the uniform distribution on [a, b)."""
+    return self.copy_(_C._uniform(self.shape, a, b, self.dtype, state_of(generator)))
+
+
+@method
+def normal_(
+    self: Tensor, mean: float = 0.0, std: float = 1.0, *, generator: Generator | None = None
+) -> Tensor:
+    """Fill with draws from a normal distribution."""
+    return self.copy_(_C._normal(self.shape, mean, std, self.dtype, state_of(generator)))

@@ -1,0 +1,1 @@
+"""The functions on tensors, by family. Most are composed of the native ones."""
