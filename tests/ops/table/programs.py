@@ -2,7 +2,7 @@
 
 from ops.rows import Row
 from ops.sizes import UPDATES, X
-from ops.table.creation import DROPPED, draw
+from ops.table.random import DROPPED, draw
 
 
 def optimizer(name):
