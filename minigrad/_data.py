@@ -15,8 +15,10 @@ DeviceLike = _C.device | str | None
 
 NUMPY_DTYPES: dict[_C.dtype, np.dtype[Any]] = {
     getattr(_C, name): np.dtype(name)
-    for name in ("bool", "uint8", "int8", "int16", "int32", "int64", "float32", "float64")
-}
+    for name in (
+        "bool", "uint8", "int8", "int16", "int32", "int64", "float16", "float32", "float64"
+    )
+}  # fmt: skip
 _FROM_NUMPY = {numpy: ours for ours, numpy in NUMPY_DTYPES.items()}
 _CPU = _C.device("cpu")
 _MAX_RANK = 64
@@ -87,9 +89,11 @@ def _snapshot(data: Any, dtype: _C.dtype | None) -> Tensor:
         raise TypeError(f"tensor: expected numbers, got {data!r:.60}")
     from_python = not isinstance(_first_element(data), np.ndarray | np.generic)
     if dtype is None and array.dtype == np.float64 and not _asks_for_float64(data):
-        dtype = _C.float32
+        dtype = _C.get_default_dtype()
     if dtype is None and from_python and array.dtype == np.uint64:
         raise ValueError(f"tensor: expected integers that fit in int64, got {data!r:.60}")
+    if dtype is _C.bfloat16:
+        return _C._cast(from_numpy(array.astype(np.float64)), dtype)
     wanted = array.dtype.newbyteorder("=") if dtype is None else NUMPY_DTYPES[dtype]
     with np.errstate(all="ignore"):
         converted = array.astype(wanted, copy=False)

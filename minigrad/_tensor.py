@@ -129,27 +129,38 @@ def _converter(dtype: _C.dtype) -> Callable[[Tensor], Tensor]:
 
 for _name, _dtype in dict(
     bool=_C.bool, byte=_C.uint8, char=_C.int8, short=_C.int16, int=_C.int32, long=_C.int64,
-    float=_C.float32, double=_C.float64,
+    half=_C.float16, bfloat16=_C.bfloat16, float=_C.float32, double=_C.float64,
 ).items():  # fmt: skip
     setattr(Tensor, _name, _converter(_dtype))
 
 
 def as_array(self: Tensor, reader: str) -> np.ndarray[Any, Any]:
+    """An array over the same memory. NumPy has no bfloat16, so it gets the bits as uint16."""
     address, read_only, strides, owner = _C._describe_memory(self, reader)
     interface = {
         "version": 3,
         "shape": tuple(self.shape),
-        "typestr": _data.NUMPY_DTYPES[self.dtype].str,
+        "typestr": _data.NUMPY_DTYPES.get(self.dtype, np.dtype(np.uint16)).str,
         "data": (address, read_only),
         "strides": strides,
     }
     return np.asarray(SimpleNamespace(__array_interface__=interface, owner=owner))
 
 
+def values_of(self: Tensor, reader: str) -> np.ndarray[Any, Any]:
+    """An array to read the elements from, with bfloat16 as float32."""
+    array = as_array(self, reader)
+    if self.dtype is not _C.bfloat16:
+        return array
+    return np.asarray(array.astype(np.uint32) << np.uint32(16)).view(np.float32)
+
+
 @method
 def numpy(self: Tensor, *, force: bool = False) -> np.ndarray[Any, Any]:
     """An array that shares the tensor's memory."""
     array = as_array(self, "numpy()")
+    if self.dtype is _C.bfloat16:
+        raise TypeError("numpy: NumPy has no bfloat16; use float().numpy()")
     if self.requires_grad and _C.is_grad_enabled() and not force:
         raise RuntimeError("numpy: this tensor requires a gradient; use detach().numpy()")
     return array
@@ -166,7 +177,7 @@ def __array__(self: Tensor, dtype: Any = None, copy: bool | None = None) -> np.n
 @method
 def tolist(self: Tensor) -> Any:
     """The elements as nested lists of Python numbers."""
-    return as_array(self, "tolist()").tolist()
+    return values_of(self, "tolist()").tolist()
 
 
 @method
@@ -184,7 +195,7 @@ def __repr__(self: Tensor) -> str:
     if _C._recorder_of(self) or _recording.is_tracing():
         return f"tensor(<no values>, shape={tuple(self.shape)}, dtype={self.dtype})"
     with _recording.using(None):
-        array = as_array(self, "repr()")
+        array = values_of(self, "repr()")
     parts = [
         np.array2string(
             array, precision=4, separator=", ", prefix="tensor(", floatmode="maxprec_equal"
@@ -215,9 +226,9 @@ def is_sparse(self: Tensor) -> bool:
 
 
 def construct(cls: type[Tensor], *args: Any) -> Tensor:
-    """`Tensor(2, 3)` has that shape, and `Tensor([1, 2])` those values, as float32."""
+    """`Tensor(2, 3)` has that shape, and `Tensor([1, 2])` those values, in the default dtype."""
     if len(args) == 1 and not isinstance(args[0], int | float | np.number | _C.Size):
-        data = _data.tensor(args[0], _C.float32)
+        data = _data.tensor(args[0], _C.get_default_dtype())
     else:
         data = empty(*(args or (0,)))
     return _C._subclass(cls, data)
