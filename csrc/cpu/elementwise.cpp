@@ -3,6 +3,7 @@
 #include <limits>
 
 #include "core/error.h"
+#include "cpu/half.h"
 #include "cpu/kernels.h"
 #include "cpu/strided.h"
 #include "cpu/thread_pool.h"
@@ -15,8 +16,10 @@ constexpr int kMaxInputs = 3;
 // C++ leaves a float that is out of range undefined. This gives what PyTorch does on x86-64.
 template <class To, class From>
 To cast_value(From x) {
-  if constexpr (std::is_floating_point_v<From> && std::is_integral_v<To> &&
-                !std::is_same_v<To, bool>) {
+  if constexpr (std::is_class_v<From>) {
+    return cast_value<To>(static_cast<float>(x));
+  } else if constexpr (std::is_floating_point_v<From> && std::is_integral_v<To> &&
+                       !std::is_same_v<To, bool>) {
     using Wide = std::conditional_t<sizeof(To) == 8 || std::is_unsigned_v<To>, int64_t, int32_t>;
     constexpr Wide kLowest = std::numeric_limits<Wide>::min();
     return static_cast<To>(x >= From(kLowest) && x < -From(kLowest) ? Wide(x) : kLowest);
@@ -43,6 +46,13 @@ void cast_loop(const Block* blocks, int64_t rows, int64_t columns) {
   }
 }
 
+template <class Body>
+Loop dispatch_with_halves(int dtype, const Body& body) {
+  if (DType(dtype) == DType::Float16) return body.template operator()<Float16>();
+  if (DType(dtype) == DType::BFloat16) return body.template operator()<BFloat16>();
+  return dispatch(DType(dtype), body);
+}
+
 // The active instruction set's table with its gaps filled. Constant once kernels are registered.
 ElementwiseTable table;
 
@@ -55,8 +65,8 @@ void fill_table() {
     }
     for (int to = 0; to < kDTypeCount; ++to) {
       if (table.casts[to][from]) continue;
-      table.casts[to][from] = dispatch(DType(to), [&]<class To>() {
-        return dispatch(DType(from), []<class From>() -> Loop { return cast_loop<To, From>; });
+      table.casts[to][from] = dispatch_with_halves(to, [&]<class To>() {
+        return dispatch_with_halves(from, []<class From>() -> Loop { return cast_loop<To, From>; });
       });
     }
   }

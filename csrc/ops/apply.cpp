@@ -3,6 +3,7 @@
 #include "autograd/tape.h"
 #include "core/launch.h"
 #include "core/recorder.h"
+#include "ops/ops.h"
 
 namespace mg {
 namespace {
@@ -66,6 +67,27 @@ void make_view(const Op& op, const Tensor& source, const Attrs& attrs, TensorImp
   view.rebases = view.base->rebases;
 }
 
+bool meets_halves(const Op& op, const Inputs& inputs, const Tensors& outputs, Device device) {
+  const auto half = [](const Tensor& t) { return t && is_half(t->dtype); };
+  return (std::ranges::any_of(inputs, half) || std::ranges::any_of(outputs, half)) &&
+         !op.is(kStoresHalves | kManyGradients) && op.kernels[int(device.type)].run;
+}
+
+// Kernels know no 16-bit floats. The casts go on the tape, so gradients are computed wide too.
+Tensors apply_in_float32(const Op& op, const Inputs& inputs, Attrs attrs, const Tensors& declared) {
+  Tensors wide;
+  for (const Tensor& input : inputs)
+    wide.push_back(input ? cast(input, widened(input->dtype)) : input);
+  attrs.dtype = widened(attrs.dtype);
+  Tensors results = apply(op, wide, attrs);
+  for (size_t i = 0; i < results.size(); ++i) results[i] = cast(results[i], declared[i]->dtype);
+  const Scoped as_the_operation(context().grad_enabled, context().grad_enabled && op.gradient);
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    if (op.writes_input(i) && wide[i] != inputs[i]) copy_(inputs[i], wide[i]);
+  }
+  return results;
+}
+
 Tensors apply_lifted(const Op& op, const Inputs& inputs, const Attrs& attrs, const Context& now) {
   const Device device = check_inputs(op, inputs, attrs, now);
   Tensors outputs;
@@ -80,6 +102,8 @@ Tensors apply_lifted(const Op& op, const Inputs& inputs, const Attrs& attrs, con
     check_write(op.name, inputs[i], now);
     if (on_tape) check_write_on_tape(inputs[i]);
   }
+  if (meets_halves(op, inputs, outputs, device))
+    return apply_in_float32(op, inputs, attrs, outputs);
 
   if (op.is(kView)) {
     make_view(op, inputs[0], attrs, *outputs[0], now);

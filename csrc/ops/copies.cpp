@@ -111,14 +111,15 @@ Tensor before_write(const Op& op, const Tensor& target, const Tensor& other) {
 }  // namespace
 
 // Also the plain copy. ints: the result's dimensions, fastest first; with none, as the input's.
-Op cast_op = {
-    .name = "cast", .tags = kElementwise, .infer = infer_cast, .gradient = [](Backward& b, size_t) {
-      return b.grad();
-    }};
+Op cast_op = {.name = "cast",
+              .tags = kElementwise | kStoresHalves,
+              .infer = infer_cast,
+              .gradient = [](Backward& b, size_t) { return b.grad(); }};
 
 // The only write that autograd has to understand. ints: one if the source was computed from the
 // target, whose old history then needs no gradient of its own.
 Op copy_op = {.name = "copy_",
+              .tags = kStoresHalves,
               .infer = infer_copy,
               .gradient = copy_gradient,
               .writes = [](size_t input) { return input == 0; },
@@ -167,13 +168,14 @@ void in_place(const Op& op, const Tensor& target) {
   const bool floating = is_floating(target->dtype);
   if (!floating && op.is(kFloating) && &op != &floor_op)
     check_in_place(op, target, default_float(), {});
-  if (floating && !context().recorder && !on_tape({target}))
+  if (floating && !is_half(target->dtype) && !context().recorder && !on_tape({target}))
     return apply_into(op, {target}, target);
   write_back(target, unary(op, before_write(op, target, {})));
 }
 
 void in_place(const Op& op, const Tensor& target, const Operand& operand) {
-  const DType dtype = common_dtype(op, target, operand);
+  const DType common = common_dtype(op, target, operand);
+  const DType dtype = op.is(kPredicate) ? common : widened(common);
   if (&op == &pow_op) check_exponent(dtype, operand);
   const Tensor other = as_tensor(operand, dtype, target);
   check_in_place(op, target, op.is(kPredicate) ? DType::Bool : dtype, other->shape);

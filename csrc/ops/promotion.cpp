@@ -51,7 +51,10 @@ Tensor binary(const Op& op, const Operand& a, const Operand& b) {
       return apply_one(op, {*a.tensor, *b.tensor});
   }
   const DType dtype = common_dtype(op, a, b);
-  return apply_one(op, {as_tensor(a, dtype, b), as_tensor(b, dtype, a)});
+  // Arithmetic takes a number in float32 even for 16-bit floats, which might not hold it.
+  const DType wide = op.is(kPredicate) ? dtype : widened(dtype);
+  Tensor result = apply_one(op, {as_tensor(a, wide, b), as_tensor(b, wide, a)});
+  return wide == dtype ? result : cast(result, dtype);
 }
 
 Tensor where(const Tensor& condition, const Operand& a, const Operand& b) {
@@ -77,7 +80,7 @@ Tensor pow(const Operand& base, const Operand& exponent) {
     check_exponent(x->dtype, exponent);
     if (x->dtype == DType::Bool) return power ? clone(x) : full_like(x, true);
     if (power == 2) return x * x;
-    if (power == 3) return x * x * x;
+    if (power == 3 && !is_half(x->dtype)) return x * x * x;
     if (power == 0.5) return unary(sqrt_op, x);
   }
   return binary(pow_op, base, exponent);
