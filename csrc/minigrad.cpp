@@ -13,6 +13,7 @@ void initialize() {
   register_copy_ops();
   register_creation_ops();
   register_random_ops();
+  register_check_ops();
   register_reduction_ops();
   register_ordering_ops();
   register_loss_ops();

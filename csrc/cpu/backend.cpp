@@ -45,6 +45,7 @@ void initialize() {
   register_normalization_kernels();
   register_indexing_kernels();
   register_random_kernels();
+  register_check_kernel();
 }
 
 }  // namespace mg::cpu

@@ -17,5 +17,6 @@ void register_loss_kernels();
 void register_normalization_kernels();
 void register_indexing_kernels();
 void register_random_kernels();
+void register_check_kernel();
 
 }  // namespace mg::cpu

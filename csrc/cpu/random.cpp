@@ -15,9 +15,8 @@
 // Element i, in row-major order, is then:
 //
 //   uniform   fma(fraction i, high - low, low) in float64, rounded, and kept below high
-//   normal    Box-Muller: radius sqrt(-2 log(1 - fraction 2k)) and angle 2 pi (fraction 2k + 1) -
-//   pi
-//             give element 2k by the cosine and element 2k + 1 by the sine
+//   normal    Box-Muller: radius sqrt(-2 log(1 - fraction 2k)) and angle
+//             2 pi (fraction 2k + 1) - pi give element 2k by the cosine and 2k + 1 by the sine
 //   randint   low + (wide word i * (high - low) >> 64)
 //   randperm  inserted at place (wide word i * (i + 1) >> 64), whose occupant moves to place i
 //   dropout   kept if word i >= floor(p * 2^32)

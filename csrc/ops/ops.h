@@ -111,6 +111,11 @@ Tensor stack(const Tensors& parts, int64_t dim);
 // Raises for `op` if a size is negative, or if there are too many.
 void check_shape(std::string_view op, const Dims& shape);
 
+// ---- checks.cpp ----
+
+// `value`, once all of `condition` is known to hold. Otherwise raises `error`, in any mode.
+Tensor checked(const Tensor& value, const Tensor& condition, const Error& error);
+
 // ---- random.cpp ----
 
 // A generator's state is an int64 tensor: the seed and the number of ticks taken. Where a function
@@ -206,6 +211,7 @@ void register_view_ops();
 void register_copy_ops();
 void register_creation_ops();
 void register_random_ops();
+void register_check_ops();
 void register_reduction_ops();
 void register_ordering_ops();
 void register_loss_ops();

@@ -252,6 +252,10 @@ void define_functions(py::module_& module) {
   define_layers(define, module);
   define_random(module);
 
+  module.def("_checked",
+             [](const Tensor& value, const Tensor& condition, int kind, const char* message) {
+               return checked(value, condition, Error(static_cast<ErrorKind>(kind), message));
+             });
   // For primitives that only compositions in Python use.
   module.def(
       "_apply",

@@ -1,0 +1,19 @@
+#include <cstring>
+
+#include "core/failure.h"
+#include "core/kernel.h"
+#include "cpu/kernels.h"
+
+namespace mg::cpu {
+namespace {
+
+void check(const Call& call) {
+  const int64_t count = call.in[0].numel();
+  if (count && std::memchr(call.in[0].data, 0, count)) throw call.attrs.payload_as<Failure>().error;
+}
+
+}  // namespace
+
+void register_check_kernel() { register_kernel("check", DeviceType::CPU, {check}); }
+
+}  // namespace mg::cpu
