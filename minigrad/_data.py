@@ -11,7 +11,7 @@ from minigrad._C import Tensor
 
 __all__ = ["as_tensor", "from_numpy", "tensor"]
 
-DeviceLike = _C.device | str | None
+DeviceLike = _C.device | str | int | None
 
 NUMPY_DTYPES: dict[_C.dtype, np.dtype[Any]] = {
     getattr(_C, name): np.dtype(name)
@@ -20,6 +20,7 @@ NUMPY_DTYPES: dict[_C.dtype, np.dtype[Any]] = {
     )
 }  # fmt: skip
 _FROM_NUMPY = {numpy: ours for ours, numpy in NUMPY_DTYPES.items()}
+_FROM_PYTHON: dict[object, _C.dtype] = {bool: _C.bool, int: _C.int64, float: _C.float64}
 _CPU = _C.device("cpu")
 _MAX_RANK = 64
 
@@ -28,15 +29,18 @@ def checked_device(device: DeviceLike) -> _C.device:
     """The device of that name, if this build can use it."""
     if device is None:
         return _CPU
-    device = _C.device(device)
+    device = _C.device("cuda", device) if type(device) is int else _C.device(device)
     _C._require_device(device)
     return device
 
 
 def checked_dtype(dtype: object) -> _C.dtype | None:
-    if dtype is not None and not isinstance(dtype, _C.dtype):
-        raise TypeError(f"expected a dtype such as minigrad.float32, got {dtype!r:.60}")
-    return dtype
+    """The dtype, for which Python's `bool`, `int` and `float` may stand."""
+    if dtype is None or isinstance(dtype, _C.dtype):
+        return dtype
+    if isinstance(dtype, type) and dtype in _FROM_PYTHON:
+        return _FROM_PYTHON[dtype]
+    raise TypeError(f"expected a dtype such as minigrad.float32, got {dtype!r:.60}")
 
 
 def finished(result: Tensor, requires_grad: bool) -> Tensor:
@@ -45,9 +49,14 @@ def finished(result: Tensor, requires_grad: bool) -> Tensor:
     return result
 
 
+def is_regular(array: np.ndarray[Any, Any]) -> bool:
+    """Whether a tensor's strides can describe the array."""
+    steps = [stride for stride, size in zip(array.strides, array.shape, strict=True) if size > 1]
+    return array.flags.aligned and all(step >= 0 and step % array.itemsize == 0 for step in steps)
+
+
 def can_share(array: np.ndarray[Any, Any]) -> bool:
-    regular = all(stride >= 0 and stride % array.itemsize == 0 for stride in array.strides)
-    return array.dtype in _FROM_NUMPY and array.flags.aligned and regular
+    return array.dtype in _FROM_NUMPY and is_regular(array)
 
 
 def from_numpy(array: np.ndarray[Any, Any]) -> Tensor:
@@ -57,6 +66,11 @@ def from_numpy(array: np.ndarray[Any, Any]) -> Tensor:
         return given  # an array that was passed to a compiled function
     if not isinstance(given, np.ndarray):
         raise TypeError(f"from_numpy: expected a NumPy array, got {type(array).__name__}")
+    if not array.dtype.isnative:
+        raise ValueError(
+            f"from_numpy: a tensor cannot share {array.dtype}, whose bytes are in another order "
+            "than this machine's; use tensor(), which copies"
+        )
     if array.dtype not in _FROM_NUMPY:
         names = ", ".join(str(dtype) for dtype in _FROM_NUMPY)
         raise TypeError(f"from_numpy: expected one of {names}, got {array.dtype}; use astype()")
@@ -64,11 +78,20 @@ def from_numpy(array: np.ndarray[Any, Any]) -> Tensor:
 
 
 def _first_element(data: Any) -> Any:
-    for _ in range(_MAX_RANK + 1):
-        if not isinstance(data, tuple | list) or not data:
-            return data
+    while isinstance(data, tuple | list) and data:
         data = data[0]
-    raise ValueError(f"tensor: the data is nested more than {_MAX_RANK} deep")
+    return data
+
+
+def _holds_tensors(data: Any, depth: int = 0) -> bool:
+    """Whether a tensor, or a size that only a run knows, is among these nested lists."""
+    if not isinstance(data, tuple | list):
+        return isinstance(data, Tensor | _C._FreeDim)
+    if depth == _MAX_RANK:
+        raise ValueError(f"tensor: the data is nested more than {_MAX_RANK} deep")
+    if set(map(type, data)) <= {bool, int, float}:
+        return False
+    return any(_holds_tensors(item, depth + 1) for item in data)
 
 
 def _asks_for_float64(data: Any) -> bool:
@@ -119,7 +142,7 @@ def _copy_of(data: Any, dtype: _C.dtype | None) -> Tensor:
         return _C._clone(_C._cast(data.detach(), dtype or data.dtype), 0)
     if isinstance(data, _C._FreeDim):
         return _C._full((), data, dtype or _C.int64, _CPU)
-    if isinstance(data, tuple | list) and isinstance(_first_element(data), Tensor | _C._FreeDim):
+    if _holds_tensors(data):
         return _C.stack([_element(item, dtype) for item in data])
     if _recording.active and _recording.state.recording:
         _recording.state.recording.watch(data)
@@ -141,6 +164,7 @@ def tensor(
 def as_tensor(data: Any, dtype: _C.dtype | None = None, device: DeviceLike = None) -> Tensor:
     """The data as a tensor, without a copy where that is possible."""
     checked_device(device)
+    dtype = checked_dtype(dtype)
     if isinstance(data, np.ndarray) and can_share(data):
         data = from_numpy(data)
     return _C._cast(data, dtype or data.dtype) if isinstance(data, Tensor) else tensor(data, dtype)

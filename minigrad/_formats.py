@@ -1,12 +1,12 @@
 """The orders in which dimensions can lie in memory."""
 
-__all__ = ["channels_last", "contiguous_format", "memory_format", "preserve_format"]
+__all__ = [
+    "channels_last", "contiguous_format", "layout", "memory_format", "preserve_format", "strided",
+]  # fmt: skip
 
 
-class memory_format:
-    """The order in which the dimensions of a new tensor lie in memory."""
-
-    def __init__(self, name: str, code: int) -> None:
+class _Constant:
+    def __init__(self, name: str, code: int = 0) -> None:
         self._name, self._code = name, code
 
     def __repr__(self) -> str:
@@ -16,6 +16,15 @@ class memory_format:
         return self._name
 
 
+class memory_format(_Constant):
+    """The order in which the dimensions of a new tensor lie in memory."""
+
+
+class layout(_Constant):
+    """How a tensor stores its elements. All are `strided`, and none is sparse."""
+
+
 preserve_format = memory_format("preserve_format", 0)
 contiguous_format = memory_format("contiguous_format", 1)
 channels_last = memory_format("channels_last", 2)
+strided = layout("strided")

@@ -5,20 +5,22 @@ from __future__ import annotations
 import copy
 import itertools
 import math
+import operator
 import weakref
-from collections.abc import Callable, Iterator
-from types import SimpleNamespace
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
 
-from minigrad import _C, _data, _recording
-from minigrad._C import Tensor
+from minigrad import _C, _data, _formats, _recording
+from minigrad._C import Size, Tensor, result_type
 from minigrad._formats import channels_last, contiguous_format, memory_format, preserve_format
-from minigrad._ops.creation import empty
-from minigrad._ops.definition import attribute, method
+from minigrad._interop import Array, as_array
+from minigrad._ops.definition import attribute, method, operation
+from minigrad._printing import set_printoptions
+from minigrad._typed import constructed
 
-Tensor.__array_priority__ = 1000  # type: ignore[attr-defined]  # array + tensor is a tensor
+__all__ = ["is_complex", "is_floating_point", "is_tensor", "result_type", "set_printoptions"]
 
 
 # ---- Shape and layout ----
@@ -60,6 +62,52 @@ def contiguous(self: Tensor, memory_format: memory_format = contiguous_format) -
 
 
 @method
+def storage_offset(self: Tensor) -> int:
+    """The position of the first element in the memory that the tensor shares with its views."""
+    return _C._storage_offset(self)
+
+
+@method
+def data_ptr(self: Tensor) -> int:
+    """The address of the first element."""
+    return _C._describe_memory(self, "data_ptr()")[0]
+
+
+@method
+def nelement(self: Tensor) -> int:
+    """The number of elements."""
+    return self.numel()
+
+
+@method
+def element_size(self: Tensor) -> int:
+    """The bytes in one element."""
+    return self.dtype.itemsize
+
+
+@attribute
+def nbytes(self: Tensor) -> int:
+    """The bytes in all elements."""
+    return self.numel() * self.dtype.itemsize
+
+
+for _name, _member in dict(
+    ndimension=dim,
+    itemsize=property(element_size),
+    layout=property(lambda self: _formats.strided, doc="`strided`, since every tensor is dense."),
+    is_sparse=property(lambda self: False, doc="False, since every tensor is dense."),
+    is_cpu=property(lambda self: self.device.type == "cpu", doc="Whether it is on the host."),
+    is_cuda=property(lambda self: self.device.type == "cuda", doc="Whether it is on a GPU."),
+).items():
+    setattr(Tensor, _name, _member)
+
+
+@method
+def __reversed__(self: Tensor) -> Tensor:
+    return self.flip(0) if self.ndim else self
+
+
+@method
 def __iter__(self: Tensor) -> Iterator[Tensor]:
     return (self[i] for i in range(len(self)))
 
@@ -74,7 +122,24 @@ def __pos__(self: Tensor) -> Tensor:
     return self
 
 
-# ---- Conversions ----
+# ---- Kinds and conversions ----
+
+
+def is_tensor(obj: object, /) -> bool:
+    """Whether the object is a tensor."""
+    return isinstance(obj, Tensor)
+
+
+@operation()
+def is_floating_point(input: Tensor) -> bool:
+    """Whether the dtype is a floating-point one."""
+    return input.dtype.is_floating_point
+
+
+@operation()
+def is_complex(input: Tensor) -> bool:
+    """False, since no dtype is complex."""
+    return False
 
 
 def parse_to(
@@ -87,7 +152,7 @@ def parse_to(
     for arg in args:
         if isinstance(arg, Tensor):
             dtype, device = arg.dtype, arg.device
-        elif isinstance(arg, _C.dtype):
+        elif isinstance(arg, _C.dtype | type):
             dtype = arg
         elif arg is not None and not isinstance(arg, bool):
             device = arg
@@ -108,15 +173,27 @@ def to(self: Tensor, *args: Any, copy: bool = False, **options: Any) -> Tensor:
 
 
 @method
-def cpu(self: Tensor) -> Tensor:
+def cpu(self: Tensor, memory_format: memory_format = preserve_format) -> Tensor:
     """The tensor on the host."""
-    return self.to("cpu")
+    return self.to("cpu", memory_format=memory_format)
 
 
 @method
-def is_floating_point(self: Tensor) -> bool:
-    """Whether the dtype is a floating-point one."""
-    return self.dtype.is_floating_point
+def cuda(self: Tensor, device: Any = None, non_blocking: bool = False, **options: Any) -> Tensor:
+    """The tensor on a GPU. Raises RuntimeError, since this build has only the CPU."""
+    return self.to("cuda" if device is None else device, **options)
+
+
+@method
+def get_device(self: Tensor) -> int:
+    """The index of the tensor's GPU, or -1 on the host."""
+    return (self.device.index or 0) if self.is_cuda else -1
+
+
+@method
+def pin_memory(self: Tensor) -> Tensor:
+    """The tensor itself, since pinning only speeds up copies to a GPU."""
+    return self
 
 
 def _converter(dtype: _C.dtype) -> Callable[[Tensor], Tensor]:
@@ -134,117 +211,72 @@ for _name, _dtype in dict(
     setattr(Tensor, _name, _converter(_dtype))
 
 
-def as_array(self: Tensor, reader: str) -> np.ndarray[Any, Any]:
-    """An array over the same memory. NumPy has no bfloat16, so it gets the bits as uint16."""
-    address, read_only, strides, owner = _C._describe_memory(self, reader)
-    interface = {
-        "version": 3,
-        "shape": tuple(self.shape),
-        "typestr": _data.NUMPY_DTYPES.get(self.dtype, np.dtype(np.uint16)).str,
-        "data": (address, read_only),
-        "strides": strides,
-    }
-    return np.asarray(SimpleNamespace(__array_interface__=interface, owner=owner))
-
-
-def values_of(self: Tensor, reader: str) -> np.ndarray[Any, Any]:
-    """An array to read the elements from, with bfloat16 as float32."""
-    array = as_array(self, reader)
-    if self.dtype is not _C.bfloat16:
-        return array
-    return np.asarray(array.astype(np.uint32) << np.uint32(16)).view(np.float32)
-
-
-@method
-def numpy(self: Tensor, *, force: bool = False) -> np.ndarray[Any, Any]:
-    """An array that shares the tensor's memory."""
-    array = as_array(self, "numpy()")
-    if self.dtype is _C.bfloat16:
-        raise TypeError("numpy: NumPy has no bfloat16; use float().numpy()")
-    if self.requires_grad and _C.is_grad_enabled() and not force:
-        raise RuntimeError("numpy: this tensor requires a gradient; use detach().numpy()")
-    return array
-
-
-@method
-def __array__(self: Tensor, dtype: Any = None, copy: bool | None = None) -> np.ndarray[Any, Any]:
-    array = self.numpy()
-    if copy is False and dtype is not None and array.dtype != dtype:
-        raise ValueError(f"a {self.dtype} tensor cannot become {np.dtype(dtype)} without a copy")
-    return array.astype(array.dtype if dtype is None else dtype, copy=bool(copy))
-
-
-@method
-def tolist(self: Tensor) -> Any:
-    """The elements as nested lists of Python numbers."""
-    return values_of(self, "tolist()").tolist()
-
-
-@method
-def __format__(self: Tensor, spec: str) -> str:
-    has_values = not _C._recorder_of(self)
-    return (
-        format(self.item(), spec)
-        if self.ndim == 0 and (spec or has_values)
-        else format(str(self), spec)
-    )
-
-
-@method
-def __repr__(self: Tensor) -> str:
-    if _C._recorder_of(self) or _recording.is_tracing():
-        return f"tensor(<no values>, shape={tuple(self.shape)}, dtype={self.dtype})"
-    with _recording.using(None):
-        array = values_of(self, "repr()")
-    parts = [
-        np.array2string(
-            array, precision=4, separator=", ", prefix="tensor(", floatmode="maxprec_equal"
-        )
-    ]
-    if array.size == 0 and array.ndim != 1:
-        parts.append(f"size={array.shape}")
-    if self.dtype not in (_C.float32, _C.int64, _C.bool):
-        parts.append(f"dtype={self.dtype}")
-    if self.requires_grad:
-        parts.append("requires_grad=True" if self.is_leaf else f"grad_fn={self.grad_fn}")
-    return f"tensor({', '.join(parts)})"
-
-
 @method
 def type_as(self: Tensor, other: Tensor) -> Tensor:
     """The tensor with the dtype of `other`; itself if it has that already."""
     return self.to(other)
 
 
-@attribute
-def is_sparse(self: Tensor) -> bool:
-    """False, since every tensor is dense."""
-    return False
-
-
 # ---- Construction and copies ----
 
 
-def construct(cls: type[Tensor], *args: Any) -> Tensor:
-    """`Tensor(2, 3)` has that shape, and `Tensor([1, 2])` those values, in the default dtype."""
-    if len(args) == 1 and not isinstance(args[0], int | float | np.number | _C.Size):
-        data = _data.tensor(args[0], _C.get_default_dtype())
-    else:
-        data = empty(*(args or (0,)))
-    return _C._subclass(cls, data)
+def construct(cls: type[Tensor], *args: Any, **options: Any) -> Tensor:
+    """What `Tensor(...)` calls. A tensor keeps its dtype, and all else gets the default one."""
+    given = args and isinstance(args[0], Tensor)
+    data = constructed(args[0].dtype if given else _C.get_default_dtype(), *args, **options)
+    return data if cls is Tensor else _C._subclass(cls, data)
 
 
-def _restore(cls: type[Tensor], array: np.ndarray[Any, Any], requires_grad: bool) -> Tensor:
-    return _data.finished(_C._subclass(cls, _data.tensor(array)), requires_grad)
+# Pickles name this function, so it keeps its place and takes what older versions wrote.
+def _restore(
+    cls: type[Tensor],
+    array: Array,
+    requires_grad: bool,
+    dtype: _C.dtype | None = None,
+    order: list[int] | None = None,
+) -> Tensor:
+    array = np.require(array, array.dtype.newbyteorder("="), "A").transpose(
+        order or range(array.ndim)
+    )
+    data = _data.from_numpy(array) if dtype is None else _C._share_array(array, dtype)
+    return _data.finished(_C._subclass(cls, data.clone()), requires_grad)
 
 
 @method
 def __reduce_ex__(self: Tensor, protocol: int) -> tuple[Any, ...]:
+    # NumPy keeps only row-major and column-major order, so it gets the dimensions as they lie.
+    array = as_array(self, "pickling")
+    order = sorted(range(array.ndim), key=lambda d: -array.strides[d] if all(array.strides) else d)
+    lying, inverse = np.asarray(array.transpose(order), order="C"), np.argsort(order).tolist()
     return (
         _restore,
-        (type(self), as_array(self, "pickling"), self.requires_grad),
+        (type(self), lying, self.requires_grad, self.dtype, inverse),
         vars(self) or None,
     )
+
+
+def _twin(self: Tensor, data: Tensor) -> Tensor:
+    twin = _data.finished(_C._subclass(type(self), data), self.requires_grad)
+    _recording.note_created(twin)
+    return twin
+
+
+@method
+@_recording.acts_at_once
+def __copy__(self: Tensor) -> Tensor:
+    twin = _twin(self, self.detach())
+    vars(twin).update({k: v for k, v in vars(self).items() if k != "_name"})
+    return twin
+
+
+@method
+def _copy_elements(self: Tensor, memo: dict[Any, Any]) -> Tensor:
+    """The elements for a deep copy, in which tensors that share memory go on sharing it."""
+    if _recording.state.recording is None:
+        return _C._copy_with_storage(self, memo)
+    if memo.setdefault(("recorded storage", _C._storage_id(self)), self) is not self:
+        _recording.refuse("deepcopy: a program cannot keep the copies sharing memory; use clone()")
+    return self.detach().clone()
 
 
 @method
@@ -252,12 +284,10 @@ def __reduce_ex__(self: Tensor, protocol: int) -> tuple[Any, ...]:
 def __deepcopy__(self: Tensor, memo: dict[int, Any]) -> Tensor:
     if not self.is_leaf:
         raise RuntimeError("deepcopy: only a tensor without a history can be copied; use clone()")
-    twin = memo[id(self)] = _C._subclass(type(self), self.detach().clone())
-    twin.requires_grad = self.requires_grad
+    twin = memo[id(self)] = _twin(self, self._copy_elements(memo))
     if type(self) is Tensor and self.grad is not None:
         twin.grad = copy.deepcopy(self.grad, memo)
     vars(twin).update({k: copy.deepcopy(v, memo) for k, v in vars(self).items() if k != "_name"})
-    _recording.note_created(twin)
     return twin
 
 
@@ -294,7 +324,23 @@ Tensor.stop_gradient = property(  # type: ignore[assignment]
 
 # ---- Size ----
 
-_size: Any = _C.Size
+
+def _new_size(cls: type[Size], sizes: Iterable[Any] = ()) -> Size:
+    return tuple.__new__(
+        cls, [n if isinstance(n, _C._FreeDim) else operator.index(n) for n in sizes]
+    )
+
+
+def _joined(first: Any, second: Any) -> Any:
+    if isinstance(first, tuple) and isinstance(second, tuple):
+        return tuple.__new__(Size, (*first, *second))
+    return NotImplemented
+
+
+_size: Any = Size
+_size.__new__ = staticmethod(_new_size)
+_size.__add__, _size.__radd__ = _joined, lambda self, other: _joined(other, self)
+_size.__mul__ = _size.__rmul__ = lambda self, count: Size(tuple(self) * count)
 _size.__repr__ = lambda self: f"minigrad.Size({list(self)})"
 _size.numel = lambda self: math.prod(self)
 _size.numel.__doc__ = "The product of the sizes."

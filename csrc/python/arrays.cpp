@@ -1,9 +1,31 @@
+#include <unistd.h>
+
 #include "core/recorder.h"
 #include "python/binding.h"
+#include "python/dlpack.h"
 
-// Values in and out: Python numbers, and arrays through the buffer protocol.
+// Values in and out: Python numbers, and arrays through the buffer protocol and DLPack.
 namespace mg::python {
 namespace {
+
+// The last reference to an array may go away on any thread, with or without the GIL.
+struct ReleaseBuffer {
+  int64_t bytes = 0;  // from its first element to its last
+
+  void operator()(Py_buffer* held) const {
+    try {
+      if (Py_IsInitialized()) {
+        const PyGILState_STATE state = PyGILState_Ensure();
+        PyBuffer_Release(held);
+        PyGILState_Release(state);
+      }
+    } catch (...) {
+      // At exit Python ends a daemon thread by unwinding it, which would abort in a destructor.
+      while (true) pause();
+    }
+    delete held;
+  }
+};
 
 // The caller has checked the array's dtype.
 Tensor share_array(py::handle array, DType dtype) {
@@ -11,15 +33,7 @@ Tensor share_array(py::handle array, DType dtype) {
   if (PyObject_GetBuffer(array.ptr(), buffer.get(), PyBUF_STRIDES) != 0)
     throw py::error_already_set();
   const Py_buffer& info = *buffer;
-  // The last reference may go away in a plan, which runs without the GIL.
-  const std::shared_ptr<Py_buffer> owner(buffer.release(), [](Py_buffer* held) {
-    if (Py_IsInitialized()) {
-      const PyGILState_STATE state = PyGILState_Ensure();
-      PyBuffer_Release(held);
-      PyGILState_Release(state);
-    }
-    delete held;
-  });
+  const std::shared_ptr<Py_buffer> owner(buffer.release(), ReleaseBuffer());
 
   const int64_t size = item_size(dtype);
   bool usable = info.itemsize == size && reinterpret_cast<uintptr_t>(info.buf) % size == 0;
@@ -35,6 +49,7 @@ Tensor share_array(py::handle array, DType dtype) {
         "from_numpy: a tensor cannot share an array that has a negative stride "
         "or is not aligned; pass array.copy()");
   }
+  std::get_deleter<ReleaseBuffer>(owner)->bytes = layout.extent() * size;
   Ref<Storage> storage = Storage::borrow({}, info.buf, owner);
   // Eager code would wrap a new array at each call, where a program would keep changing this one.
   storage->read_only = info.readonly || context().recorder;
@@ -46,10 +61,118 @@ py::tuple describe_memory(const Tensor& x, const std::string& reader) {
   require_values(x, reader);
   py::tuple strides(x->rank());
   for (int d = 0; d < x->rank(); ++d) strides[d] = x->strides[d] * item_size(x->dtype);
-  static std::max_align_t nothing;  // NumPy takes no null address
-  const void* const address = x->storage->data ? static_cast<void*>(x->data()) : &nothing;
+  const void* const address = x->storage->data ? x->data() : nullptr;
   return py::make_tuple(reinterpret_cast<uintptr_t>(address), x->storage->read_only, strides,
                         alias(x));
+}
+
+// The same layout over a copy of the whole storage, which `memo` keeps for its other tensors.
+Tensor copy_with_storage(const Tensor& x, py::dict memo) {
+  require_values(x, "deepcopy");
+  const py::tuple key = py::make_tuple("storage", reinterpret_cast<uintptr_t>(x->storage.get()));
+  if (!memo.contains(key)) {
+    const auto* const lent = std::get_deleter<ReleaseBuffer>(x->storage->owner);
+    const int64_t bytes = lent ? lent->bytes : x->storage->owned_bytes;
+    if (bytes < (x->offset + x->extent()) * item_size(x->dtype)) return clone(alias(x));
+    const Tensor whole = Tensor::make(Layout{{bytes}, {1}}, DType::UInt8, x->storage);
+    memo[key] = py::make_tuple(clone(whole), whole);  // so that no other storage gets its address
+  }
+  const py::tuple known = memo[key];
+  return Tensor::make(*x, x->dtype, unwrap(known[0].ptr())->storage);
+}
+
+// ---- DLPack ----
+
+template <class Loan>
+constexpr bool kIsVersioned = std::same_as<Loan, dlpack::VersionedLoan>;
+
+dlpack::Element element_of(DType dtype) {
+  using dlpack::Element;
+  return {.code = dtype == DType::Bool       ? Element::kBool
+                  : dtype == DType::UInt8    ? Element::kUInt
+                  : dtype == DType::BFloat16 ? Element::kBFloat
+                  : is_floating(dtype)       ? Element::kFloat
+                                             : Element::kInt,
+          .bits = static_cast<uint8_t>(8 * item_size(dtype))};
+}
+
+// The loan holds no Python object, so it may end on any thread, and after Python has.
+template <class Loan>
+py::object lend(const Tensor& x, [[maybe_unused]] bool copied) {
+  struct Lender {
+    Tensor tensor;
+    Loan loan = {};
+  };
+  require_values(x, "__dlpack__()");
+  if (x->storage->read_only && !kIsVersioned<Loan>) {
+    throw py::buffer_error("__dlpack__: only DLPack 1 can say that a tensor is read-only");
+  }
+  std::unique_ptr<Lender> lender(new Lender{alias(x)});
+  Loan& loan = lender->loan;
+  loan.view = {.data = x->storage->data ? x->data() : nullptr,
+               .device_type = dlpack::kHost,
+               .device_index = 0,
+               .rank = x->rank(),
+               .element = element_of(x->dtype),
+               .shape = lender->tensor->sizes().data(),
+               .strides = lender->tensor->strides.data(),
+               .byte_offset = 0};
+  loan.lender = lender.get();
+  loan.release = [](Loan* ended) { delete static_cast<Lender*>(ended->lender); };
+  if constexpr (kIsVersioned<Loan>) {
+    loan.flags = (x->storage->read_only ? dlpack::kReadOnly : 0) | (copied ? dlpack::kCopied : 0);
+  }
+  PyObject* const capsule = PyCapsule_New(&loan, Loan::kName, [](PyObject* self) {
+    if (!PyCapsule_IsValid(self, Loan::kName)) return;
+    auto* const unused = static_cast<Loan*>(PyCapsule_GetPointer(self, Loan::kName));
+    unused->release(unused);
+  });
+  if (!capsule) throw py::error_already_set();
+  lender.release();
+  return py::reinterpret_steal<py::object>(capsule);
+}
+
+// The dtype, the shape, and what describe_memory() gives. A refused capsule keeps its loan.
+template <class Loan>
+py::tuple accept(py::handle capsule) {
+  auto* const loan = static_cast<Loan*>(PyCapsule_GetPointer(capsule.ptr(), Loan::kName));
+  bool read_only = false;
+  if constexpr (kIsVersioned<Loan>) {
+    if (loan->major != 1)
+      throw py::buffer_error(concat("from_dlpack: expected DLPack 1, got ", loan->major));
+    read_only = loan->flags & dlpack::kReadOnly;
+  }
+  const dlpack::View& view = loan->view;
+  if (view.device_type != dlpack::kHost && view.device_type != dlpack::kPinnedHost) {
+    throw py::buffer_error("from_dlpack: the memory is not on the CPU; move it there first");
+  }
+  int number = 0;
+  while (number < kDTypeCount && element_of(static_cast<DType>(number)) != view.element) ++number;
+  if (number == kDTypeCount) {
+    throw py::buffer_error("from_dlpack: no dtype matches these elements; convert them first");
+  }
+  const DType dtype = static_cast<DType>(number);
+  py::list shape, strides;
+  for (int d = 0; d < view.rank; ++d) {
+    shape.append(view.shape[d]);
+    if (view.strides) strides.append(py::int_(view.strides[d]) * py::int_(item_size(dtype)));
+  }
+  const py::capsule owner(loan, [](void* pointer) {
+    auto* const ended = static_cast<Loan*>(pointer);
+    if (ended->release) ended->release(ended);
+  });
+  PyCapsule_SetName(capsule.ptr(), Loan::kUsedName);
+  return py::make_tuple(dtype, py::tuple(shape),
+                        reinterpret_cast<uintptr_t>(view.data) + view.byte_offset, read_only,
+                        view.strides ? py::object(py::tuple(strides)) : py::none(), owner);
+}
+
+py::tuple accept_capsule(py::handle capsule) {
+  using dlpack::LegacyLoan, dlpack::VersionedLoan;
+  if (PyCapsule_IsValid(capsule.ptr(), VersionedLoan::kName)) return accept<VersionedLoan>(capsule);
+  if (PyCapsule_IsValid(capsule.ptr(), LegacyLoan::kName)) return accept<LegacyLoan>(capsule);
+  fail("from_dlpack: expected an object with __dlpack__(), or a capsule that is not yet used, got ",
+       Py_TYPE(capsule.ptr())->tp_name);
 }
 
 }  // namespace
@@ -57,12 +180,24 @@ py::tuple describe_memory(const Tensor& x, const std::string& reader) {
 py::object item(const Tensor& x, std::string_view reader) {
   require_values(x, reader);
   if (x->numel() != 1) fail(reader, " needs a tensor of one element, got shape ", x->shape);
+  if (is_half(x->dtype)) return item(cast(alias(x), DType::Float32), reader);
   return dispatch(x->dtype, [&]<class T>() { return py::cast(*x->data_as<T>()); });
 }
 
 void define_arrays(py::module_& module) {
   module.def("_share_array", share_array);
   module.def("_describe_memory", describe_memory);
+  module.def("_copy_with_storage", copy_with_storage);
+  module.def("_to_capsule", [](const Tensor& x, bool versioned, bool copied) {
+    return versioned ? lend<dlpack::VersionedLoan>(x, copied) : lend<dlpack::LegacyLoan>(x, copied);
+  });
+  module.def("_accept_capsule", accept_capsule);
+  module.def("_storage_id",
+             [](const Tensor& x) { return reinterpret_cast<uintptr_t>(lifted(x)->storage.get()); });
+  module.def("_storage_offset", [](const Tensor& x) {
+    require_values(x, "storage_offset()");
+    return x->offset;
+  });
 }
 
 }  // namespace mg::python

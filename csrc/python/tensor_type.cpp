@@ -344,6 +344,28 @@ PyTypeObject* make_tensor_type() {
   return reinterpret_cast<PyTypeObject*>(type);
 }
 
+// Native, since `x.shape[0]` is hot. The other methods of Size are in minigrad/_tensor.py.
+PyObject* size_subscript(PyObject* self, PyObject* key) {
+  PyObject* const part = PyTuple_Type.tp_as_mapping->mp_subscript(self, key);
+  if (!part || !PySlice_Check(key)) return part;
+  PyObject* const size = size_type->tp_alloc(size_type, PyTuple_GET_SIZE(part));
+  for (Py_ssize_t d = 0; size && d < PyTuple_GET_SIZE(part); ++d)
+    PyTuple_SET_ITEM(size, d, Py_NewRef(PyTuple_GET_ITEM(part, d)));
+  Py_DECREF(part);
+  return size;
+}
+
+PyTypeObject* make_size_type() {
+  PyType_Slot slots[] = {entry(Py_tp_doc, const_cast<char*>("The shape of a tensor.")),
+                         entry(Py_tp_base, &PyTuple_Type),
+                         entry(Py_mp_subscript, size_subscript),
+                         {}};
+  PyType_Spec spec = {"minigrad.Size", 0, 0, Py_TPFLAGS_DEFAULT, slots};
+  PyObject* const type = PyType_FromSpec(&spec);
+  if (!type) throw py::error_already_set();
+  return reinterpret_cast<PyTypeObject*>(type);
+}
+
 }  // namespace
 
 py::object wrap(Tensor tensor) {
@@ -357,14 +379,8 @@ void define_tensor_type(py::module_& module) {
   tensor_type = make_tensor_type();
   module.attr("Tensor") = py::handle(reinterpret_cast<PyObject*>(tensor_type));
 
-  using namespace py::literals;
-  const py::handle make_type(reinterpret_cast<PyObject*>(&PyType_Type));
-  const py::object size =
-      make_type("Size", py::make_tuple(py::type::of(py::tuple())),
-                py::dict("__slots__"_a = py::tuple(), "__module__"_a = "minigrad",
-                         "__doc__"_a = "The shape of a tensor."));
-  size_type = reinterpret_cast<PyTypeObject*>(size.inc_ref().ptr());
-  module.attr("Size") = size;
+  size_type = make_size_type();
+  module.attr("Size") = py::handle(reinterpret_cast<PyObject*>(size_type));
 
   // A new leaf of this class over the same elements.
   module.def("_subclass", [](py::type type, const Tensor& data) {

@@ -37,6 +37,9 @@ void define_dtypes(py::module_& module) {
   type.def("__reduce__", [](const DTypeObject& self) { return to_text(self.dtype); });
   type.def_property_readonly("is_floating_point",
                              [](const DTypeObject& self) { return is_floating(self.dtype); });
+  type.def_property_readonly("is_complex", [](const DTypeObject&) { return false; });
+  type.def_property_readonly("is_signed",
+                             [](const DTypeObject& self) { return self.dtype > DType::UInt8; });
   type.def_property_readonly("itemsize",
                              [](const DTypeObject& self) { return item_size(self.dtype); });
   for (int i = 0; i < kDTypeCount; ++i) {
@@ -44,6 +47,9 @@ void define_dtypes(py::module_& module) {
     dtype_objects[i] = py::cast(DTypeObject{dtype}).release().ptr();
     module.attr(to_text(dtype).c_str()) = from_dtype(dtype);
   }
+  module.def(
+      "result_type", [](const Operand& a, const Operand& b) { return common_dtype(mul_op, a, b); },
+      py::arg("tensor1"), py::arg("tensor2"), "The dtype of arithmetic on two tensors or numbers.");
 }
 
 void define_device(py::module_& module) {

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from minigrad import _C, _recording
 from minigrad._C import Tensor
 from minigrad._ops.creation import empty
+from minigrad._printing import describe
 
 __all__ = ["Parameter"]
 
@@ -15,10 +18,16 @@ class Parameter(Tensor):
     @_recording.acts_at_once
     def __new__(cls, data: Tensor | None = None, requires_grad: bool = True) -> Parameter:
         _recording.refuse_in_trace("create a Parameter", "Build the model before the first call")
+        if not isinstance(data, Tensor | None):
+            raise TypeError(f"Parameter: expected a tensor, got {type(data).__name__}")
         self = _C._subclass(cls, empty(0) if data is None else data)
         self.requires_grad = requires_grad
         _recording.note_created(self)
         return self
 
     def __repr__(self) -> str:
-        return f"Parameter containing:\n{super().__repr__()}"
+        return f"Parameter containing:\n{describe(self, 'tensor')}"
+
+    def _copy_elements(self, memo: dict[Any, Any]) -> Tensor:
+        """As in PyTorch, the deep copy of a parameter shares memory with no other tensor."""
+        return self.detach().clone()
