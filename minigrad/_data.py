@@ -29,7 +29,7 @@ def checked_device(device: DeviceLike) -> _C.device:
     """The device of that name, if this build can use it."""
     if device is None:
         return _CPU
-    device = _C.device("cuda", device) if type(device) is int else _C.device(device)
+    device = _C.device("cuda", device) if isinstance(device, int) else _C.device(device)
     _C._require_device(device)
     return device
 

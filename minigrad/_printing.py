@@ -20,7 +20,7 @@ _PROFILES: dict[str, dict[str, Any]] = {
     "short": {"precision": 2, "threshold": 1000, "edgeitems": 2, "linewidth": 80},
     "full": {"precision": 4, "threshold": math.inf, "edgeitems": 3, "linewidth": 80},
 }
-_options = {**_PROFILES["default"], "sci_mode": None}
+_options: dict[str, Any] = {**_PROFILES["default"], "sci_mode": None}
 
 
 def set_printoptions(
@@ -51,7 +51,7 @@ def _notation(shown: Array) -> tuple[Callable[[Any], str], int]:
     scientific = _options["sci_mode"]
     if scientific is None:
         scientific = high / low > 1e3 or high > 1e8 or low < 1e-4
-    if scientific:
+    if scientific and telling:
         template = f"{{:.{_options['precision']}e}}"
     elif all(number.is_integer() for number in telling):
         template = "{:#.0f}"
@@ -91,7 +91,8 @@ def describe(self: Tensor, name: str) -> str:
         return f"{name}(<no values>, shape={tuple(self.shape)}, dtype={self.dtype})"
     with _recording.using(None):
         array = as_array(self, "repr()")
-    notes = [] if array.size or array.ndim == 1 else [f"size={array.shape}"]
+    evident = _options["edgeitems"] if array.size else array.ndim == 1
+    notes = [] if evident else [f"size={array.shape}"]
     implied = self.dtype in (_C.int64, _C.bool) and array.size
     if not implied and self.dtype is not _C.get_default_dtype():
         notes.append(f"dtype={self.dtype}")

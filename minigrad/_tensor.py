@@ -341,6 +341,8 @@ _size: Any = Size
 _size.__new__ = staticmethod(_new_size)
 _size.__add__, _size.__radd__ = _joined, lambda self, other: _joined(other, self)
 _size.__mul__ = _size.__rmul__ = lambda self, count: Size(tuple(self) * count)
+# From Python 3.14 on a tuple caches its hash, in a field that native code leaves as zero.
+_size.__hash__ = lambda self: hash(tuple(self))
 _size.__repr__ = lambda self: f"minigrad.Size({list(self)})"
 _size.numel = lambda self: math.prod(self)
 _size.numel.__doc__ = "The product of the sizes."

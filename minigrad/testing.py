@@ -43,11 +43,21 @@ def _pairs(actual: Any, expected: Any, path: str = "") -> Iterator[tuple[Any, An
 
 
 def _are_related(actual: Any, expected: Any, allow_subclasses: bool) -> bool:
+    if actual is None or expected is None:
+        return True
     if isinstance(actual, _NUMBERS) and isinstance(expected, _NUMBERS):
         return isinstance(actual, bool | np.bool_) == isinstance(expected, bool | np.bool_)
+    if not isinstance(actual, Tensor | np.ndarray):
+        return False
     if allow_subclasses:
         return isinstance(actual, type(expected)) or isinstance(expected, type(actual))
     return type(actual) is type(expected)
+
+
+def _compared(value: Any) -> Tensor:
+    """Numbers count as bool, int64 or float64."""
+    value = value.item() if isinstance(value, np.generic) else value
+    return as_tensor(value, _C.float64 if isinstance(value, float) else None)
 
 
 def _differences(a: Array, b: Array, rtol: float, atol: float, equal_nan: bool) -> str | None:
@@ -98,12 +108,11 @@ def assert_close(
     def fault(*pair: Any) -> str | None:
         if pair[0] is None or pair[1] is None:
             return None if pair[0] is pair[1] else f"Expected {pair[1]!r}, got {pair[0]!r}."
-        a, b = (as_tensor(x, _C.float64 if type(x) is float else None) for x in pair)
-        checked = {"shape": (a.shape, b.shape)}
-        if not isinstance(pair[0], _NUMBERS):
-            checked |= {"dtype": (a.dtype, b.dtype)} if check_dtype else {}
-            checked |= {"device": (a.device, b.device)} if check_device else {}
-            checked |= {"strides": (a.stride(), b.stride())} if check_stride else {}
+        a, b = map(_compared, pair)
+        checked: dict[str, tuple[Any, Any]] = {"shape": (a.shape, b.shape)}
+        checked |= {"dtype": (a.dtype, b.dtype)} if check_dtype else {}
+        checked |= {"device": (a.device, b.device)} if check_device else {}
+        checked |= {"strides": (a.stride(), b.stride())} if check_stride else {}
         for name, (got, wanted) in checked.items():
             if got != wanted:
                 return f"Expected the {name} {wanted}, got {got}."
@@ -116,8 +125,7 @@ def assert_close(
         return _differences(got_values, wanted_values, *limits, equal_nan)
 
     for got, wanted, place in _pairs(actual, expected):
-        known = got is None or isinstance(got, (Tensor, np.ndarray, *_NUMBERS))
-        if not (known and _are_related(got, wanted, allow_subclasses)):
+        if not _are_related(got, wanted, allow_subclasses):
             kinds = f"{type(got).__name__} with {type(wanted).__name__}"
             raise TypeError(f"assert_close: cannot compare {kinds}.{place}")
         if message := fault(got, wanted):

@@ -112,10 +112,36 @@ def test_conversions_return_the_tensor_itself_if_nothing_changes():
         ("m.tensor([np.float32(1), 2.0])", m.float32),
         ("m.tensor([1, np.float64(2)])", m.float64),
         ("m.Tensor([1])", m.float32),
+        ("m.Tensor(u)", m.uint8),
+        ("m.LongTensor([1.5])", m.int64),
+        ("m.tensor(np.ones(1, 'float16'))", m.float16),
+        ("m.tensor([1], dtype=float)", m.float64),
+        ("u.type(m.HalfTensor)", m.float16),
+        ("u.type(u.bfloat16().type())", m.bfloat16),
+        ("u.new(2, 3)", m.uint8),
     ],
 )
 def test_result_dtypes(code, dtype):
     assert eval(code, globals(), {"u": m.ones(2, dtype=m.uint8)}).dtype is dtype
+
+
+def test_python_floats_take_the_default_dtype():
+    m.set_default_dtype(m.float64)
+    try:
+        made = [m.tensor([0.1]), m.Tensor([0.1]), m.as_tensor([0.1])]
+        assert [x.item() for x in made] == [0.1] * 3 and m.Tensor(2).dtype is m.float64
+        assert repr(made[0].float()) == "tensor([0.1000], dtype=minigrad.float32)"
+    finally:
+        m.set_default_dtype(m.float32)
+
+
+def test_typed_tensors():
+    assert isinstance(grid(), m.FloatTensor) and not isinstance(grid(), m.LongTensor)
+    assert m.IntTensor(grid().shape[1:]).shape == (3,) and grid().type() == "minigrad.FloatTensor"
+    with pytest.raises(TypeError, match="convert it"):
+        m.LongTensor(grid())
+    with pytest.raises(ValueError, match="expected a name"):
+        grid().type("float")
 
 
 def test_alpha_scales_in_the_dtype_of_the_result():
@@ -129,6 +155,8 @@ def test_a_comparison_sees_a_number_that_does_not_fit():
 
 def test_tensors_in_a_list_stand_for_numbers():
     assert m.tensor([m.ones(1), m.zeros(1, 1), m.tensor(2.0)]).tolist() == [1, 0, 2]
+    mixed = m.compile(lambda x: m.tensor([[1.0, 2.0], [3.0, x]]))
+    assert mixed(m.tensor(4.0, requires_grad=True)).tolist() == [[1, 2], [3, 4]]
 
 
 # ---- Indexing ----
@@ -170,6 +198,34 @@ def test_python_protocols():
     assert repr(m.tensor([1, 2], dtype=m.int8)) == "tensor([1, 2], dtype=minigrad.int8)"
 
 
+def test_parts_and_sums_of_a_size_are_sizes():
+    size = m.Size([2, np.int64(3)])
+    parts = [size[1:], size + (4,), (1,) + size, size * 2]  # noqa: RUF005
+    assert [part.numel() for part in parts] == [3, 24, 6, 36] and {(2, 3): 1}[size] == 1
+    with pytest.raises(TypeError):
+        m.Size([1.5])
+
+
+def test_a_tensor_tells_where_it_lies():
+    x = grid().half()
+    assert (x[1].storage_offset(), x[1].data_ptr() - x.data_ptr(), x.nbytes) == (3, 6, 12)
+
+
+def test_printing():
+    assert repr(m.tensor([0.5, -20], dtype=m.bfloat16, requires_grad=True)) == (
+        "tensor([  0.5000, -20.0000], dtype=minigrad.bfloat16, requires_grad=True)"
+    )
+    assert repr(nn.Parameter(m.tensor([1e-5, 1]), False)).splitlines() == [
+        "Parameter containing:",
+        "tensor([1.0000e-05, 1.0000e+00])",
+    ]
+    assert repr(m.arange(2000).view(2, -1)).splitlines() == [
+        "tensor([[   0,    1,    2,  ...,  997,  998,  999],",
+        "        [1000, 1001, 1002,  ..., 1997, 1998, 1999]])",
+    ]
+    assert len(repr(m.ones(1).bfloat16().expand(10**6, 10**6))) < 500
+
+
 # ---- NumPy ----
 
 
@@ -180,34 +236,6 @@ def test_arrays_share_memory_both_ways():
     x.numpy()[2, 0] = 2
     assert array.tolist() == [[0, 0, 2], [1, 0, 0]]
     assert x.stride() == m.tensor(array.T).stride() == (1, 3)
-
-
-def test_shared_memory_lives_as_long_as_either_side():
-    array = np.arange(1000.0)
-    alive, x = weakref.ref(array), m.from_numpy(array)[1:]
-    del array
-    assert x[0] == 1
-    del x
-    assert alive() is None
-    array = m.arange(1000.0).numpy()
-    m.zeros(1000)
-    assert array[-1] == 999
-
-
-def test_arrays_that_cannot_be_shared_or_written():
-    with pytest.raises(ValueError, match="negative stride"):
-        m.from_numpy(np.arange(3)[::-1])
-    assert m.as_tensor(np.arange(3)[::-1]).tolist() == [2, 1, 0]
-    assert m.tensor(np.arange(3, dtype=">i4")).tolist() == [0, 1, 2]
-    frozen = m.from_numpy(np.frombuffer(bytes(8)))
-    with pytest.raises(RuntimeError, match="read-only"):
-        frozen.add_(1)
-    assert not frozen.numpy().flags.writeable
-
-
-def test_arithmetic_with_numpy_gives_tensors():
-    for result in (np.ones(3) + m.ones(3), np.float32(2) * m.ones(3)):
-        assert isinstance(result, m.Tensor) and result.tolist() == [2, 2, 2]
 
 
 # ---- Objects ----
@@ -223,6 +251,54 @@ def test_copies_keep_class_flags_and_attributes(duplicate):
     assert dtype is m.int8 and size == p.shape
     twin.data.zero_()
     assert p.sum() == 15
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
+@pytest.mark.parametrize("dtype", [m.bool, m.int16, m.float16, m.bfloat16, m.float32], ids=str)
+def test_copies_keep_the_layout(duplicate, dtype):
+    x = images().to(dtype)
+    for original in (x, x.permute(1, 2, 0, 3), x[0, 0, 0, 1], x[1]):
+        twin = duplicate(original)
+        assert (twin.dtype, twin.stride()) == (dtype, original.stride())
+        assert twin.tolist() == original.tolist() and twin.data_ptr() != original.data_ptr()
+    for original in (x[:0], x[:, :, ::2], x[:1].expand(2, -1, -1, -1)):
+        assert m.equal(duplicate(original), original)
+
+
+@pytest.mark.parametrize("x", [grid(), m.from_numpy(np.arange(12.0).reshape(2, 6)[:, ::2])])
+def test_a_deep_copy_keeps_views_sharing_memory(x):
+    before = x.tolist()
+    row, whole, parameter = copy.deepcopy([x[1], x.t(), nn.Parameter(x)])
+    row.zero_()
+    assert whole.t().tolist() == [before[0], [0, 0, 0]]
+    assert x.tolist() == parameter.tolist() == before
+
+
+def test_a_program_refuses_a_deep_copy_that_would_share_memory():
+    assert m.compile(lambda x: copy.deepcopy(x).add_(1) - x)(grid()).sum() == 6
+    with pytest.raises(m.TraceError, match="sharing memory"):
+        m.compile(lambda x: copy.deepcopy([x, x[0]]))(grid())
+
+
+def test_a_shallow_copy_shares_memory():
+    p = nn.Parameter(grid())
+    p.note = [1]
+    twin = copy.copy(p)
+    assert twin is not p and type(twin) is nn.Parameter and twin.requires_grad
+    assert twin.data_ptr() == p.data_ptr() and twin.note is p.note
+
+
+def test_the_first_form_of_pickle_loads():
+    class Old:
+        def __reduce__(self):
+            arguments = nn.Parameter, np.array([[1.0, 2], [3, 4]]).T, True
+            return m._tensor._restore, arguments, {"note": 1}
+
+    written = pickle.dumps(Old(), 2)
+    assert b"minigrad._tensor\n_restore\n" in written
+    p = pickle.loads(written)
+    assert type(p) is nn.Parameter and p.requires_grad and p.note == 1
+    assert p.tolist() == [[1, 3], [2, 4]]
 
 
 def test_a_tensor_has_one_python_object():

@@ -1,0 +1,80 @@
+"""What scripts ask and set before they begin."""
+
+import numpy as np
+import pytest
+
+import minigrad as m
+import minigrad.backends.cudnn as cudnn
+import minigrad.distributed as dist
+
+
+def test_every_way_to_choose_a_device_finds_the_cpu():
+    for module in (m.cuda, m.mps, m.accelerator, m.backends.mps, cudnn, dist):
+        assert module.is_available() is False
+    assert m.cuda.device_count() == m.accelerator.device_count() == m.cuda.memory_allocated() == 0
+    assert m.accelerator.current_accelerator() is m.version.cuda is cudnn.version() is None
+    assert not dist.is_initialized() and not m.cuda.is_bf16_supported()
+    m.set_default_device("cpu")
+    assert m.get_default_device() == m.ones(1).device == m.device("cpu")
+
+
+def test_settings_for_gpus_leave_results_alone(monkeypatch):
+    def result():
+        return (m.rand(9, 9) @ m.rand(9, 9)).tolist()
+
+    m.manual_seed(0)
+    expected = result()
+    m.manual_seed(0)
+    m.cuda.manual_seed_all(1)
+    m.cuda.empty_cache()
+    m.cuda.set_device(-1)
+    monkeypatch.setattr(cudnn, "benchmark", True)
+    monkeypatch.setattr(m.backends.cuda.matmul, "allow_tf32", True)
+    assert result() == expected
+
+
+@pytest.mark.parametrize(
+    ("write", "read", "value"),
+    [
+        (m.set_float32_matmul_precision, m.get_float32_matmul_precision, "high"),
+        (m.use_deterministic_algorithms, m.are_deterministic_algorithms_enabled, True),
+        (m.set_num_interop_threads, m.get_num_interop_threads, 3),
+    ],
+)
+def test_a_setting_is_remembered(write, read, value):
+    before = read()
+    write(value)
+    after = read()
+    write(before)
+    assert after == value != before
+
+
+@pytest.mark.parametrize(
+    ("code", "error", "words"),
+    [
+        ("m.ones(1).cuda()", RuntimeError, "'cuda' is not available"),
+        ("m.ones(1).to(1)", RuntimeError, "'cuda:1' is not available"),
+        ("m.set_default_device('cuda')", RuntimeError, "'cuda' is not available"),
+        ("m.cuda.synchronize()", RuntimeError, "no GPU"),
+        ("m.cuda.set_device(0)", RuntimeError, "no GPU"),
+        ("m.cuda.get_device_name(0)", RuntimeError, "no GPU"),
+        ("m.set_float32_matmul_precision('low')", ValueError, "'highest'"),
+        ("m.set_num_interop_threads(0)", RuntimeError, "at least 1"),
+        ("m.set_printoptions(profile='long')", ValueError, "'short'"),
+        ("m.finfo(m.int8)", TypeError, "iinfo"),
+        ("m.iinfo(m.bool)", TypeError, "integer dtype"),
+    ],
+)
+def test_refusals(code, error, words):
+    with pytest.raises(error, match=words):
+        eval(code)
+
+
+def test_limits_agree_with_numpy():
+    for name in ("float16", "float32", "float64"):
+        for field in ("bits", "eps", "min", "max", "tiny", "smallest_normal", "resolution"):
+            assert getattr(m.finfo(getattr(m, name)), field) == getattr(np.finfo(name), field)
+    for name in ("uint8", "int8", "int16", "int32", "int64"):
+        ours, theirs = m.iinfo(getattr(m, name)), np.iinfo(name)
+        assert (ours.bits, ours.min, ours.max) == (theirs.bits, theirs.min, theirs.max)
+    assert m.finfo() == m.finfo(m.float32) and m.finfo(m.bfloat16).max == 255 * 2.0**120
