@@ -9,6 +9,7 @@ import pytest
 import minigrad
 from minigrad.utils.data import (
     BatchSampler,
+    ConcatDataset,
     DataLoader,
     Dataset,
     IterableDataset,
@@ -17,6 +18,7 @@ from minigrad.utils.data import (
     Subset,
     SubsetRandomSampler,
     TensorDataset,
+    WeightedRandomSampler,
     default_collate,
     random_split,
 )
@@ -66,6 +68,15 @@ class TestDatasets:
         with pytest.raises(TypeError, match="as_tensor"):
             TensorDataset(np.zeros(3))
 
+    def test_joined_data_sets_follow_each_other(self):
+        joined = ConcatDataset(["ab", "", "cde"])
+        assert (len(joined), list(joined), joined[-4]) == (5, list("abcde"), "b")
+        assert labels_of(DataLoader(numbered(2) + numbered(3), 3)) == [[0, 1, 0], [1, 2]]
+        with pytest.raises(ValueError, match="out of range"):
+            joined[-6]
+        with pytest.raises(AssertionError, match="indices"):
+            ConcatDataset([Stream()])
+
     def test_a_subset_renumbers_items(self):
         subset = Subset("abcdef", [4, 0, 2])
         assert (len(subset), list(subset)) == (3, ["e", "a", "c"])
@@ -111,6 +122,12 @@ class TestSamplers:
         assert len(drawn) == 3000
         assert set(drawn) == set(range(100))
         assert len(set(drawn[:100])) < 100
+
+    def test_weights(self):
+        sampler = WeightedRandomSampler([1, 0, 3], 4000, generator=seeded(0))
+        drawn = list(sampler)
+        assert len(drawn) == len(sampler) and 1 not in drawn and 850 < drawn.count(0) < 1150
+        assert sorted(WeightedRandomSampler(np.array([1, 0, 3]), 2, replacement=False)) == [0, 2]
 
     def test_a_subset_sampler_shuffles_its_indices(self):
         indices = list(range(100, 200))
@@ -243,11 +260,6 @@ class TestLoader:
         )
         assert labels_of(tuned) == labels_of(DataLoader(numbered(), 4))
 
-    @pytest.mark.parametrize("option", [{"timeout": 5}, {"worker_init_fn": print}])
-    def test_a_missing_option_is_named(self, option):
-        with pytest.raises(NotImplementedError, match=next(iter(option))):
-            DataLoader(numbered(), num_workers=2, **option)
-
     @pytest.mark.parametrize(
         "options",
         [
@@ -255,6 +267,10 @@ class TestLoader:
             {"batch_size": 2.0},
             {"batch_size": True},
             {"num_workers": -1},
+            {"timeout": -1},
+            {"prefetch_factor": 2},
+            {"prefetch_factor": 0, "num_workers": 1},
+            {"persistent_workers": True},
             {"sampler": [0], "shuffle": True},
             {"batch_sampler": [[0]], "batch_size": 2},
             {"drop_last": True, "batch_size": None},

@@ -1,8 +1,9 @@
 """Data sets, the orders in which to visit them, and the loader that makes batches of them."""
 
 from minigrad.utils.data._collate import default_collate, default_convert
-from minigrad.utils.data.dataloader import DataLoader
+from minigrad.utils.data.dataloader import DataLoader, get_worker_info
 from minigrad.utils.data.dataset import (
+    ConcatDataset,
     Dataset,
     IterableDataset,
     Subset,
@@ -15,10 +16,12 @@ from minigrad.utils.data.sampler import (
     Sampler,
     SequentialSampler,
     SubsetRandomSampler,
+    WeightedRandomSampler,
 )
 
 __all__ = [
     "BatchSampler",
+    "ConcatDataset",
     "DataLoader",
     "Dataset",
     "IterableDataset",
@@ -28,7 +31,9 @@ __all__ = [
     "Subset",
     "SubsetRandomSampler",
     "TensorDataset",
+    "WeightedRandomSampler",
     "default_collate",
     "default_convert",
+    "get_worker_info",
     "random_split",
 ]

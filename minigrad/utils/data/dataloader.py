@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
-from typing import Any, Generic, TypeVar, cast
+from typing import Any, Generic, NamedTuple, TypeVar, cast
 
-from minigrad._ops.random import Generator
+from minigrad import _recording
+from minigrad._ops.random import Generator, randint
 from minigrad.utils.data._collate import default_collate, default_convert
 from minigrad.utils.data.dataset import Dataset, IterableDataset, _read_items
 from minigrad.utils.data.sampler import (
@@ -17,12 +19,54 @@ from minigrad.utils.data.sampler import (
     _count_batches,
 )
 
-__all__ = ["DataLoader", "default_collate", "default_convert"]
+__all__ = ["DataLoader", "default_collate", "default_convert", "get_worker_info"]
 
 _T_co = TypeVar("_T_co", covariant=True)
 
 # The samplers are built from these, so a later assignment would be ignored.
 _FIXED = frozenset({"dataset", "batch_size", "drop_last", "sampler", "batch_sampler"})
+
+
+class WorkerInfo(NamedTuple):
+    """A worker's number among `num_workers`, its seed, and its own copy of the data set."""
+
+    id: int
+    num_workers: int
+    seed: int
+    dataset: Any
+
+
+_worker_info: WorkerInfo | None = None
+
+
+def get_worker_info() -> WorkerInfo | None:
+    """In a loader's worker process, its `id`, `num_workers`, `seed` and `dataset`; else None."""
+    return _worker_info
+
+
+class _Reader(NamedTuple):
+    """The part of a loader that a worker needs. Samplers stay behind."""
+
+    dataset: Any
+    collate_fn: Callable[[Any], Any]
+    is_stream: bool
+    batched: bool
+    batch_size: int | None
+    drop_last: bool
+
+    def load(self, key: Any) -> Any:
+        if not self.batched:
+            return self.collate_fn(self.dataset[key])
+        if self.collate_fn is default_collate and isinstance(self.dataset, Dataset):
+            key = list(key)
+            if (batch := self.dataset._gather(key)) is not None:
+                return batch
+        return self.collate_fn(_read_items(self.dataset, key))
+
+    def stream(self) -> Iterator[Any]:
+        if self.batch_size is None:
+            return map(self.collate_fn, self.dataset)
+        return map(self.collate_fn, _batches(self.dataset, self.batch_size, self.drop_last))
 
 
 class DataLoader(Generic[_T_co]):
@@ -34,12 +78,18 @@ class DataLoader(Generic[_T_co]):
         shuffle: Whether each pass takes a new random order.
         sampler: The indices to visit, in place of `shuffle`.
         batch_sampler: Each batch's indices, in place of the three above and `drop_last`.
+        num_workers: How many processes make the batches, which arrive in order. With 0, the
+            calling thread does. Each reads all of an `IterableDataset`; see `get_worker_info`.
         collate_fn: Makes a batch of a list of items. The default is `default_collate`.
         drop_last: Whether to omit a last batch that is short.
-        generator: The source of the shuffle. The default follows `minigrad.manual_seed`.
-
-    Batches are made in the calling thread. PyTorch's options that only tune its worker processes
-    are accepted and change nothing; `timeout`, and `worker_init_fn` with workers, are refused.
+        timeout: How many seconds to wait for a worker's batch; 0 for no limit.
+        worker_init_fn: Called in each worker with its number, after minigrad, `random` and NumPy
+            have been seeded there.
+        multiprocessing_context: How workers start: a context, or a name such as "spawn".
+        generator: The source of the shuffle and the workers' seeds. The default follows
+            `minigrad.manual_seed`.
+        prefetch_factor: How many batches each worker makes ahead. The default is 2.
+        persistent_workers: Whether the workers serve the next pass too.
     """
 
     def __init__(
@@ -63,7 +113,22 @@ class DataLoader(Generic[_T_co]):
         pin_memory_device: str = "",
         in_order: bool = True,
     ) -> None:
-        _check_worker_options(num_workers, timeout, worker_init_fn)
+        if num_workers < 0 or timeout < 0:
+            raise ValueError(
+                f"DataLoader: num_workers and timeout cannot be negative, got {num_workers} and "
+                f"{timeout}"
+            )
+        if not num_workers and (prefetch_factor or persistent_workers or multiprocessing_context):
+            raise ValueError(
+                "DataLoader: prefetch_factor, persistent_workers and multiprocessing_context "
+                "need num_workers > 0"
+            )
+        if prefetch_factor is not None:
+            _check_count("DataLoader: prefetch_factor", prefetch_factor)
+        if isinstance(multiprocessing_context, str):
+            import multiprocessing
+
+            multiprocessing_context = multiprocessing.get_context(multiprocessing_context)
         if sampler is not None and shuffle:
             raise ValueError("DataLoader: pass either sampler or shuffle=True, not both")
         if batch_sampler is not None:
@@ -105,16 +170,32 @@ class DataLoader(Generic[_T_co]):
         self.generator = generator
         self.num_workers = num_workers
         self.pin_memory = pin_memory
+        self.timeout = timeout
+        self.worker_init_fn = worker_init_fn
+        self.multiprocessing_context = multiprocessing_context
+        self.prefetch_factor = prefetch_factor or (2 if num_workers else None)
+        self.persistent_workers = persistent_workers
+        self._idle_pools: list[Any] = []
         self._constructed = True
 
     def __iter__(self) -> Iterator[Any]:
-        if self.batch_sampler is not None:
-            return map(self._load_batch, self.batch_sampler)
-        if self.sampler is not None:
-            return map(self.collate_fn, map(self.dataset.__getitem__, self.sampler))
-        if self.batch_size is not None:
-            return map(self.collate_fn, _batches(self.dataset, self.batch_size, self.drop_last))
-        return map(self.collate_fn, self.dataset)
+        # Every pass draws it, so that later draws do not depend on the number of workers.
+        with _recording.using(None):
+            seed = int(randint(2**62, (), generator=self.generator))
+        keys = self.sampler if self.batch_sampler is None else self.batch_sampler
+        if not self.num_workers:
+            if self.timeout:  # the exception type is PyTorch's
+                raise AssertionError("DataLoader: timeout needs num_workers > 0")
+            return self._reader().stream() if keys is None else map(self._reader().load, keys)
+
+        from minigrad.utils.data._workers import unwrap
+
+        if self.batch_sampler is not None:  # a sampler's batch may be a generator
+            keys = (list(key) if isinstance(key, Iterator) else key for key in keys)
+        answers = self._answers(itertools.repeat(None) if keys is None else iter(keys), seed)
+        with _recording.using(None):
+            next(answers)  # starts the workers
+        return map(unwrap, answers)
 
     def __len__(self) -> int:
         if self.batch_sampler is not None:
@@ -128,24 +209,23 @@ class DataLoader(Generic[_T_co]):
             raise ValueError(f"DataLoader: {name} cannot be changed; make a new DataLoader")
         super().__setattr__(name, value)
 
-    def _load_batch(self, indices: Sequence[Any]) -> Any:
-        if self.collate_fn is default_collate and isinstance(self.dataset, Dataset):
-            indices = list(indices)
-            if (batch := self.dataset._gather(indices)) is not None:
-                return batch
-        return self.collate_fn(_read_items(self.dataset, indices))
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_idle_pools": []}
 
+    def _reader(self) -> _Reader:
+        is_stream, batched = self.sampler is None, self.batch_sampler is not None
+        return _Reader(
+            self.dataset, self.collate_fn, is_stream, batched, self.batch_size, self.drop_last
+        )
 
-def _check_worker_options(num_workers: int, timeout: float, worker_init_fn: object) -> None:
-    if num_workers < 0 or timeout < 0:
-        raise ValueError(
-            f"DataLoader: num_workers and timeout cannot be negative, got {num_workers} and "
-            f"{timeout}"
-        )
-    if timeout:
-        raise NotImplementedError("DataLoader: timeout is not supported, as there are no workers")
-    if worker_init_fn is not None and num_workers:
-        raise NotImplementedError(
-            "DataLoader: worker_init_fn is not supported, as there are no workers to run it; "
-            "do its work before the loop"
-        )
+    def _answers(self, keys: Iterator[Any], seed: int) -> Iterator[Any]:
+        from minigrad.utils.data._workers import Pool
+
+        pool = self._idle_pools.pop() if self._idle_pools else Pool(self, seed)
+        try:
+            yield from pool.run(keys, self.prefetch_factor or 2)
+        finally:
+            if self.persistent_workers and pool.close.alive and not self._idle_pools:
+                self._idle_pools.append(pool)
+            else:
+                pool.close()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 import itertools
 import math
 import operator
@@ -15,7 +16,7 @@ from minigrad._C import Tensor, index_select
 from minigrad._data import from_numpy
 from minigrad._ops.random import Generator, randperm
 
-__all__ = ["Dataset", "IterableDataset", "Subset", "TensorDataset", "random_split"]
+__all__ = ["ConcatDataset", "Dataset", "IterableDataset", "Subset", "TensorDataset", "random_split"]
 
 _T = TypeVar("_T")
 _T_co = TypeVar("_T_co", covariant=True)
@@ -29,6 +30,9 @@ class Dataset(Generic[_T_co]):
 
     def __getitem__(self, index: Any) -> _T_co:
         raise NotImplementedError(f"{type(self).__name__} must define __getitem__")
+
+    def __add__(self, other: Dataset[_T_co]) -> ConcatDataset[_T_co]:
+        return ConcatDataset([self, other])
 
     def _gather(self, indices: Sequence[Any]) -> list[Tensor] | None:
         """What `default_collate` would make of these items, if there is a shortcut to it."""
@@ -91,6 +95,28 @@ class Subset(Dataset[_T_co]):
         if isinstance(self.dataset, Dataset) and _reads_like(self, Subset):
             return self.dataset._gather([self.indices[i] for i in indices])
         return None
+
+
+class ConcatDataset(Dataset[_T_co]):
+    """The items of several data sets, one after another."""
+
+    def __init__(self, datasets: Iterable[Dataset[_T_co]]) -> None:
+        self.datasets: list[Any] = list(datasets)
+        if not self.datasets or any(isinstance(d, IterableDataset) for d in self.datasets):
+            # The exception type is PyTorch's.
+            raise AssertionError("ConcatDataset: expected one or more data sets with indices")
+        self.cumulative_sizes = list(itertools.accumulate(map(len, self.datasets)))
+
+    def __getitem__(self, index: int) -> Any:
+        if not -len(self) <= index < len(self):
+            kind = ValueError if index < 0 else IndexError  # as in PyTorch
+            raise kind(f"ConcatDataset: index {index} is out of range for {len(self)} items")
+        index = index % len(self)
+        part = bisect.bisect_right(self.cumulative_sizes, index)
+        return self.datasets[part][index - (self.cumulative_sizes[part - 1] if part else 0)]
+
+    def __len__(self) -> int:
+        return self.cumulative_sizes[-1]
 
 
 def random_split(
