@@ -1,0 +1,14 @@
+"""Probability distributions. They trace, so their arguments are validated when a program runs."""
+
+from minigrad.distributions.bernoulli import Bernoulli
+from minigrad.distributions.categorical import Categorical
+from minigrad.distributions.distribution import Distribution
+from minigrad.distributions.independent import Independent
+from minigrad.distributions.kl import kl_divergence, register_kl
+from minigrad.distributions.normal import Normal
+from minigrad.distributions.uniform import Uniform
+
+__all__ = [
+    "Bernoulli", "Categorical", "Distribution", "Independent", "Normal", "Uniform",
+    "kl_divergence", "register_kl",
+]  # fmt: skip
