@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <vector>
 
 #include "core/kernel.h"
 #include "cpu/axes.h"
@@ -17,6 +18,15 @@ constexpr int64_t kGrain = 1 << 15;
 // These two keep the partial sums few and small beside the data.
 constexpr int64_t kMostParts = 64;
 constexpr int64_t kLeastPerPart = 64;
+
+template <class T>
+const ChannelLoops<T>& norm_loops() {
+  if constexpr (std::is_same_v<T, float>) {
+    return normalization_loops().float32;
+  } else {
+    return normalization_loops().float64;
+  }
+}
 
 bool same_layout(const Array& a, const Array& b) {
   for (int d = 0; d < a.rank(); ++d) {
@@ -125,14 +135,6 @@ class BatchNorm {
   }
 
  private:
-  static const ChannelLoops<T>& loops() {
-    if constexpr (std::is_same_v<T, float>) {
-      return normalization_loops().float32;
-    } else {
-      return normalization_loops().float64;
-    }
-  }
-
   T at(int input, int64_t c, T otherwise) const {
     const Array& values = call_.in[input];
     return values.defined ? values.as<T>()[c * values.strides[0]] : otherwise;
@@ -153,8 +155,8 @@ class BatchNorm {
     const int64_t per_part = 2 * channels_, parts = b_.parts(rows);
     std::fill_n(first_, std::max<int64_t>(parts, 1) * per_part, 0.0);
     b_.for_each_block(rows, [&](int64_t part, int64_t c, int64_t offset, ChannelBlock block) {
-      loops().moments(first_ + part * per_part + c, second_ + part * per_part + c, x + offset,
-                      grad ? grad + offset : nullptr, center_ + c, block);
+      norm_loops<T>().moments(first_ + part * per_part + c, second_ + part * per_part + c,
+                              x + offset, grad ? grad + offset : nullptr, center_ + c, block);
     });
     for (int64_t part = 1; part < parts; ++part) {
       for (int64_t i = 0; i < per_part; ++i) first_[i] += first_[part * per_part + i];
@@ -163,8 +165,8 @@ class BatchNorm {
 
   void write_affine(const T* x, const T* grad) const {
     b_.for_each_block(b_.rows, [&](int64_t, int64_t c, int64_t offset, ChannelBlock block) {
-      loops().affine(out_.as<T>() + offset, x + offset, grad ? grad + offset : nullptr, center_ + c,
-                     scale_ + c, shift_ + c, grad_scale_ + c, block);
+      norm_loops<T>().affine(out_.as<T>() + offset, x + offset, grad ? grad + offset : nullptr,
+                             center_ + c, scale_ + c, shift_ + c, grad_scale_ + c, block);
     });
   }
 
@@ -190,11 +192,78 @@ void batch_norm_backward(const Call& call) {
   dispatch_floating(call.out[0].dtype, [&]<class T>() { BatchNorm<T>(call).backward(); });
 }
 
+// Scratch holds two sums per part and column if the weight and the bias need gradients, then a
+// dense copy of each input that is not contiguous.
+struct RowParts : Prepared {
+  int64_t rows, length = 1, part_rows, parts;
+  size_t copy_at[3];
+  std::vector<int64_t> strides;  // of a dense x
+};
+
+std::shared_ptr<const Prepared> prepare_layer_norm(const Call& call) {
+  const Array& out = call.out[0];
+  auto p = std::make_shared<RowParts>();
+  for (int64_t size : out.shape.last(call.attrs.ints.size() - 1)) p->length *= size;
+  p->strides.assign(out.rank(), 1);
+  for (int d = out.rank() - 1; d > 0; --d) p->strides[d - 1] = p->strides[d] * out.shape[d];
+  const int64_t length = std::max<int64_t>(p->length, 1), item = item_size(out.dtype);
+  const bool sums = call.out.size() > 1;
+  p->rows = out.numel() / length;
+  p->part_rows = ceil_div(kGrain, length);
+  if (sums) p->part_rows = std::max({p->part_rows, kLeastPerPart, ceil_div(p->rows, kMostParts)});
+  p->parts = ceil_div(p->rows, p->part_rows);
+  p->scratch_bytes = sums * p->parts * 2 * length * item;
+  for (int i = 0; i < 3; ++i) {
+    p->copy_at[i] = p->scratch_bytes;
+    if (!call.in[i].is_contiguous()) p->scratch_bytes += call.in[i].numel() * item;
+  }
+  return p;
+}
+
+template <class T>
+void normalize_layers(const Call& call, bool backward) {
+  const RowParts& p = call.prepared_as<RowParts>();
+  const T* in[3] = {};
+  for (int i = 0; i < 3; ++i) {
+    Array dense = call.in[i];
+    if (!dense.is_contiguous()) {
+      dense.data = call.scratch + p.copy_at[i];
+      dense.strides = std::span(p.strides).last(dense.rank());
+      copy(dense, call.in[i]);
+    }
+    if (dense.defined) in[i] = dense.as<T>();
+  }
+  T* const sums = call.out.size() > 1 ? reinterpret_cast<T*>(call.scratch) : nullptr;
+  parallel_for(p.rows, p.part_rows, [&](int64_t begin, int64_t end) {
+    const int64_t at = begin * p.length;
+    T* const own = sums ? sums + begin / p.part_rows * 2 * p.length : nullptr;
+    if (own) std::fill_n(own, 2 * p.length, T{0});
+    norm_loops<T>().layer_norm({call.out[0].as<T>() + at, in[0] + at, in[1],
+                                backward ? nullptr : in[2], backward ? in[2] + at : nullptr, own,
+                                end - begin, p.length, static_cast<T>(call.attrs.real(0)),
+                                call.attrs.integer(0) != 0});
+  });
+  for (size_t i = 1; i < call.out.size(); ++i) {
+    T* const total = call.out[i].as<T>();
+    std::fill_n(total, p.length, T{0});
+    for (int64_t part = 0; part < p.parts; ++part) {
+      for (int64_t j = 0; j < p.length; ++j) total[j] += sums[(2 * part + i - 1) * p.length + j];
+    }
+  }
+}
+
+template <bool backward>
+void layer_norm(const Call& call) {
+  dispatch_floating(call.out[0].dtype, [&]<class T>() { normalize_layers<T>(call, backward); });
+}
+
 }  // namespace
 
 void register_normalization_kernels() {
   register_kernel("batch_norm", DeviceType::CPU, {batch_norm, prepare<false>});
   register_kernel("batch_norm_backward", DeviceType::CPU, {batch_norm_backward, prepare<true>});
+  register_kernel("layer_norm", DeviceType::CPU, {layer_norm<false>, prepare_layer_norm});
+  register_kernel("layer_norm_backward", DeviceType::CPU, {layer_norm<true>, prepare_layer_norm});
 }
 
 }  // namespace mg::cpu

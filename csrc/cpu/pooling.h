@@ -22,9 +22,28 @@ struct MaxPool {
   PoolAxis height, width;
 };
 
+// The inputs that one output is a weighted sum of. Any beyond the fourth share its weight.
+template <class T>
+struct Neighbours {
+  int64_t first, count;
+  T weights[4];
+};
+
+// Takes a dense [lines, inputs, inner] array to [lines, outputs, inner], or a gradient back.
+template <class T>
+struct Resampling {
+  T* to;
+  const T* from;
+  const Neighbours<T>* neighbours;  // of each output
+  int64_t lines, inputs, outputs, inner;
+  bool backward;  // then it adds to `to`
+};
+
 struct PoolingTable {
   void (*f32)(const MaxPool<float>&);
   void (*f64)(const MaxPool<double>&);
+  void (*resample_f32)(const Resampling<float>&);
+  void (*resample_f64)(const Resampling<double>&);
 };
 
 MINIGRAD_SIMD_TABLE(PoolingTable, pooling_table)

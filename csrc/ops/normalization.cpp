@@ -70,6 +70,65 @@ Tensor batch_norm_gradient(Backward& b, size_t input) {
 
 constexpr uint16_t kSaved = kIn0 | kIn1 | kOut1 | kOut2;
 
+// ---- Layer normalization. ints: whether to subtract the mean, then the trailing sizes that are
+// normalized together. scalars: epsilon. The statistics are cheap to find again, and not saved.
+// ----
+
+Dims normalized_shape(const Attrs& attrs) {
+  return Dims(std::span<const Dim>(attrs.ints).subspan(1));
+}
+
+// Takes x and the optional weight and bias.
+void infer_layer_norm(Inference& c) {
+  const Dims &whole = c.in[0]->shape, shape = normalized_shape(c.attrs);
+  if (shape.empty() || shape.size() > whole.size() ||
+      known_different(Dims(std::span<const Dim>(whole).last(shape.size())), shape)) {
+    c.fail("normalized_shape ", shape, " must be the last sizes of the input's shape ", whole);
+  }
+  for (size_t i : {1, 2}) {
+    if (c.in[i] && known_different(c.in[i]->shape, shape))
+      c.fail("expected a weight and a bias of shape ", shape, ", got ", c.in[i]->shape);
+  }
+  c.result(whole, c.floats({0, 1, 2}));
+}
+
+// Takes x, the weight and the gradient. Gives the gradient of x and, if a second scalar says so,
+// those of the weight and the bias.
+Op layer_norm_backward_op = {.name = "layer_norm_backward", .infer = [](Inference& c) {
+                               const DType dtype = c.floats({0, 1, 2});
+                               c.result(c.in[0]->shape, dtype);
+                               if (!c.attrs.real(1)) return;
+                               c.result(normalized_shape(c.attrs), dtype);
+                               c.result(normalized_shape(c.attrs), dtype);
+                             }};
+
+Tensors layer_norm_gradients(const Backward& b) {
+  const Tensor &grad = b.grad(), x = b.input(0), weight = b.input(1);
+  if (!context().grad_enabled) {
+    const Attrs attrs{.ints = b.attrs.ints,
+                      .scalars = {b.attrs.real(0), b.needed[1] || b.needed[2] ? 1.0 : 0.0}};
+    return apply(layer_norm_backward_op, {x, weight, grad}, attrs);
+  }
+  Ints last;
+  for (int64_t back = 1; back < std::ssize(b.attrs.ints); ++back) last.push_back(-back);
+  const auto average = [&](const Tensor& t) { return mean(t, last, true); };
+  const auto centre = [&](const Tensor& t) { return b.attrs.integer(0) ? t - average(t) : t; };
+  const Tensor centred = centre(x), scaled = weight ? grad * weight : grad;
+  const Tensor deviation = unary(sqrt_op, average(centred * centred) + b.attrs.real(0));
+  const Tensor normalized = centred / deviation;
+  const Tensor through = centre(scaled) - normalized * average(scaled * normalized);
+  return {through / deviation, grad * normalized, grad};
+}
+
+Op layer_norm_op = {.name = "layer_norm",
+                    .infer = infer_layer_norm,
+                    .gradient =
+                        [](Backward& b, size_t input) {
+                          if (b.shared.empty()) b.shared = layer_norm_gradients(b);
+                          return std::move(b.shared[input]);
+                        },
+                    .reads = {kIn0 | kIn1, kIn0 | kIn1, kIn0 | kIn1}};
+
 }  // namespace
 
 // Takes x and the optional weight, bias, running mean and running variance. Gives the result, and
@@ -102,6 +161,8 @@ Tensor batch_norm(const Tensor& x, const Tensor& running_mean, const Tensor& run
   return results[0];
 }
 
-void register_normalization_ops() { register_ops({&batch_norm_op, &batch_norm_backward_op}); }
+void register_normalization_ops() {
+  register_ops({&batch_norm_op, &batch_norm_backward_op, &layer_norm_op, &layer_norm_backward_op});
+}
 
 }  // namespace mg

@@ -12,6 +12,18 @@ struct ChannelBlock {
   int64_t rows, row_stride, channels, inner;
 };
 
+// Dense rows that are each normalized by themselves. The vectors with a value per column may be
+// null.
+template <class T>
+struct LayerRows {
+  T* out;
+  const T *x, *weight, *bias, *grad;
+  T* sums;  // the backward pass adds the weight's gradient here, and the bias's after it
+  int64_t rows, length;
+  T epsilon;
+  bool centred;
+};
+
 // Below, d is x - center. `grad` has the layout of x, or is null.
 template <class T>
 struct ChannelLoops {
@@ -21,6 +33,8 @@ struct ChannelLoops {
   // out = d * scale + shift + grad * grad_scale. `out` may be x or grad.
   void (*affine)(T* out, const T* x, const T* grad, const T* center, const T* scale, const T* shift,
                  const T* grad_scale, ChannelBlock block);
+  // Writes the normalized rows or, given `grad`, the gradient of x.
+  void (*layer_norm)(const LayerRows<T>&);
 };
 
 struct NormalizationLoops {

@@ -152,10 +152,61 @@ void max_pool(const MaxPool<T>& p) {
   if (end < width.output) pool_across_channels<T, 1>(p, end, width.output);
 }
 
+// Lines [line, line + Lines) together, which repays reading the table, in packs of N along `inner`.
+template <class T, int N, int Lines, bool backward>
+[[gnu::noinline]] void resample_lines(const Resampling<T> p, int64_t line, int64_t begin,
+                                      int64_t end) {
+  const int64_t input_line = p.inputs * p.inner, output_line = p.outputs * p.inner;
+  for (int64_t o = 0; o < p.outputs; ++o) {
+    const Neighbours<T>& around = p.neighbours[o];
+    for (int64_t i = begin; i < end; i += N) {
+      const int64_t output = line * output_line + o * p.inner + i;
+      int64_t input = line * input_line + around.first * p.inner + i;
+      Pack<T, N> values[Lines] = {};
+#pragma GCC unroll 4
+      for (int l = 0; l < Lines * backward; ++l) {
+        values[l] = load_pack<N>(p.from + output + l * output_line);
+      }
+      for (int64_t k = 0; k < around.count; ++k, input += p.inner) {
+        const T weight = around.weights[k < 3 ? k : 3];
+#pragma GCC unroll 4
+        for (int l = 0; l < Lines; ++l) {
+          const int64_t at = input + l * input_line;
+          if (backward) store_pack<N>(p.to + at, load_pack<N>(p.to + at) + values[l] * weight);
+          if (!backward) values[l] += load_pack<N>(p.from + at) * weight;
+        }
+      }
+#pragma GCC unroll 4
+      for (int l = 0; l < Lines * !backward; ++l) {
+        store_pack<N>(p.to + output + l * output_line, values[l]);
+      }
+    }
+  }
+}
+
+// Covers `inner` from `begin` on with ever shorter packs.
+template <class T, int Lines, int N = kLanes<T>>
+void resample_from(const Resampling<T>& p, int64_t line, int64_t begin) {
+  const int64_t end = p.inner / N * N;
+  if (begin < end) {
+    p.backward ? resample_lines<T, N, Lines, true>(p, line, begin, end)
+               : resample_lines<T, N, Lines, false>(p, line, begin, end);
+  }
+  if constexpr (N > 1) resample_from<T, Lines, (N > 4 ? 4 : 1)>(p, line, end);
+}
+
+template <class T>
+void resample(const Resampling<T>& p) {
+  int64_t line = 0;
+  for (; line + 4 <= p.lines; line += 4) resample_from<T, 4>(p, line, 0);
+  for (; line < p.lines; ++line) resample_from<T, 1>(p, line, 0);
+}
+
 }  // namespace
 
 const PoolingTable& pooling_table() {
-  static constexpr PoolingTable table = {max_pool<float>, max_pool<double>};
+  static constexpr PoolingTable table = {max_pool<float>, max_pool<double>, resample<float>,
+                                         resample<double>};
   return table;
 }
 

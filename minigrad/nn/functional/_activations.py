@@ -1,0 +1,211 @@
+"""Activations.
+
+A formula with pieces gives each piece only its own elements: elsewhere it might overflow, and an
+infinite slope times a zero gradient is NaN.
+"""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable
+
+from minigrad import _C
+from minigrad._C import Tensor, sigmoid, tanh, where
+from minigrad._ops.random import rand
+from minigrad._ops.shapes import differ
+from minigrad.nn.functional._arguments import composed, function, is_half
+
+__all__ = [
+    "elu", "gelu", "glu", "gumbel_softmax", "hardsigmoid", "hardswish", "hardtanh", "leaky_relu",
+    "log_softmax", "logsigmoid", "mish", "prelu", "relu", "relu6", "selu", "sigmoid", "silu",
+    "softmax", "softplus", "softsign", "tanh",
+]  # fmt: skip
+
+_SELU_ALPHA, _SELU_SCALE = 1.6732632423543772, 1.0507009873554805
+
+
+def _activate(
+    name: str, formula: Callable[[Tensor], Tensor], input: Tensor, inplace: bool = False
+) -> Tensor:
+    if not input.dtype.is_floating_point:
+        raise NotImplementedError(f"{name}: not defined for {input.dtype} tensors")
+    if is_half(input):
+        result = formula(input.float()).to(input.dtype)
+    else:  # the backward pass needs the elements that are about to be overwritten
+        result = formula(input.clone() if inplace and input.requires_grad else input)
+    return input.copy_(result) if inplace else result
+
+
+def relu(input: Tensor, inplace: bool = False) -> Tensor:
+    """Each element, or zero if it is negative."""
+    return input.relu_() if inplace else _C.relu(input)
+
+
+@function
+def hardtanh(
+    input: Tensor, min_val: float = -1.0, max_val: float = 1.0, inplace: bool = False
+) -> Tensor:
+    """As `clamp`, but without a gradient at the bounds themselves."""
+    if min_val > max_val:
+        raise ValueError(f"hardtanh: min_val={min_val} exceeds max_val={max_val}")
+    low, high = (_C._full((), bound, input.dtype, input.device) for bound in (min_val, max_val))
+    result = where(input <= low, low, where(input >= high, high, input))
+    return input.copy_(result) if inplace else result
+
+
+@function
+def relu6(input: Tensor, inplace: bool = False) -> Tensor:
+    """Each element, moved into the range from 0 to 6."""
+    return hardtanh(input, 0, 6, inplace)
+
+
+@function
+def hardsigmoid(input: Tensor, inplace: bool = False) -> Tensor:
+    """A straight line from 0 at -3 to 1 at 3, and flat beyond."""
+    return _activate("hardsigmoid", lambda x: relu6(x + 3) / 6, input, inplace)
+
+
+@function
+def hardswish(input: Tensor, inplace: bool = False) -> Tensor:
+    """`x * hardsigmoid(x)`."""
+    return _activate("hardswish", lambda x: x * hardsigmoid(x), input, inplace)
+
+
+@function
+def leaky_relu(input: Tensor, negative_slope: float = 0.01, inplace: bool = False) -> Tensor:
+    """Each element, times `negative_slope` if it is negative."""
+
+    def formula(x: Tensor) -> Tensor:
+        return x * where(x > 0, 1, _C._full((), negative_slope, x.dtype, x.device))
+
+    return _activate("leaky_relu", formula, input, inplace)
+
+
+@function
+def prelu(input: Tensor, weight: Tensor) -> Tensor:
+    """As `leaky_relu`, with one learned slope, or one for each channel."""
+    shape = input.shape[1:2]
+    if weight.dtype is not input.dtype or all(differ(weight.shape, s) for s in ((), (1,), shape)):
+        raise RuntimeError(
+            f"prelu: expected one {input.dtype} slope, or one per channel of {tuple(input.shape)}, "
+            f"got {weight.dtype} of shape {tuple(weight.shape)}"
+        )
+    slopes = weight.reshape((-1, *[1] * (input.ndim - 2)) if shape else ())
+    return input * where(input > 0, 1, slopes)
+
+
+def _elu(x: Tensor, alpha: float) -> Tensor:
+    positive = x > 0
+    return where(positive, x, where(positive, 0, x).expm1() * alpha)
+
+
+@function
+def elu(input: Tensor, alpha: float = 1.0, inplace: bool = False) -> Tensor:
+    """Each element, or `alpha * (exp(x) - 1)` if it is negative."""
+    return _activate("elu", lambda x: _elu(x, alpha), input, inplace)
+
+
+@function
+def selu(input: Tensor, inplace: bool = False) -> Tensor:
+    """`elu`, scaled so that it keeps a mean of 0 and a variance of 1."""
+    return _activate("selu", lambda x: _elu(x, _SELU_ALPHA) * _SELU_SCALE, input, inplace)
+
+
+@function
+def gelu(input: Tensor, *, approximate: str = "none") -> Tensor:
+    """`x` times the normal distribution function at `x`, or its approximation by "tanh"."""
+    if approximate not in ("none", "tanh"):
+        raise RuntimeError(f"gelu: expected approximate 'none' or 'tanh', got {approximate!r}")
+    return _C._apply("gelu" if approximate == "none" else "gelu_tanh", [input])[0]
+
+
+@function
+def silu(input: Tensor, inplace: bool = False) -> Tensor:
+    """`x * sigmoid(x)`."""
+    return _activate("silu", lambda x: _C._apply("silu", [x])[0], input, inplace)
+
+
+@function
+def softplus(input: Tensor, beta: float = 1.0, threshold: float = 20.0) -> Tensor:
+    """`log(1 + exp(beta * x)) / beta`, or just `x` where `beta * x` exceeds the threshold."""
+
+    def formula(x: Tensor) -> Tensor:
+        scaled = x if beta == 1 else x * beta
+        large = scaled > threshold
+        curve = where(large, 0, scaled).exp().log1p()
+        return where(large, x, curve if beta == 1 else curve / beta)
+
+    return _activate("softplus", formula, input)
+
+
+@function
+def mish(input: Tensor, inplace: bool = False) -> Tensor:
+    """`x * tanh(softplus(x))`."""
+    return _activate("mish", lambda x: x * softplus(x).tanh(), input, inplace)
+
+
+def logistic_tail(x: Tensor, negative: Tensor) -> Tensor:
+    """`log(1 + exp(-|x|))`. Unlike `abs`, this has every derivative of the positive side at 0."""
+    return where(negative, x, -x).exp().log1p()
+
+
+@function
+def logsigmoid(input: Tensor) -> Tensor:
+    """The logarithm of `sigmoid`, computed stably."""
+
+    def formula(x: Tensor) -> Tensor:
+        negative = x < 0
+        return where(negative, x, 0) - logistic_tail(x, negative)
+
+    return _activate("logsigmoid", formula, input)
+
+
+@composed
+def softsign(input: Tensor) -> Tensor:
+    """`x / (1 + |x|)`."""
+    return input / (input.abs() + 1)
+
+
+@composed
+def glu(input: Tensor, dim: int = -1) -> Tensor:
+    """The first half along `dim`, times the sigmoid of the second."""
+    if input.ndim == 0 or differ([input.size(dim) % 2], [0]):
+        raise RuntimeError(f"glu: cannot halve dimension {dim} of shape {tuple(input.shape)}")
+    half = input.size(dim) // 2
+    return input.narrow(dim, 0, half) * input.narrow(dim, half, input.size(dim) - half).sigmoid()
+
+
+def _implied_dim(name: str, input: Tensor, stacklevel: int) -> int:
+    dim = 0 if input.ndim in (0, 1, 3) else 1
+    warnings.warn(f"{name}: no dim was given, so it is {dim}; pass one", stacklevel=stacklevel)
+    return dim
+
+
+@function
+def softmax(
+    input: Tensor, dim: int | None = None, _stacklevel: int = 3, dtype: _C.dtype | None = None
+) -> Tensor:
+    """Exponentiate, and scale to a sum of 1 along `dim`."""
+    dim = _implied_dim("softmax", input, _stacklevel) if dim is None else dim
+    return _C.softmax(input if dtype is None else input.to(dtype), dim)
+
+
+@function
+def log_softmax(
+    input: Tensor, dim: int | None = None, _stacklevel: int = 3, dtype: _C.dtype | None = None
+) -> Tensor:
+    """The logarithm of `softmax`, computed stably."""
+    dim = _implied_dim("log_softmax", input, _stacklevel) if dim is None else dim
+    return _C.log_softmax(input if dtype is None else input.to(dtype), dim)
+
+
+@composed
+def gumbel_softmax(
+    logits: Tensor, tau: float = 1, hard: bool = False, eps: float = 1e-10, dim: int = -1
+) -> Tensor:
+    """A relaxed draw of a class. With `hard` it is one-hot, and has the relaxed one's gradient."""
+    uniform = rand(logits.shape, dtype=logits.dtype, device=logits.device).clamp_min(1e-20)
+    soft = _C.softmax((logits - (-uniform.log()).log()) / tau, dim)
+    if not hard:
+        return soft
+    return (soft * 0).detach().scatter(dim, soft.argmax(dim, True), 1) + (soft - soft.detach())

@@ -1,0 +1,56 @@
+"""How the functions of this package read and check their arguments."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from minigrad import _C, _recording
+from minigrad._C import Tensor
+from minigrad._ops.definition import operation
+
+Sizes = int | Sequence[int]
+
+function = operation(as_method=False)
+composed = operation(as_method=False, widen=True)
+
+
+def repeated(value: Any, count: int) -> tuple[Any, ...]:
+    """A sequence as it is, or one value `count` times."""
+    return tuple(value) if isinstance(value, Sequence) else (value,) * count
+
+
+def per_dimension(name: str, value: Sizes, count: int) -> tuple[int, ...]:
+    """A setting for each of `count` dimensions, from one or from that many."""
+    values = repeated(value, 1)
+    if len(values) not in (1, count):
+        raise RuntimeError(f"{name}: expected a setting for {count} dimensions, got {value}")
+    return values * (count // len(values))
+
+
+def spatial_dims(name: str, input: Tensor, count: int) -> range:
+    """The last `count` dimensions, which follow the channels and perhaps a batch."""
+    if input.ndim - count not in (1, 2):
+        raise RuntimeError(
+            f"{name}: expected {count + 1} dimensions, or {count + 2} with a batch, "
+            f"got shape {tuple(input.shape)}"
+        )
+    return range(input.ndim - count, input.ndim)
+
+
+def are_known(*sizes: int) -> bool:
+    """Whether none of these is a free size, so that they can be compared."""
+    return not any(isinstance(size, _C._FreeDim) for size in sizes)
+
+
+def is_half(input: Tensor) -> bool:
+    return input.dtype is _C.float16 or input.dtype is _C.bfloat16
+
+
+def takes_training_flag() -> None:
+    """`training=self.training` in this very call is no branch: a test program can switch it."""
+    if _recording.active and (recording := _recording.state.recording) and recording.training_reads:
+        place, length = recording.training_reads[-1]
+        (file, _, line), (here, _, start) = place.rpartition(":"), _C._user_line().rpartition(":")
+        if length == len(recording.builder) and file == here and int(line) >= int(start):
+            recording.training_reads.pop()

@@ -1,0 +1,36 @@
+"""Lengths of vectors, and distances and angles between them."""
+
+from __future__ import annotations
+
+from minigrad._C import Tensor, promote_types
+from minigrad._ops.shapes import broadcast_tensors
+from minigrad.nn.functional._arguments import Sizes, composed
+
+__all__ = ["cosine_similarity", "normalize", "pairwise_distance"]
+
+
+@composed
+def normalize(input: Tensor, p: float = 2.0, dim: Sizes = 1, eps: float = 1e-12) -> Tensor:
+    """Divide the vectors along `dim` by their `p`-norm, or by `eps` if that is larger."""
+    return input / input.norm(p, dim, True).clamp_min(eps)
+
+
+@composed
+def cosine_similarity(x1: Tensor, x2: Tensor, dim: int = 1, eps: float = 1e-8) -> Tensor:
+    """The cosine of the angle between vectors along `dim`, whose lengths count as at least `eps`."""
+
+    def direction(x: Tensor) -> Tensor:
+        length = x.norm(2, dim, True)
+        return x / (length + (eps - length.detach()).relu())  # the floor hides no gradient
+
+    dtype = promote_types(x1.dtype, x2.dtype)
+    a, b = broadcast_tensors(x1.to(dtype), x2.to(dtype))
+    return (direction(a) * direction(b)).sum(dim)
+
+
+@composed
+def pairwise_distance(
+    x1: Tensor, x2: Tensor, p: float = 2.0, eps: float = 1e-6, keepdim: bool = False
+) -> Tensor:
+    """The `p`-norm of `x1 - x2 + eps` along the last dimension."""
+    return (x1 - x2 + eps).norm(p, -1, keepdim)

@@ -1,0 +1,147 @@
+"""Normalization by a mean and a variance."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from minigrad import _C, _recording
+from minigrad._C import Tensor
+from minigrad._ops.shapes import differ
+from minigrad.autograd import no_grad
+from minigrad.nn.functional._arguments import (
+    Sizes,
+    composed,
+    function,
+    is_half,
+    repeated,
+    takes_training_flag,
+)
+
+__all__ = ["batch_norm", "group_norm", "instance_norm", "layer_norm", "rms_norm"]
+
+
+def _like_state(input: Tensor, state: Tensor | None) -> Tensor:
+    """A 16-bit input may meet float32 parameters. The caller rounds the result."""
+    wide = state is not None and state.dtype is _C.float32 and is_half(input)
+    return input.float() if wide else input
+
+
+def _rounded(result: Tensor, input: Tensor) -> Tensor:
+    return result if result.dtype is input.dtype else result.to(input.dtype)
+
+
+def normalize_batch(input: Tensor, *arguments: Any) -> Tensor:
+    """`batch_norm` for a caller that has not read `module.training`."""
+    state = next((t for t in arguments[:4] if t is not None), None) if is_half(input) else None
+    return _rounded(_C._batch_norm(_like_state(input, state), *arguments), input)
+
+
+@function
+def batch_norm(
+    input: Tensor,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    training: bool = False,
+    momentum: float | Tensor = 0.1,
+    eps: float = 1e-5,
+) -> Tensor:
+    """Normalize each channel: by the batch's statistics in training, else by the running ones."""
+    takes_training_flag()
+    return normalize_batch(input, running_mean, running_var, weight, bias, training, momentum, eps)
+
+
+@function
+def layer_norm(
+    input: Tensor,
+    normalized_shape: Sizes,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+) -> Tensor:
+    """Give the last dimensions, which have this shape, a mean of 0 and a variance of 1."""
+    operands = [_like_state(input, weight), weight, bias]
+    (y,) = _C._apply("layer_norm", operands, (1, *repeated(normalized_shape, 1)), (eps,))
+    return _rounded(y, input)
+
+
+@function
+def rms_norm(
+    input: Tensor, normalized_shape: Sizes, weight: Tensor | None = None, eps: float | None = None
+) -> Tensor:
+    """As `layer_norm`, without subtracting the mean. `eps` defaults to the rounding unit."""
+    if eps is None:
+        eps = 2.0**-52 if input.dtype is _C.float64 else 2.0**-23
+    operands = [_like_state(input, weight), weight, None]
+    (y,) = _C._apply("layer_norm", operands, (0, *repeated(normalized_shape, 1)), (eps,))
+    return _rounded(y, input)
+
+
+def _per_channel(name: str, x: Tensor, values: Tensor) -> Tensor:
+    if values.dtype is not x.dtype or differ(values.shape, x.shape[1:2]):
+        raise RuntimeError(
+            f"{name}: expected a {x.dtype} value per channel of {tuple(x.shape)}, "
+            f"got {values.dtype} of shape {tuple(values.shape)}"
+        )
+    return values.view(x.shape[1], *[1] * (x.ndim - 2))
+
+
+def _scaled(name: str, x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
+    if weight is not None:
+        x = x * _per_channel(name, x, weight)
+    return x if bias is None else x + _per_channel(name, x, bias)
+
+
+@composed
+def group_norm(
+    input: Tensor,
+    num_groups: int,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+) -> Tensor:
+    """Normalize each group of channels in each sample of an (N, C, ...) batch."""
+    if input.ndim < 2 or num_groups < 1 or differ([input.shape[1] % num_groups], [0]):
+        raise RuntimeError(
+            f"group_norm: cannot split the channels of {tuple(input.shape)} in {num_groups} groups"
+        )
+    group = input.shape[1] // num_groups, *input.shape[2:]
+    y = layer_norm(input.reshape(input.shape[0], num_groups, *group), group, eps=eps)
+    return _scaled("group_norm", _C._as_new(y.view(input.shape)), weight, bias)
+
+
+@function
+def instance_norm(
+    input: Tensor,
+    running_mean: Tensor | None = None,
+    running_var: Tensor | None = None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    use_input_stats: bool = True,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+) -> Tensor:
+    """Normalize each channel of each sample by its own statistics, or else by the running ones."""
+    if not use_input_stats:
+        return batch_norm(input, running_mean, running_var, weight, bias, False, momentum, eps)
+    count = math.prod(input.shape[2:])
+    if isinstance(count, int) and count == 1:
+        raise ValueError(f"instance_norm: needs more than 1 value per channel, got {input.shape}")
+    if running_mean is None and running_var is None:
+        return group_norm(input, input.shape[1], weight, bias, eps)
+    if running_mean is None or running_var is None:
+        raise ValueError("instance_norm: expected both running_mean and running_var")
+
+    # As one sample of N * C channels, this is a batch normalization, which a test program switches.
+    takes_training_flag()
+    x, (n, c) = _like_state(input, running_mean), input.shape[:2]
+    states = [_per_channel("instance_norm", x, t).view(c) for t in (running_mean, running_var)]
+    operands = [x.reshape(1, n * c, count), None, None, *(t.expand(n, c).flatten() for t in states)]
+    y, mean, variance = _C._apply("batch_norm", operands, (1,), (eps,))
+    result = _scaled("instance_norm", _C._as_new(y.view(input.shape)), weight, bias)
+    with no_grad(), _recording.updating():
+        for running, new in (running_mean, mean), (running_var, variance * count / (count - 1)):
+            running.add_((new.view(n, c).mean(0) - running) * momentum)
+    return _rounded(result, input)
