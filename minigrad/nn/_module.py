@@ -3,39 +3,73 @@
 from __future__ import annotations
 
 import textwrap
+import weakref
 from collections import OrderedDict
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, TypeVar
 
 from minigrad import _C, _recording
 from minigrad._C import Tensor
+from minigrad._data import DeviceLike
 from minigrad._formats import preserve_format
 from minigrad._recording import acts_at_once
 from minigrad._tensor import parse_to
-from minigrad.autograd import no_grad
+from minigrad.nn import _hooks, _state
 from minigrad.nn.parameter import Parameter
+from minigrad.utils.hooks import RemovableHandle
+
+__all__ = ["Buffer", "Module"]
 
 _M = TypeVar("_M", bound="Module")
 _REGISTRIES = ("_parameters", "_buffers", "_modules")
 
 
-class _IncompatibleKeys(NamedTuple):
-    missing_keys: list[str]
-    unexpected_keys: list[str]
+class Buffer(Tensor):
+    """A tensor over the elements of `data`, which becomes a buffer when assigned to a `Module`."""
+
+    persistent: bool
+
+    @acts_at_once
+    def __new__(cls, data: Tensor | None = None, *, persistent: bool = True) -> Buffer:
+        self = _C._subclass(cls, Tensor() if data is None else data)
+        self.requires_grad = data is not None and data.requires_grad
+        self.persistent = persistent
+        return self
+
+
+class _Registry(dict[str, Any]):
+    """Keeps the attributes in step when code edits a model with `module._modules[name] = new`."""
+
+    __slots__ = ("_owner",)
+
+    def __init__(self, owner: Module, entries: Any = ()) -> None:
+        super().__init__(entries)
+        self._owner = weakref.ref(owner)
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        super().__setitem__(name, value)
+        if (owner := self._owner()) is not None:
+            vars(owner)[name] = value
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (), None, None, iter(self.items())
 
 
 class Module:
     """A part of a model. A subclass assigns its parts in `__init__`, and defines `forward`.
 
     Parameters, buffers and submodules are listed in registries, and are also ordinary attributes,
-    so that reading one costs nothing.
+    so that reading one costs nothing. Internals are functions rather than methods, so that they
+    cannot clash with the names that a subclass picks.
     """
 
     _parameters: dict[str, Parameter | None]
     _buffers: dict[str, Tensor | None]
     _modules: dict[str, Module | None]
-    _transient: tuple[str, ...]  # the buffers that a state dict leaves out
     _training: bool
+    # A module gets its own only when it needs them, as `compile` checks each attribute per call.
+    _unsaved_buffers: tuple[str, ...] = ()
+    _call_hooks: OrderedDict[int, _hooks.Hook] | None = None
 
     def __new__(cls: type[_M], *args: Any, **kwargs: Any) -> _M:
         self = super().__new__(cls)
@@ -44,7 +78,10 @@ class Module:
         return self
 
     def __init__(self) -> None:
-        vars(self).update(_parameters={}, _buffers={}, _modules={}, _transient=(), _training=True)
+        vars(self).update({name: _Registry(self) for name in _REGISTRIES}, _training=True)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, **{name: _Registry(self, state[name]) for name in _REGISTRIES})
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -59,91 +96,112 @@ class Module:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if _recording.active and _recording.state.recording:
             _recording.state.recording.watch(self)
+        if self._call_hooks:
+            return _hooks.call(self, args, kwargs)
         return self.forward(*args, **kwargs)
+
+    # ---- Hooks ----
+
+    def register_forward_pre_hook(
+        self, hook: Callable[..., Any], *, prepend: bool = False, with_kwargs: bool = False
+    ) -> RemovableHandle:
+        """Call `hook(module, args)` before each call. It may return other arguments.
+
+        With `with_kwargs` it is `hook(module, args, kwargs)`, and may return both.
+        """
+        return _hooks.add(self, _hooks.Hook("forward_pre", hook, with_kwargs), prepend)
+
+    def register_forward_hook(
+        self,
+        hook: Callable[..., Any],
+        *,
+        prepend: bool = False,
+        with_kwargs: bool = False,
+        always_call: bool = False,
+    ) -> RemovableHandle:
+        """Call `hook(module, args, result)` after each call. It may return another result.
+
+        With `with_kwargs`, `kwargs` follows `args`. With `always_call` it also follows a failure.
+        """
+        return _hooks.add(self, _hooks.Hook("forward", hook, with_kwargs, always_call), prepend)
+
+    def register_full_backward_pre_hook(
+        self, hook: Callable[..., Any], prepend: bool = False
+    ) -> RemovableHandle:
+        """Call `hook(module, grad_output)` on the results' gradients. It may return others."""
+        return _hooks.add(self, _hooks.Hook("backward_pre", hook), prepend)
+
+    def register_full_backward_hook(
+        self, hook: Callable[..., Any], prepend: bool = False
+    ) -> RemovableHandle:
+        """Call `hook(module, grad_input, grad_output)`. It may return another `grad_input`.
+
+        The tuples have a gradient, or None, for each positional argument and each result.
+        """
+        return _hooks.add(self, _hooks.Hook("backward", hook), prepend)
 
     # ---- Attributes ----
 
     def __setattr__(self, name: str, value: Any) -> None:
         own = vars(self)
         if isinstance(value, Parameter):
-            self._store(name, value, "_parameters")
+            _store(self, name, value, "_parameters")
         elif isinstance(value, Module):
-            self._store(name, value, "_modules")
+            _store(self, name, value, "_modules")
+        elif isinstance(value, Buffer) and value is not own.get(name):
+            self.register_buffer(name, value, value.persistent)
         elif registry := next((r for r in _REGISTRIES if name in own.get(r, ())), None):
             if value is not None and not (registry == "_buffers" and isinstance(value, Tensor)):
                 raise TypeError(
                     f"'{name}' is one of the module's {registry[1:]}, "
                     f"and cannot be assigned a {type(value).__name__}"
                 )
-            self._store(name, value, registry)
+            _store(self, name, value, registry)
         else:
-            self._store(name, value, None)
-
-    def _store(self, name: str, value: Any, registry: str | None) -> None:
-        own = vars(self)
-        if registry and registry not in own:
-            raise AttributeError(f"cannot assign '{name}' before Module.__init__() is called")
-        recording = _recording.state.recording if _recording.active else None
-        if recording:
-            recording.watch(self)
-        if isinstance(value, Tensor) and value is not own.get(name):
-            self._check_new_tensor(name, value, registry)
-        if registry:
-            for other in _REGISTRIES:
-                if other != registry:
-                    own[other].pop(name, None)
-            own[registry][name] = own[name] = value
-        else:
-            object.__setattr__(self, name, value)
-        if recording:
-            recording.assigned(own, name)
-            if registry:
-                recording.assigned(own[registry], name)
-
-    def _check_new_tensor(self, name: str, value: Tensor, registry: str | None) -> None:
-        if not _C._recorder_of(value):
-            if registry != "_parameters":
-                _recording.note_created(value)
-            return
-        old = vars(self).get(name)
-        if _recording.is_building() and isinstance(old, Tensor) and not _C._recorder_of(old):
-            _recording.refuse(
-                f"a program cannot replace the tensor '{name}' at each run. Change it in place "
-                f"with self.{name}.copy_(...), or use minigrad.compile"
-            )
+            _store(self, name, value, None)
 
     def __delattr__(self, name: str) -> None:
         for registry in _REGISTRIES:
             vars(self)[registry].pop(name, None)
         object.__delattr__(self, name)
 
-    def _register(self, name: str, value: Any, registry: str, kind: type) -> None:
-        if not name or "." in name:
-            raise KeyError(f"expected a name without dots, got {name!r}")
-        if hasattr(self, name) and name not in vars(self).get(registry, ()):
-            raise KeyError(f"the attribute '{name}' already exists")
-        if value is not None and not isinstance(value, kind):
-            raise TypeError(
-                f"'{name}' must be a {kind.__name__} or None, got {type(value).__name__}"
-            )
-        self._store(name, value, registry)
-
     def register_parameter(self, name: str, param: Parameter | None) -> None:
         """Add a parameter, or with None reserve its name."""
-        self._register(name, param, "_parameters", Parameter)
+        _register(self, name, param, "_parameters", Parameter)
 
     @acts_at_once
     def register_buffer(self, name: str, tensor: Tensor | None, persistent: bool = True) -> None:
-        """Add a tensor that belongs to the module's state but is not learned."""
-        self._register(name, _recording.settled(tensor), "_buffers", Tensor)
-        others = tuple(other for other in self._transient if other != name)
-        self._transient = others if persistent else (*others, name)
+        """Add a tensor that is not learned. The state dict has it if it is `persistent`."""
+        _register(self, name, _recording.settled(tensor), "_buffers", Tensor)
+        if persistent == (name in self._unsaved_buffers):
+            self._unsaved_buffers = tuple(sorted({*self._unsaved_buffers} ^ {name}))
 
     def add_module(self, name: str, module: Module | None) -> None:
         """Add a submodule."""
-        self._register(name, module, "_modules", Module)
+        _register(self, name, module, "_modules", Module)
+
+    register_module = add_module
 
     # ---- The tree ----
+
+    def get_submodule(self, target: str) -> Module:
+        """The module at a path such as "encoder.layers.0"; this one for ""."""
+        return _member_at(self, target, "_modules") if target else self
+
+    def set_submodule(self, target: str, module: Module, strict: bool = False) -> None:
+        """Put a module at a path. With `strict`, it must replace one."""
+        path, _, name = target.rpartition(".")
+        if strict:
+            self.get_submodule(target)
+        self.get_submodule(path).add_module(name, module)
+
+    def get_parameter(self, target: str) -> Parameter:
+        """The parameter at a path such as "head.weight"."""
+        return _member_at(self, target, "_parameters")  # type: ignore[no-any-return]
+
+    def get_buffer(self, target: str) -> Tensor:
+        """The buffer at a path such as "norm.running_mean"."""
+        return _member_at(self, target, "_buffers")  # type: ignore[no-any-return]
 
     def named_children(self) -> Iterator[tuple[str, Module]]:
         """Each direct submodule once, with its name."""
@@ -153,44 +211,39 @@ class Module:
         """Each direct submodule once."""
         return (module for _, module in self.named_children())
 
-    def _walk(
-        self, prefix: str = "", above: tuple[Module, ...] = ()
+    def named_modules(
+        self, memo: set[Module] | None = None, prefix: str = "", remove_duplicate: bool = True
     ) -> Iterator[tuple[str, Module]]:
-        """Every path to a module, also several to the same one."""
+        """This module and all below it, with their paths, except those in `memo`."""
+        memo = set() if memo is None else memo
+        if self in memo:
+            return
+        if remove_duplicate:
+            memo.add(self)
         yield prefix, self
         for name, child in self._modules.items():
-            if child is not None and child is not self and child not in above:
-                yield from child._walk(_joined(prefix, name), (*above, self))
+            if child is not None:
+                yield from child.named_modules(memo, _state.joined(prefix, name), remove_duplicate)
 
-    def named_modules(self, prefix: str = "") -> Iterator[tuple[str, Module]]:
-        """This module and all below it, each once, with its path."""
-        return _distinct(self._walk(prefix))
-
-    def modules(self) -> Iterator[Module]:
-        """This module and all below it, each once."""
-        return (module for _, module in self.named_modules())
-
-    def _members(self, registry: str, prefix: str, recurse: bool) -> Iterator[tuple[str, Any]]:
-        return _distinct(
-            (_joined(path, name), member)
-            for path, module in (self._walk(prefix) if recurse else [(prefix, self)])
-            for name, member in vars(module)[registry].items()
-            if member is not None
-        )
+    def modules(self, remove_duplicate: bool = True) -> Iterator[Module]:
+        """This module and all below it."""
+        return (module for _, module in self.named_modules(remove_duplicate=remove_duplicate))
 
     def named_parameters(
-        self, prefix: str = "", recurse: bool = True
+        self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True
     ) -> Iterator[tuple[str, Parameter]]:
-        """Each parameter once, with its path."""
-        return self._members("_parameters", prefix, recurse)
+        """The parameters with their paths. By default a tied one comes once."""
+        return _members(self, "_parameters", prefix, recurse, remove_duplicate)
 
     def parameters(self, recurse: bool = True) -> Iterator[Parameter]:
         """Each parameter once."""
         return (parameter for _, parameter in self.named_parameters(recurse=recurse))
 
-    def named_buffers(self, prefix: str = "", recurse: bool = True) -> Iterator[tuple[str, Tensor]]:
-        """Each buffer once, with its path."""
-        return self._members("_buffers", prefix, recurse)
+    def named_buffers(
+        self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True
+    ) -> Iterator[tuple[str, Tensor]]:
+        """The buffers with their paths. By default a shared one comes once."""
+        return _members(self, "_buffers", prefix, recurse, remove_duplicate)
 
     def buffers(self, recurse: bool = True) -> Iterator[Tensor]:
         """Each buffer once."""
@@ -240,23 +293,36 @@ class Module:
         """Clear the gradients of all parameters."""
         _C._zero_grad(list(self.parameters()), set_to_none)
 
+    # ---- Conversions ----
+
     @acts_at_once
     def to(self: _M, *args: Any, **options: Any) -> _M:
         """Convert the floating-point parameters and buffers, which stay the same objects."""
         dtype, layout = parse_to(args, options)
         if dtype is not None and not dtype.is_floating_point:
             raise TypeError(f"to: a module takes only floating-point dtypes, got {dtype}")
-        if dtype is None and layout is preserve_format:
-            return self
-        changes = []
-        for tensor in (*self.parameters(), *self.buffers()):
-            for part in (tensor, tensor.grad):
-                if part is not None and part.is_floating_point():
-                    format = layout if part.ndim == 4 else None
-                    changes.append((part, part.data.to(dtype, memory_format=format)))
-        for part, data in changes:
-            part.data = data
+
+        def converted(x: Tensor) -> Tensor:
+            format = layout if x.ndim == 4 else None
+            return x.to(dtype if x.is_floating_point() else None, memory_format=format)
+
+        if dtype is not None or layout is not preserve_format:
+            _state.convert(self, converted)
         return self
+
+    @acts_at_once
+    def type(self: _M, dst_type: Any) -> _M:
+        """Convert all parameters and buffers, also those that are not floating-point."""
+        _state.convert(self, lambda x: x.type(dst_type))
+        return self
+
+    def half(self: _M) -> _M:
+        """The same as `to(float16)`."""
+        return self.to(_C.float16)
+
+    def bfloat16(self: _M) -> _M:
+        """The same as `to(bfloat16)`."""
+        return self.to(_C.bfloat16)
 
     def float(self: _M) -> _M:
         """The same as `to(float32)`."""
@@ -270,48 +336,40 @@ class Module:
         """The same as `to("cpu")`."""
         return self.to("cpu")
 
+    def cuda(self: _M, device: DeviceLike | int = None) -> _M:
+        """The same as `to("cuda")`, or for that device."""
+        return self.to(f"cuda:{device}" if isinstance(device, int) else device or "cuda")
+
     # ---- State ----
 
-    def _state(self) -> Iterator[tuple[str, Tensor]]:
-        for path, module in self._walk():
-            for name, tensor in (*module._parameters.items(), *module._buffers.items()):
-                if tensor is not None and name not in module._transient:
-                    yield _joined(path, name), tensor
-
     @acts_at_once
-    def state_dict(self) -> OrderedDict[str, Tensor]:
-        """The parameters and buffers by path. They share the module's memory."""
-        return OrderedDict((name, tensor.detach()) for name, tensor in self._state())
+    def state_dict(
+        self, destination: Any = None, prefix: str = "", keep_vars: bool = False
+    ) -> OrderedDict[str, Any]:
+        """The parameters and buffers by path. They share the module's memory.
+
+        It also has the result of `get_extra_state()`, for each module that defines that.
+        """
+        state: OrderedDict[str, Any] = OrderedDict() if destination is None else destination
+        for name, tensor in _state.saved_tensors(self):
+            state[prefix + name] = tensor if keep_vars else tensor.detach()
+        if get_extra_state := getattr(self, "get_extra_state", None):
+            state[prefix + _state.EXTRA] = get_extra_state()
+        for name, child in self._modules.items():
+            if child is not None:
+                child.state_dict(destination=state, prefix=f"{prefix}{name}.", keep_vars=keep_vars)
+        return state
 
     @acts_at_once
     def load_state_dict(
-        self, state_dict: Mapping[str, Tensor], strict: bool = True
-    ) -> _IncompatibleKeys:
-        """Copy in the values of `state_dict`. If anything does not fit, nothing changes."""
-        if not isinstance(state_dict, Mapping):
-            raise TypeError(f"load_state_dict: expected a dict, got {type(state_dict).__name__}")
-        own = dict(self._state())
-        given = {name: _recording.settled(state_dict[name]) for name in own if name in state_dict}
-        keys = _IncompatibleKeys(
-            [name for name in own if name not in given], [n for n in state_dict if n not in own]
-        )
-        problems = [
-            f"{what} key(s): {', '.join(map(repr, names))}"
-            for what, names in zip(("Missing", "Unexpected"), keys, strict=True)
-            if strict and names
-        ]
-        for name, value in given.items():
-            if not isinstance(value, Tensor):
-                problems.append(f"'{name}' is a {type(value).__name__}, not a tensor")
-            elif value.shape != own[name].shape:
-                shapes = f"{tuple(value.shape)}, but the module's is {tuple(own[name].shape)}"
-                problems.append(f"size mismatch for '{name}': its shape is {shapes}")
-        if problems:
-            raise RuntimeError(f"load_state_dict for {type(self).__name__}: {'; '.join(problems)}")
-        with no_grad():
-            for name, value in given.items():
-                own[name].copy_(value)
-        return keys
+        self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
+    ) -> _state.IncompatibleKeys:
+        """Copy in the values of `state_dict`. If anything does not fit, nothing changes.
+
+        The values are tensors, NumPy arrays or PyTorch's tensors. With `assign` they replace the
+        module's own, which then have their dtypes. Tied weights stay tied.
+        """
+        return _state.load(self, state_dict, strict, assign)
 
     # ---- Printing ----
 
@@ -319,19 +377,82 @@ class Module:
         """The settings that `repr` shows."""
         return ""
 
+    def _child_lines(self) -> Iterable[str]:
+        return (f"({name}): {child!r}" for name, child in self._modules.items())
+
     def __repr__(self) -> str:
-        lines = [
-            *self.extra_repr().splitlines(),
-            *(f"({n}): {m!r}" for n, m in self._modules.items()),
-        ]
+        lines = [*self.extra_repr().splitlines(), *self._child_lines()]
         body = "\n".join(lines)
         if self._modules or len(lines) > 1:
             body = f"\n{textwrap.indent(body, '  ')}\n"
         return f"{type(self).__name__}({body})"
 
 
-def _joined(prefix: str, name: str) -> str:
-    return f"{prefix}.{name}" if prefix else name
+def _store(module: Module, name: str, value: Any, registry: str | None) -> None:
+    own = vars(module)
+    if registry and registry not in own:
+        raise AttributeError(f"cannot assign '{name}' before Module.__init__() is called")
+    recording = _recording.state.recording if _recording.active else None
+    if recording:
+        recording.watch(module)
+    if isinstance(value, Tensor) and value is not own.get(name):
+        _check_new_tensor(name, own.get(name), value, registry)
+    if registry:
+        for other in _REGISTRIES:
+            if other != registry:
+                own[other].pop(name, None)
+        own[registry][name] = own[name] = value
+    else:
+        object.__setattr__(module, name, value)
+    if recording:
+        recording.assigned(own, name)
+        if registry:
+            recording.assigned(own[registry], name)
+
+
+def _check_new_tensor(name: str, old: Any, new: Tensor, registry: str | None) -> None:
+    if not _C._recorder_of(new):
+        if registry != "_parameters":
+            _recording.note_created(new)
+    elif _recording.is_building() and isinstance(old, Tensor) and not _C._recorder_of(old):
+        _recording.refuse(
+            f"a program cannot replace the tensor '{name}' at each run. Change it in place "
+            f"with self.{name}.copy_(...), or use minigrad.compile"
+        )
+
+
+def _register(module: Module, name: str, value: Any, registry: str, kind: type) -> None:
+    if not isinstance(name, str):
+        raise TypeError(f"expected a string as a name, got {type(name).__name__}")
+    if not name or "." in name:
+        raise KeyError(f"expected a name without dots, got {name!r}")
+    if hasattr(module, name) and name not in vars(module).get(registry, ()):
+        raise KeyError(f"the attribute '{name}' already exists")
+    if value is not None and not isinstance(value, kind):
+        raise TypeError(f"'{name}' must be a {kind.__name__} or None, got {type(value).__name__}")
+    _store(module, name, value, registry)
+
+
+def _member_at(root: Module, target: str, registry: str) -> Any:
+    path, _, name = target.rpartition(".")
+    owner = root.get_submodule(path)
+    if (member := vars(owner)[registry].get(name)) is None:
+        raise AttributeError(f"{type(owner).__name__} has no '{name}' among its {registry[1:]}")
+    return member
+
+
+def _members(
+    root: Module, registry: str, prefix: str, recurse: bool, once: bool
+) -> Iterator[tuple[str, Any]]:
+    members = (
+        (_state.joined(path, name), member)
+        for path, module in (
+            root.named_modules(None, prefix, once) if recurse else [(prefix, root)]
+        )
+        for name, member in vars(module)[registry].items()
+        if member is not None
+    )
+    return _distinct(members) if once else members
 
 
 def _distinct(pairs: Iterator[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:

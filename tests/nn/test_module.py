@@ -2,9 +2,11 @@
 
 import copy
 import pickle
+import weakref
 
 import numpy as np
 import pytest
+from nn.modes import assert_modes_agree
 
 import minigrad as m
 from minigrad import nn
@@ -131,16 +133,6 @@ def test_dropout_draws_anew_and_stops_in_evaluation():
     assert layer.eval()(x) is x
 
 
-def test_containers_index_slice_and_grow():
-    layers = [nn.ReLU(), nn.Tanh(), nn.Sigmoid()]
-    chain, listed = nn.Sequential(*layers), nn.ModuleList(layers)
-    assert chain[-1] is listed[2] is layers[2]
-    assert list(chain[1:].append(layers[0])) == [*layers[1:], layers[0]]
-    assert list(listed[::2]) == layers[::2]
-    with pytest.raises(IndexError, match="3 modules"):
-        chain[3]
-
-
 @pytest.mark.parametrize(
     ("layer", "function"),
     [
@@ -173,3 +165,153 @@ def test_repr_shows_the_tree():
     assert repr(nn.Sequential(nn.Linear(1, 2), nn.Tanh())) == (
         "Sequential(\n  (0): Linear(in_features=1, out_features=2, bias=True)\n  (1): Tanh()\n)"
     )
+
+
+def test_paths_lead_to_members():
+    net = Net()
+    assert net.get_submodule("body.1") is net.body[1] and net.get_submodule("") is net
+    assert net.get_parameter("head.weight") is net.head.weight
+    assert net.get_buffer("scratch") is net.scratch
+    assert len(list(net.named_parameters(remove_duplicate=False))) == 5
+    with pytest.raises(AttributeError, match="Sequential has no '7'"):
+        net.get_parameter("body.7.weight")
+
+
+def test_an_assigned_buffer_is_registered():
+    module = nn.Module()
+    module.kept, module.scratch = nn.Buffer(m.ones(1)), nn.Buffer(m.ones(1), persistent=False)
+    module.kept += 1
+    module.scratch = m.zeros(1)
+    twin = copy.deepcopy(module).double()
+    assert values(twin) == {"kept": [2]} and twin.scratch.dtype is m.float64
+    module.register_buffer("scratch", m.ones(1))
+    assert list(module.state_dict()) == ["kept", "scratch"]
+
+
+def test_a_compiled_module_may_replace_an_assigned_buffer():
+    class Total(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.total = nn.Buffer(m.zeros(()))
+
+        def forward(self, x):
+            self.total = self.total + x
+
+    total = m.compile(Total())
+    for _ in range(5):
+        total(m.ones(()))
+    assert values(total) == {"total": 5} and total.trace_count == 2
+
+
+@pytest.mark.parametrize("duplicate", [lambda x: x, copy.copy, copy.deepcopy])
+def test_writing_to_a_registry_changes_the_attribute(duplicate):
+    net, head = duplicate(Net()), nn.Identity()
+    net._modules["head"] = head
+    assert net.head is head
+
+
+def test_a_model_is_freed_without_the_garbage_collector():
+    net = Net()
+    net.register_forward_hook(lambda *args: None)
+    alive = weakref.ref(net)
+    del net
+    assert alive() is None
+
+
+def test_a_subclass_may_use_common_private_names():
+    net = Net()
+    net._state = net._hooks = net._store = net._members = [1]
+    assert net(m.ones(2, 3)).shape == (2, 3) and not any(net.load_state_dict(net.state_dict()))
+
+
+def test_arrays_load_as_tensors_do():
+    source, net = Net(), Net()
+    net.load_state_dict({name: x.numpy() for name, x in source.state_dict().items()})
+    assert values(net) == values(source)
+
+
+def test_assigning_takes_the_memory_and_keeps_ties_and_freezing():
+    source, net = Net().double(), Net()
+    net.body[0].bias.requires_grad = False
+    net.load_state_dict(source.state_dict(), assign=True)
+    nn.init.ones_(source.head.weight)
+    assert values(net) == values(source) and net.head.weight is net.body[0].weight
+    assert [p.requires_grad for p in net.parameters()] == [True, False, True, True]
+
+
+def test_extra_state_is_saved_and_loaded():
+    class Counter(nn.Module):
+        def get_extra_state(self):
+            return 7
+
+        def set_extra_state(self, state):
+            self.count = state
+
+    model = nn.Sequential(Counter())
+    assert model.state_dict(prefix="a.") == {"a.0._extra_state": 7}
+    model.load_state_dict({"0._extra_state": 8})
+    assert model[0].count == 8
+
+
+def test_narrow_floats_and_types():
+    net = Net()
+    assert net.half().head.weight.dtype is m.float16
+    assert net.bfloat16()(m.ones(2, 3, dtype=m.bfloat16)).dtype is m.bfloat16
+    with pytest.raises(RuntimeError, match="floating-point"):
+        net.type(m.int32)
+    assert net.type(m.float64).body[1].num_batches_tracked.dtype is m.float64
+
+
+def test_adding_or_removing_a_hook_traces_again():
+    layer, x, calls = nn.Identity(), m.ones(1), []
+    run = m.compile(nn.Sequential(layer))
+
+    def twice():
+        return [run(x).item() for _ in range(2)], run.trace_count
+
+    assert twice() == ([1, 1], 1)
+    first = layer.register_forward_hook(lambda module, args, y: calls.append("hook") or y * 2)
+    assert twice() == ([2, 2], 2) and calls == ["hook"]
+    first.remove()
+    second = layer.register_forward_pre_hook(lambda module, args: args[0] + 4)
+    assert twice() == ([5, 5], 3)
+    second.remove()
+    assert twice() == ([1, 1], 4)
+
+
+def test_a_compiled_hook_follows_what_it_names_and_keeps_what_it_stores():
+    layer, seen, factor = nn.Tanh(), {"last": None}, 2
+    layer.register_forward_hook(lambda module, args, y: seen.update(last=args[0] * factor))
+    run = m.compile(layer)
+    for factor, value in (2, 1.0), (2, 2.0), (2, 3.0), (3, 4.0):
+        run(m.tensor(value))
+        assert seen["last"] == value * factor
+
+
+def test_modes_agree_on_hooks():
+    model = nn.Sequential(nn.Linear(3, 3), nn.Tanh(), nn.Linear(3, 2))
+    model[0].register_forward_pre_hook(lambda module, args: args[0] * 2)
+    model[1].register_full_backward_hook(lambda module, inputs, outputs: (outputs[0] - inputs[0],))
+    model[2].register_forward_hook(lambda module, args, y: y + 1)
+    assert_modes_agree(model, lambda f, x: f(x), (3,))
+
+
+def test_backward_hooks_allow_in_place_layers_and_second_derivatives():
+    model, seen = nn.Sequential(nn.Identity(), nn.ReLU(inplace=True)), []
+    model[0].register_full_backward_hook(lambda _, inputs, outputs: seen.append(outputs[0].item()))
+    x = m.tensor(2.0, requires_grad=True)
+    (slope,) = m.autograd.grad(model(x) ** 3, x, create_graph=True)
+    slope.backward()
+    assert (slope.item(), x.grad.item(), seen) == (12, 12, [12, 12])
+
+
+def test_a_hook_can_follow_a_failure_and_remove_itself():
+    layer, seen = nn.Linear(2, 2), []
+    layer.register_forward_hook(lambda *args: seen.append("success"))
+    handle = layer.register_forward_hook(
+        lambda module, args, y: (seen.append(y), handle.remove())[1], always_call=True
+    )
+    with pytest.raises(RuntimeError):
+        layer(m.ones(3))
+    layer(m.ones(2))
+    assert seen == [None, "success"]

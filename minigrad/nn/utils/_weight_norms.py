@@ -1,0 +1,145 @@
+"""Weights that a module computes from other parameters whenever it reads them."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+from minigrad._C import Tensor
+from minigrad._ops.creation import empty
+from minigrad._recording import acts_at_once
+from minigrad.autograd import no_grad
+from minigrad.nn import init
+from minigrad.nn._module import Module
+from minigrad.nn.parameter import Parameter
+
+__all__ = ["remove_weight_norm", "spectral_norm", "weight_norm"]
+
+_M = TypeVar("_M", bound=Module)
+
+
+@functools.cache
+def _with_formulas(base: type) -> type[Module]:
+    """A subclass with a `__getattr__`, which would slow down every module if `Module` had it."""
+
+    def __getattr__(self: Module, name: str) -> Any:
+        if formula := vars(self).get("_formulas", {}).get(name):
+            return formula(self)
+        return getattr(base, "__getattr__", object.__getattribute__)(self, name)
+
+    members = {
+        "__getattr__": __getattr__,
+        "__reduce_ex__": lambda self, protocol: (_blank, (base,), vars(self)),
+        "__module__": base.__module__,
+    }
+    return type(base.__name__, (base,), members)
+
+
+def _blank(base: type) -> Module:
+    return object.__new__(_with_formulas(base))
+
+
+def _weight_of(module: Module, name: str) -> Parameter:
+    if name in vars(module).get("_formulas", ()):
+        raise RuntimeError(f"'{name}' is already normalized")
+    return module.get_parameter(name)
+
+
+def _compute(module: Module, name: str, formula: Callable[..., Tensor], dim: int | None) -> None:
+    delattr(module, name)
+    if "_formulas" not in vars(module):
+        module.__class__ = _with_formulas(cast(type, type(module)))
+    vars(module).setdefault("_formulas", {})[name] = functools.partial(formula, name, dim)
+
+
+def _norm_per_slice(weight: Tensor, dim: int | None) -> Tensor:
+    if dim is None or dim == -1:  # PyTorch's two spellings of the whole tensor
+        return weight.norm()
+    shape = [1] * weight.ndim
+    shape[dim] = weight.shape[dim]
+    return _as_matrix(weight, dim).norm(dim=1).view(shape)
+
+
+def _as_matrix(weight: Tensor, dim: int) -> Tensor:
+    return weight.movedim(dim, 0).reshape(weight.shape[dim], -1)
+
+
+def _rescaled(name: str, dim: int | None, module: Module) -> Tensor:
+    length, direction = (getattr(module, name + part) for part in ("_g", "_v"))
+    return direction * (length / _norm_per_slice(direction, dim))  # type: ignore[no-any-return]
+
+
+@acts_at_once
+def weight_norm(module: _M, name: str = "weight", dim: int | None = 0) -> _M:
+    """Learn each slice of a weight along `dim` as a length `name_g` and a direction `name_v`."""
+    weight = _weight_of(module, name).detach()
+    module.register_parameter(f"{name}_g", Parameter(_norm_per_slice(weight, dim)))
+    module.register_parameter(f"{name}_v", Parameter(weight))
+    _compute(module, name, _rescaled, dim)
+    return module
+
+
+@acts_at_once
+def remove_weight_norm(module: _M, name: str = "weight") -> _M:
+    """Undo `weight_norm`, and keep the present value of the weight."""
+    if f"{name}_g" not in module._parameters:
+        raise ValueError(f"remove_weight_norm: '{name}' has no weight_norm")
+    weight = Parameter(vars(module)["_formulas"].pop(name)(module).detach())
+    delattr(module, f"{name}_g")
+    delattr(module, f"{name}_v")
+    module.register_parameter(name, weight)
+    return module
+
+
+def _unit(vector: Tensor, eps: float) -> Tensor:
+    return vector / vector.norm().clamp(min=eps)
+
+
+def _spectral_parts(name: str, module: Module) -> list[Tensor]:
+    return [getattr(module, name + part) for part in ("_orig", "_u", "_v")]
+
+
+@no_grad()
+def _iterate(name: str, dim: int, count: int, eps: float, module: Module, args: Any) -> None:
+    weight, u, v = _spectral_parts(name, module)
+    matrix = _as_matrix(weight, dim)
+    for _ in range(count if module.training else 0):
+        v.copy_(_unit(u @ matrix, eps))
+        u.copy_(_unit(matrix @ v, eps))
+
+
+def _of_unit_gain(name: str, dim: int, module: Module) -> Tensor:
+    weight, u, v = _spectral_parts(name, module)
+    # Copies, as a second call changes the vectors before this one's backward pass reads them.
+    return weight / (u.clone() @ (_as_matrix(weight, dim) @ v.clone()))
+
+
+@acts_at_once
+def spectral_norm(
+    module: _M,
+    name: str = "weight",
+    n_power_iterations: int = 1,
+    eps: float = 1e-12,
+    dim: int | None = None,
+) -> _M:
+    """Divide a weight, which becomes `name_orig`, by its largest singular value.
+
+    Each call in training improves the singular vectors, the buffers `name_u` and `name_v`. `dim`
+    is that of the outputs: by default 1 for a transposed convolution, and otherwise 0.
+    """
+    if n_power_iterations < 1:
+        raise ValueError(f"spectral_norm: expected at least 1 iteration, got {n_power_iterations}")
+    weight = _weight_of(module, name)
+    dim = int(getattr(module, "transposed", False)) if dim is None else dim
+    sizes = _as_matrix(weight, dim).shape
+    module.register_parameter(f"{name}_orig", weight)
+    for part, size in zip(("_u", "_v"), sizes, strict=True):
+        module.register_buffer(
+            name + part, _unit(init.normal_(empty(size, dtype=weight.dtype)), eps)
+        )
+    _compute(module, name, _of_unit_gain, dim)
+    module.register_forward_pre_hook(
+        functools.partial(_iterate, name, dim, n_power_iterations, eps)
+    )
+    return module
