@@ -3,7 +3,9 @@
 #include <sched.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cstdint>
+#include <cstdlib>
 #include <fstream>
 
 namespace mg::cpu {
@@ -20,6 +22,8 @@ int within_group_quota(int cores, const std::string& group) {
   return static_cast<int>(std::min<int64_t>(cores, (quota - 1) / period + 1));
 }
 
+int online_cores() { return static_cast<int>(std::max(sysconf(_SC_NPROCESSORS_ONLN), 1L)); }
+
 }  // namespace
 
 int visible_cores() {
@@ -27,7 +31,7 @@ int visible_cores() {
   cpu_set_t allowed;
   if (sched_getaffinity(0, sizeof allowed, &allowed) == 0) return CPU_COUNT(&allowed);
 #endif
-  return static_cast<int>(std::max(sysconf(_SC_NPROCESSORS_ONLN), 1L));
+  return online_cores();
 }
 
 int cores_within_quota(int cores, const std::string& root) {
@@ -46,6 +50,20 @@ int cores_within_quota(int cores, const std::string& root) {
     }
   }
   return cores;
+}
+
+int share_of_cores(int cores, int bound) {
+  for (const char* name : {"LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS"}) {
+    const char* const text = std::getenv(name);
+    const long ranks = text ? std::strtol(text, nullptr, 10) : 0;
+    if (ranks > 0) return static_cast<int>(std::clamp<long>(cores / ranks, 1, bound));
+  }
+  return std::min(cores, bound);
+}
+
+int available_cores() {
+  const int visible = visible_cores();
+  return share_of_cores(cores_within_quota(std::max(online_cores(), visible)), visible);
 }
 
 }  // namespace mg::cpu

@@ -11,4 +11,11 @@ int visible_cores();
 // its ancestors, rounded up. /proc and /sys are looked for under `root`.
 int cores_within_quota(int cores, const std::string& root = "");
 
+// This process's part of `cores`, if a launcher has started several ranks on this machine. One that
+// is bound to `bound` cores of its own keeps as many of those as its part allows.
+int share_of_cores(int cores, int bound);
+
+// What the three together allow.
+int available_cores();
+
 }  // namespace mg::cpu

@@ -175,7 +175,7 @@ Pool* pool = nullptr;
 
 int initial_thread_count() {
   const char* text = std::getenv("MINIGRAD_NUM_THREADS");
-  if (!text || !*text) return std::min(cores_within_quota(visible_cores()), kMaxThreads);
+  if (!text || !*text) return std::min(available_cores(), kMaxThreads);
   char* end = nullptr;
   const long count = std::strtol(text, &end, 10);
   if (*end || count < 1 || count > kMaxThreads) {

@@ -147,6 +147,16 @@ TEST(cgroup_v2_quota_limits_threads) {
                       {{"a/cpu.max", "400000 100000\n"}, {"a/b/cpu.max", "800000 100000\n"}}) == 4);
 }
 
+TEST(ranks_share_the_quota) {
+  const int quota = threads_under("0::/\n", {{"cpu.max", "200000 100000\n"}});
+  setenv("LOCAL_WORLD_SIZE", "2", 1);
+  CHECK(share_of_cores(quota, 64) == 1);
+  CHECK(share_of_cores(64, 64) == 32);
+  CHECK(share_of_cores(64, 8) == 8);
+  CHECK(share_of_cores(1, 1) == 1);
+  unsetenv("LOCAL_WORLD_SIZE");
+}
+
 TEST(cgroup_v1_quota_limits_threads) {
   const auto under = [](const char* groups, const std::string& folder, const char* quota) {
     return threads_under(groups, {{folder + "/cpu.cfs_quota_us", quota},
