@@ -60,6 +60,9 @@ class Recording:
     def watch(self, value: object) -> None:
         """Note that the recorded code depends on this module, array or list."""
 
+    def watch_hook(self, hook: object) -> None:
+        """Note that backward is about to call this hook, which was registered elsewhere."""
+
     def made(self, module: object) -> None:
         """Note that the recorded code has created this module."""
 

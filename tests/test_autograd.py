@@ -33,15 +33,30 @@ def gradient_of(request):
 # ---- Going backward ----
 
 
-def test_a_retained_graph_accumulates_and_a_freed_one_names_the_operation():
-    x = leaf(3)
-    y = x * x
-    y.backward(retain_graph=True)
-    y.backward()
+both_modes = pytest.mark.parametrize("wrap", [lambda f: f, m.compile], ids=["eager", "compile"])
+
+
+@both_modes
+def test_a_retained_graph_accumulates_and_a_freed_one_names_the_operation(wrap):
+    @wrap
+    def twice(x, retain):
+        y = x * x
+        y.backward(retain_graph=retain)
+        y.backward()
+
+    twice(x := leaf(3), True)
     assert x.grad == 12
     with pytest.raises(RuntimeError, match=r"mul saved.*retain_graph"):
-        y.backward()
-    assert x.grad == 12
+        twice(x, False)
+
+
+def test_a_pass_over_a_freed_graph_changes_no_gradient():
+    x = leaf(3)
+    y = x * x
+    y.backward()
+    with pytest.raises(RuntimeError, match="mul saved"):
+        (y + x).backward()
+    assert x.grad == 6
 
 
 def test_gradients_share_memory_with_nothing():
@@ -88,17 +103,27 @@ def test_a_long_chain_needs_no_deep_stack(goes_backward):
     assert _C._memory_use()[0] == before
 
 
+def test_a_long_chain_compiles():
+    chain = m.compile(lambda x: grad(sum([m.ones(1)] * 200_000, x), x))
+    assert chain(leaf(0)) == (1,)
+
+
 # ---- Writes ----
 
 
 @pytest.mark.parametrize("write", ["y.add_(1)", "y[0] = 5", "y.detach().zero_()", "y[1:].relu_()"])
-def test_changing_a_saved_tensor_is_an_error_that_changes_no_gradient(write):
-    x, other = leaf(1, 2), leaf(1)
-    y = x.exp()
-    loss = y.sum() + other
-    exec(write)
-    with pytest.raises(RuntimeError, match="exp saved has been modified"):
+@both_modes
+def test_changing_a_saved_tensor_is_an_error_that_changes_no_gradient(write, wrap):
+    @wrap
+    def step(x, other):
+        y = x.exp()
+        loss = y.sum() + other
+        exec(write)
         loss.backward()
+
+    x, other = leaf(1, 2), leaf(1)
+    with pytest.raises(RuntimeError, match="exp saved has been modified"):
+        step(x, other)
     assert x.grad is None and other.grad is None
 
 

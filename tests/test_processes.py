@@ -3,12 +3,14 @@
 import os
 import subprocess
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 
 import minigrad as m
+from minigrad import nn, optim
 
 
 def run(code, **environment):
@@ -46,6 +48,14 @@ print(minigrad.get_num_threads())
     assert run(code).stdout == "1\n"
 
 
+@pytest.mark.parametrize(
+    "variable", ["LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS"]
+)
+def test_ranks_share_the_cores(variable):
+    code = "import minigrad; print(minigrad.get_num_threads())"
+    assert run(code, **{variable: str(os.cpu_count())}).stdout == "1\n"
+
+
 @pytest.mark.parametrize("variable", ["MINIGRAD_NUM_THREADS", "MINIGRAD_CPU_ISA"])
 def test_a_bad_setting_is_named_at_import(variable):
     done = run("import minigrad", **{variable: "many"})
@@ -73,8 +83,95 @@ def test_python_threads_compute_side_by_side():
         assert list(pool.map(work, range(16))) == [600 * i for i in range(16)]
 
 
-def test_a_tensor_that_is_too_large_gives_its_size():
+@pytest.mark.parametrize("wrap", [lambda f: f, m.compile], ids=["eager", "compile"])
+def test_python_threads_train_separate_models(wrap):
+    def trainer(seed):
+        m.manual_seed(seed)
+        model = nn.Sequential(nn.Linear(256, 256), nn.Tanh(), nn.Linear(256, 1))
+        model[0].weight.register_hook(lambda g: g * 0.5)
+        optimizer, x = optim.Adam(model.parameters()), m.randn(8, 256)
+
+        @wrap
+        def step():
+            optimizer.zero_grad()
+            loss = model(x).square().mean()
+            loss.backward()
+            optimizer.step()
+            return loss
+
+        return lambda: [step().item() for _ in range(20)]
+
+    alone = [trainer(seed)() for seed in range(4)]
+    with ThreadPoolExecutor(4) as pool:
+        together = [pool.submit(train) for train in [trainer(seed) for seed in range(4)]]
+    assert [losses.result() for losses in together] == alone
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, m.compile], ids=["eager", "compile"])
+def test_large_operations_release_the_gil(wrap):
+    x, product, go, ran = m.ones(300, 300), wrap(lambda x: x @ x), threading.Event(), []
+    product(x)
+    other = threading.Thread(target=lambda: ran.append(go.wait()))
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1000)  # so that this thread keeps the GIL unless it lets go
+    try:
+        other.start()
+        go.set()
+        assert any(product(x) is not None and ran for _ in range(2000))
+    finally:
+        sys.setswitchinterval(interval)
+        other.join()
+
+
+def test_threads_that_share_a_model_lose_no_gradient():
+    w = m.zeros(500_000, requires_grad=True)
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(lambda _: w.sum().backward(), range(200)))
+    assert w.grad.min() == w.grad.max() == 200
+
+
+def test_exit_is_clean_while_a_daemon_thread_computes():
+    code = """
+import threading, minigrad
+started = threading.Event()
+def work():
+    x = minigrad.ones(300, 300, requires_grad=True)
+    x.register_hook(lambda g: started.set())
+    while True:
+        (x @ x).sum().backward()
+threading.Thread(target=work, daemon=True).start()
+started.wait()
+"""
+    done = run(code)
+    assert (done.returncode, done.stderr) == (0, "")
+
+
+@pytest.mark.skipif(not Path("/proc/self/statm").exists(), reason="needs Linux's /proc")
+@pytest.mark.parametrize("wrap", ["", "@m.compile"])
+def test_memory_is_flat_over_100_000_steps(wrap):
+    code = f"""
+import os, minigrad as m
+model, x = m.nn.Linear(2, 1), m.ones(4, 2)
+optimizer = m.optim.SGD(model.parameters(), lr=0.01, momentum=0.9)
+{wrap}
+def step():
+    optimizer.zero_grad()
+    model(x).square().mean().backward()
+    optimizer.step()
+for steps in 2_000, 100_000:
+    for _ in range(steps):
+        step()
+    with open("/proc/self/statm") as pages:
+        print(int(pages.read().split()[1]) * os.sysconf("SC_PAGESIZE"), m._C._memory_use()[0])
+"""
+    resident, live, resident_after, live_after = map(int, run(code).stdout.split())
+    assert live_after == live
+    assert resident_after - resident < 800_000  # less than one pointer per step
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, m.compile], ids=["eager", "compile"])
+def test_a_tensor_that_is_too_large_gives_its_size(wrap):
     with pytest.raises(m.OutOfMemoryError, match="4000000000000 bytes"):
-        m.zeros(10**6, 10**6)
+        wrap(m.zeros)(10**6, 10**6)
     with pytest.raises(RuntimeError, match=r"\(4294967296, 4294967296\) is too large"):
-        m.zeros(2**32, 2**32)
+        wrap(m.zeros)(2**32, 2**32)

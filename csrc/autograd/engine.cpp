@@ -4,16 +4,14 @@
 #include <unordered_map>
 #include <unordered_set>
 
+#include "autograd/anomaly.h"
+#include "autograd/custom.h"
+#include "core/launch.h"
 #include "core/recorder.h"
 #include "ops/ops.h"
 
 namespace mg {
 namespace {
-
-// An absent gradient may hold anything, even NaN.
-Tensor masked(const Gradient& grad) {
-  return grad.present ? where(grad.present, grad.value, 0.0) : grad.value;
-}
 
 void accumulate(Gradient& total, Gradient part) {
   if (!total.value) {
@@ -21,7 +19,7 @@ void accumulate(Gradient& total, Gradient part) {
     return;
   }
   total.value = masked(total) + masked(part);
-  total.present = total.present && part.present ? maximum(total.present, part.present) : Tensor();
+  total.present = either(total.present, part.present);
 }
 
 [[noreturn]] void fail_foreign() {
@@ -36,6 +34,7 @@ class Pass {
   struct Found {
     Tensor leaf;
     Gradient grad;
+    bool hooked = false;
   };
   std::vector<Found> leaves;  // in the order in which they were reached
 
@@ -56,6 +55,7 @@ class Pass {
         fail("backward: expected a tensor of one element, got shape ", root->shape,
              "; reduce it with sum() or mean(), or pass a gradient");
       }
+      if (context().detects_anomalies) check_root(root);
       seeds_.push_back(seeds[i] ? lifted(seeds[i]) : full_like(root, 1));
     }
   }
@@ -89,7 +89,7 @@ class Pass {
       if (is_needed(roots_[i])) send(roots_[i], {std::move(seeds_[i])});
     }
     while (!pending_.empty()) {
-      const Pending next = std::move(pending_.begin()->second);
+      Pending next = std::move(pending_.begin()->second);
       pending_.erase(pending_.begin());
       try {
         visit(next.node, next.grads);
@@ -99,7 +99,9 @@ class Pass {
         fail<ErrorKind::Trace>(error.what(),
                                ". A program goes backward through all that any run might use");
       }
+      run_hooks_of_finished_leaves(*next.node);
     }
+    for (Found& found : leaves) run_leaf_hooks(found);
   }
 
   Gradient gradient_at(const Edge& goal) const {
@@ -135,10 +137,34 @@ class Pass {
     if (edge.leaf->foreign && !restricted_) fail_foreign();
     const auto [position, added] = leaf_positions_.try_emplace(edge.leaf.get(), leaves.size());
     if (added) leaves.push_back({edge.leaf, {}});
+    if (added && context().recorder) context().recorder->reading_hooks(edge.leaf);
     accumulate(leaves[position->second].grad, std::move(grad));
   }
 
-  void visit(const Ref<Node>& node, const Gradients& grads) {
+  void run_leaf_hooks(Found& found) {
+    if (found.leaf->hooks && options_.runs_leaf_hooks && !std::exchange(found.hooked, true)) {
+      run_hooks(hooks_of(found.leaf->hooks), found.grad);
+    }
+  }
+
+  // As in PyTorch, a leaf's hooks run as soon as its gradient is whole.
+  void run_hooks_of_finished_leaves(const Node& node) {
+    for (const Edge& edge : node.edges) {
+      if (!edge.leaf || !edge.leaf->hooks || !leaf_positions_.contains(edge.leaf.get())) continue;
+      if (first_users_.empty()) {
+        for (const Node* user : nodes_behind(roots_)) {
+          for (const Edge& used : user->edges) first_users_.try_emplace(used.leaf.get(), user);
+        }
+      }
+      if (first_users_[edge.leaf.get()] == &node)
+        run_leaf_hooks(leaves[leaf_positions_[edge.leaf.get()]]);
+    }
+  }
+
+  void visit(const Ref<Node>& node, Gradients& grads) {
+    for (uint32_t i = 0; node->hooks && i < grads.size(); ++i) {
+      run_hooks(hooks_of(node->hooks, i), grads[i]);
+    }
     SmallVector<bool, 8> needed;
     for (const Edge& edge : node->edges) needed.push_back(is_needed(edge));
     if (const auto found = captured_.find(node.get()); found != captured_.end()) {
@@ -146,7 +172,7 @@ class Pass {
       if (std::ranges::count(needed, true) == 0) return;
     }
     if (node->freed) {
-      fail("backward: the tensors that ", node->op.name,
+      fail("backward: the tensors that ", name_of(*node),
            " saved are gone, since an earlier backward() freed them. Pass retain_graph=True there");
     }
     Backward rule{node, node->attrs, grads, needed};
@@ -154,6 +180,7 @@ class Pass {
       if (!needed[i]) continue;
       rule.present = grads[0].present;
       if (Tensor grad = node->op.gradient(rule, i)) {
+        if (context().detects_anomalies) check_gradient(*node, grad);
         send(node->edges[i], {std::move(grad), std::move(rule.present)});
       }
     }
@@ -168,6 +195,7 @@ class Pass {
   Tensors seeds_;
   std::map<uint64_t, Pending, std::greater<>> pending_;
   std::unordered_map<const TensorImpl*, size_t> leaf_positions_;
+  std::unordered_map<const TensorImpl*, const Node*> first_users_;  // by leaf
   bool restricted_ = false;
   std::unordered_set<const void*> wanted_;
   std::unordered_map<const Node*, Gradients> captured_;
@@ -182,22 +210,40 @@ Tensor owned_by(const Tensor& leaf, Tensor grad) {
   return grad;
 }
 
+void add_to_grad(const Tensor& tensor, Gradient grad) {
+  if (!grad.value) return;
+  const Scoped atomic(leaves_lock_alone, true);  // threads may share a model
+  if (grad.present) grad.value = masked(grad);
+  Gradient total = grad_of(tensor);
+  if (!total.value)
+    return set_grad(tensor, {owned_by(tensor, std::move(grad.value)), grad.present});
+  if (context().grad_enabled) {
+    total.value = total.value + grad.value;
+  } else {
+    in_place(add_op, total.value, grad.value);
+  }
+  total.present = either(total.present, grad.present);
+  set_grad(tensor, std::move(total));
+}
+
 }  // namespace
 
 Tensor Backward::unpack(int slot) const {
   const auto saved = std::ranges::find(node->saved, slot, &Node::Saved::slot);
   if (saved == node->saved.end()) return {};
   if (saved->is_stale()) {
-    fail("backward: a ", saved->tensor, " tensor that ", node->op.name,
+    fail("backward: a ", saved->tensor, " tensor that ", name_of(*node),
          " saved has been modified by an inplace operation since. Change a clone() of it instead, "
          "or go backward first");
   }
   if (!context().grad_enabled) return saved->tensor;
-  const Edge edge = slot >= 0 ? node->edges[slot] : Edge{slot == -1 ? node : Ref<Node>()};
+  Edge edge = slot >= 0 ? node->edges[slot] : Edge();
+  if (slot < 0 && -1 - slot < node->output_count)
+    edge = {.node = node, .index = uint32_t(-1 - slot)};
   if (edge.leaf) {
     if (edge.leaf->storage == saved->tensor->storage && edge.leaf->same_elements(*saved->tensor))
       return edge.leaf;
-    fail("backward: the .data of a ", saved->tensor, " tensor that ", node->op.name,
+    fail("backward: the .data of a ", saved->tensor, " tensor that ", name_of(*node),
          " saved has been replaced since, so its gradient cannot have a history");
   }
   Tensor tensor = alias(saved->tensor);
@@ -222,26 +268,35 @@ Gradients gradients(const Tensors& roots, const Tensors& seeds, const Tensors& i
   return found;
 }
 
-void backward(const Tensors& roots, const Tensors& seeds, BackwardOptions options) {
+void backward(const Tensors& roots, const Tensors& seeds, BackwardOptions options,
+              const Tensors& inputs) {
+  SmallVector<Edge, 1> goals;
+  for (const Tensor& input : inputs) goals.push_back(edge_of(lifted(input)));
   Pass pass(roots, seeds, options);
+  if (!goals.empty()) pass.restrict_to(goals);
   pass.run();
   const Scoped mode(context().grad_enabled, options.create_graph);
-  for (auto& [leaf, grad] : pass.leaves) {
-    if (!leaf->wants_grad) continue;
-    if (grad.present) grad.value = masked(grad);
-    Gradient total = grad_of(leaf);
-    if (!total.value) {
-      set_grad(leaf, {owned_by(leaf, std::move(grad.value)), grad.present});
-      continue;
+  for (Pass::Found& found : pass.leaves) {
+    if (!found.leaf->wants_grad) continue;
+    add_to_grad(found.leaf, std::move(found.grad));
+    for (const auto& [rule, output] : hooks_of(found.leaf->hooks)) {
+      if (rule->kind == Rule::kAccumulated) rule->code({}, {found.leaf});
     }
-    if (options.create_graph) {
-      total.value = total.value + grad.value;
-    } else {
-      in_place(add_op, total.value, grad.value);
-    }
-    total.present = total.present && grad.present ? maximum(total.present, grad.present) : Tensor();
-    set_grad(leaf, std::move(total));
   }
+  for (size_t i = 0; i < goals.size(); ++i) {
+    const bool retained =
+        lifted(inputs[i])->hooks || std::ranges::find(inputs, inputs[i]) != &inputs[i];
+    if (goals[i].node && !retained) add_to_grad(inputs[i], pass.gradient_at(goals[i]));
+  }
+}
+
+// An absent gradient may hold anything, even NaN.
+Tensor masked(const Gradient& grad) {
+  return grad.present ? where(grad.present, grad.value, 0.0) : grad.value;
+}
+
+Tensor either(const Tensor& present, const Tensor& other) {
+  return present && other ? maximum(present, other) : Tensor();
 }
 
 Gradient grad_of(const Tensor& tensor) {

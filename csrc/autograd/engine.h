@@ -29,6 +29,7 @@ struct Backward {
 struct BackwardOptions {
   bool retain_graph = false;
   bool create_graph = false;
+  bool runs_leaf_hooks = true;
 };
 
 // A null seed stands for 1, and needs a root of one element.
@@ -37,8 +38,14 @@ struct BackwardOptions {
 Gradients gradients(const Tensors& roots, const Tensors& seeds, const Tensors& inputs,
                     BackwardOptions options);
 
-// Adds the gradients to the .grad of every leaf. If a rule fails, no .grad has changed.
-void backward(const Tensors& roots, const Tensors& seeds, BackwardOptions options);
+// Adds the gradients to the .grad of `inputs`, or without any of every leaf. If a rule fails, no
+// leaf's .grad has changed.
+void backward(const Tensors& roots, const Tensors& seeds, BackwardOptions options,
+              const Tensors& inputs = {});
+
+// The value, or zeros where it is absent; and whether one of two gradients is present.
+Tensor masked(const Gradient& grad);
+Tensor either(const Tensor& present, const Tensor& other);
 
 // .grad, as the active recorder sees it.
 Gradient grad_of(const Tensor& tensor);

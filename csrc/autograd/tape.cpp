@@ -2,22 +2,14 @@
 
 #include <unordered_set>
 
-#include "core/context.h"
+#include "autograd/anomaly.h"
+#include "core/recorder.h"
 #include "ops/ops.h"
 
 namespace mg {
 namespace {
 
 std::atomic<uint64_t> last_sequence = 0;
-
-void set_history(const Tensor& tensor, Ref<Node> node, size_t index = 0) {
-  tensor->node = std::move(node);
-  tensor->output_index = static_cast<uint32_t>(index);
-}
-
-void save(Node& node, const Tensor& tensor, int slot) {
-  if (tensor) node.saved.push_back({alias(tensor), tensor->storage->version, slot});
-}
 
 // After its base was written, a view is simply some elements of the new base. This may make a node,
 // so it has to come before the node that uses the view takes its sequence number.
@@ -26,22 +18,25 @@ void refresh_view(const Tensor& view) {
   if (view->base->storage != view->storage) view->base = {};  // the base's .data was replaced
   if (!view->base || view->rebases == view->base->rebases) return;
   view->rebases = view->base->rebases;
-  set_history(view, {});
-  if (!requires_grad(view->base)) return;
+  if (!requires_grad(view->base)) return set_history(view, {});
   auto node = Ref<Node>::make(as_strided_op, describe_view(*view, *view->base));
   node->edges.push_back(edge_of(view->base));
   set_history(view, std::move(node));
 }
 
-// A node has to come after the nodes of its inputs, so their views are refreshed before it is made.
-void refresh(const Tensor& tensor) {
-  if (!tensor || !tensor->base) return;
-  refresh_view(tensor);
-}
-
 const Op spent_op = {.name = "a compiled step"};
 
+bool expand_forget(const Inputs& in, const Attrs& attrs, Tensors&) {
+  if (context().recorder) context().recorder->record(forget_op, in, attrs, {});
+  set_history(in[0], {});
+  in[0]->base = {};
+  in[0]->wants_grad = in[0]->foreign = false;
+  return true;
+}
+
 }  // namespace
+
+const Op forget_op = {.name = "detach_", .expand = expand_forget};
 
 Node::Node(const Op& op, const Attrs& attrs)
     : op(op), attrs(attrs), sequence(last_sequence.fetch_add(1, std::memory_order_relaxed)) {}
@@ -60,6 +55,29 @@ Node::~Node() {
     orphans.pop_back();
     if (node.unique()) adopt(*node);
   }
+}
+
+void save(Node& node, const Tensor& tensor, int slot) {
+  if (tensor) node.saved.push_back({alias(tensor), tensor->storage->version, slot});
+}
+
+void set_history(const Tensor& tensor, Ref<Node> node, size_t index) {
+  // Other hooks stay with the value that they were registered on, but retain_grad() moves along.
+  if (tensor->hooks && tensor->node) {
+    const auto retain = tensor->hooks->entries[0].rule;
+    std::erase_if(tensor->node->hooks->entries, [&](auto& entry) { return entry.rule == retain; });
+    if (node) made(node->hooks).entries.push_back({retain, static_cast<uint32_t>(index)});
+  }
+  if (tensor->hooks && !(tensor->node && node)) tensor->hooks = {};
+  tensor->node = std::move(node);
+  tensor->output_index = static_cast<uint32_t>(index);
+}
+
+void detach_(const Tensor& tensor) {
+  if (tensor->base) fail("detach_: a view cannot be detached in place; use detach()");
+  const bool is_fixed = context().body && tensor->storage->body != context().body;
+  if (is_fixed || (!tensor->recorder && !tensor->node)) return requires_grad_(tensor, false);
+  apply(forget_op, {tensor});
 }
 
 bool any_requires_grad(const Inputs& inputs) {
@@ -82,7 +100,7 @@ void set_requires_grad(const Tensor& tensor, bool wanted) {
 
 Edge edge_of(const Tensor& tensor) {
   if (!tensor) return {};
-  refresh(tensor);
+  refresh_view(tensor);
   return {tensor->node, !tensor->node && tensor->wants_grad ? tensor : Tensor(),
           tensor->output_index, tensor->dtype, tensor->shape};
 }
@@ -90,7 +108,6 @@ Edge edge_of(const Tensor& tensor) {
 void extend_tape(const Op& op, const Inputs& inputs, const Attrs& attrs, const Tensors& outputs) {
   const bool many = op.is(kManyGradients);
   if (!many && !is_floating(outputs[0]->dtype)) return;
-  for (const Tensor& input : inputs) refresh(input);
   for (const Tensor& input : inputs) refresh_view(input);
   auto node = Ref<Node>::make(op, attrs);
   uint32_t reads = 0;
@@ -103,6 +120,7 @@ void extend_tape(const Op& op, const Inputs& inputs, const Attrs& attrs, const T
   for (int i = 0; i < outputs.size() && i < 8; ++i) {
     if (reads & (kOut0 << i)) save(*node, outputs[i], -1 - i);
   }
+  if (context().detects_anomalies) note_origin(*node, outputs);
   if (!many) return set_history(outputs[0], std::move(node));
   node->output_count = static_cast<uint32_t>(outputs.size());
   for (size_t i = 0; i < outputs.size(); ++i) {
@@ -128,11 +146,11 @@ void check_differentiable_write(const Tensor& target) {
 void rebase(const Op& copy, const Tensor& target, const Tensor& source, const Attrs& attrs) {
   refresh_view(source);
   const Tensor& root = target->base ? target->base : target;
-  refresh(source);
   auto node = target->base ? Ref<Node>::make(copy_into_view_op, describe_view(*target, *root))
                            : Ref<Node>::make(copy, attrs);
   node->edges.push_back(edge_of(root));
   node->edges.push_back(edge_of(source));
+  if (context().detects_anomalies) note_origin(*node, {root});
   set_history(root, std::move(node));
   ++root->rebases;
 }

@@ -17,6 +17,23 @@ struct Edge {
   explicit operator bool() const { return node || leaf; }
 };
 
+struct Rule;
+
+// What few tensors and nodes have. See custom.h.
+struct Hooks : Counted {
+  struct Entry {
+    std::shared_ptr<const Rule> rule;
+    uint32_t output;  // of the node
+  };
+  std::vector<Entry> entries;
+
+  // Of a node that was made while anomalies were detected.
+  std::string line;
+  bool gave_nan = false;
+};
+
+inline Hooks& made(Ref<Hooks>& hooks) { return *(hooks ? hooks : hooks = Ref<Hooks>::make()); }
+
 struct Node : Counted {
   // Without its history, so that the tape has no cycles.
   struct Saved {
@@ -37,6 +54,7 @@ struct Node : Counted {
   bool freed = false;  // backward has released the tensors that it saved
   SmallVector<Edge, 3> edges;
   SmallVector<Saved, 2> saved;
+  Ref<Hooks> hooks;
 };
 
 inline bool requires_grad(const Tensor& tensor) {
@@ -53,6 +71,14 @@ Edge edge_of(const Tensor& tensor);
 void extend_tape(const Op& op, const Inputs& inputs, const Attrs& attrs, const Tensors& outputs);
 void check_differentiable_write(const Tensor& target);
 void rebase(const Op& copy, const Tensor& target, const Tensor& source, const Attrs& attrs);
+
+// For an operation that makes its node itself.
+void save(Node& node, const Tensor& tensor, int slot);
+void set_history(const Tensor& tensor, Ref<Node> node, size_t index = 0);
+
+// Makes a leaf of the tensor, in place.
+void detach_(const Tensor& tensor);
+extern const Op forget_op;
 
 // Gives the tensor a history that is freed, and that does not say where it led.
 void spend_history(const Tensor& tensor);

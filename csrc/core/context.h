@@ -12,9 +12,12 @@ class Recorder;
 struct Context {
   Recorder* recorder = nullptr;  // operations are recorded instead of run
   bool grad_enabled = true;
+  bool inference = false;  // user code cannot turn the tape on
+  bool detects_anomalies = false;
   bool updating = false;  // what is recorded belongs to an update, which a test program drops
   uint64_t body = 0;      // identifies the control-flow body that is running, if any
   const Tensor* random_state = nullptr;  // replaces the default generator in such a body
+  const std::string* line = nullptr;  // where the instruction that is being replayed was recorded
 };
 
 inline Context& context() {

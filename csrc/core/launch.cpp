@@ -8,6 +8,8 @@ namespace {
 // A model has a few dozen distinct calls that prepare; the tables of one convolution take up to a
 // few hundred kilobytes.
 constexpr size_t kMaxPrepared = 512;
+// The quickest kernel takes some microseconds for this many, which hides the cost of unlocking.
+constexpr int64_t kUnlockedElements = 1 << 16;
 
 std::shared_ptr<const Prepared> prepared_for(const Kernel& kernel, const Call& call,
                                              Device device) {
@@ -27,6 +29,20 @@ std::shared_ptr<const Prepared> prepared_for(const Kernel& kernel, const Call& c
   if (cache.size() == kMaxPrepared) cache.clear();
   auto prepared = kernel.prepare(call);
   return cache[std::move(key)] = std::move(prepared);
+}
+
+void run_kernel(const Op& op, std::span<const Array> arrays, size_t inputs, const Attrs& attrs,
+                Device device) {
+  const Kernel& kernel = kernel_of(op, device);
+  Call call{arrays.first(inputs), arrays.subspan(inputs), attrs};
+  if (is_idle(op, call.out)) return;
+  if (!kernel.prepare) return kernel.run(call);
+
+  const std::shared_ptr<const Prepared> prepared = prepared_for(kernel, call, device);
+  const Block scratch(device, prepared ? prepared->scratch_bytes : 0);
+  call.prepared = prepared.get();
+  call.scratch = scratch.data();
+  kernel.run(call);
 }
 
 }  // namespace
@@ -60,20 +76,19 @@ bool is_idle(const Op& op, std::span<const Array> outputs) {
 
 void launch(const Op& op, const Inputs& inputs, const Attrs& attrs, const Tensors& outputs,
             Device device) {
-  const Kernel& kernel = kernel_of(op, device);
   SmallVector<Array, 8> arrays;
+  int64_t elements = 0;
   for (const Tensor& input : inputs) arrays.push_back(input ? input->array() : Array());
   for (const Tensor& output : outputs) arrays.push_back(output->array());
-  const std::span<const Array> all = arrays;
-  Call call{all.first(inputs.size()), all.subspan(inputs.size()), attrs};
-  if (is_idle(op, call.out)) return;
-  if (!kernel.prepare) return kernel.run(call);
+  for (const Array& array : arrays) elements = std::max(elements, array.numel());
+  if (elements < kUnlockedElements) return run_kernel(op, arrays, inputs.size(), attrs, device);
 
-  const std::shared_ptr<const Prepared> prepared = prepared_for(kernel, call, device);
-  const Block scratch(device, prepared ? prepared->scratch_bytes : 0);
-  call.prepared = prepared.get();
-  call.scratch = scratch.data();
-  kernel.run(call);
+  // Another thread may give a tensor other memory meanwhile, so the kernel gets handles of its own.
+  Tensors held;
+  for (const Tensor& input : inputs) held.push_back(input ? alias(input) : input);
+  for (const Tensor& output : outputs) held.push_back(alias(output));
+  for (size_t i = 0; i < held.size(); ++i) arrays[i] = held[i] ? held[i]->array() : Array();
+  run_unlocked([&] { run_kernel(op, arrays, inputs.size(), attrs, device); });
 }
 
 }  // namespace mg

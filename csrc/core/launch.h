@@ -1,5 +1,7 @@
 #pragma once
 
+#include <functional>
+
 #include "core/op.h"
 
 namespace mg {
@@ -7,6 +9,11 @@ namespace mg {
 // Runs the operation's kernel now, on real tensors. Each thread caches what kernels prepare.
 void launch(const Op& op, const Inputs& inputs, const Attrs& attrs, const Tensors& outputs,
             Device device);
+
+// Does work that takes a while. The binding makes it let other Python threads run meanwhile.
+inline void (*run_unlocked)(const std::function<void()>& work) = [](const auto& work) { work(); };
+// Makes it leave the lock alone: it is released already, or what this thread does must be atomic.
+inline constinit thread_local bool leaves_lock_alone = false;
 
 // A sequence of integers that identifies a call, for use in hash maps.
 struct Key {

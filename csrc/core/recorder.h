@@ -20,6 +20,8 @@ class Recorder {
   // Called before a proxy's .grad is read, and after it is assigned.
   virtual void reading_grad(const Tensor& proxy);
   virtual void assigned_grad(const Tensor& proxy);
+  // Called before backward looks for the hooks of a proxy that is a leaf.
+  virtual void reading_hooks(const Tensor& /*proxy*/) {}
 
   // Says that eager mode would have made a view of `source` where a program has to make `copy`.
   virtual void copied_instead_of_viewed(const Tensor& /*copy*/, const Tensor& /*source*/) {}

@@ -27,6 +27,7 @@ struct Storage : Counted {
 };
 
 struct Node;
+struct Hooks;
 struct TensorImpl;
 using Tensor = Ref<TensorImpl>;
 using Tensors = SmallVector<Tensor, 3>;
@@ -56,6 +57,7 @@ struct TensorImpl : Counted, Layout {
   Ref<Node> node;
   Tensor base;  // of a view; never a view itself
   Gradient grad;
+  Ref<Hooks> hooks;  // of a leaf; any other tensor has here only the hook of retain_grad()
 
   // A proxy has no data: it is value number `value` of the recorder with this id.
   uint64_t recorder = 0;

@@ -7,6 +7,8 @@
 
 namespace mg {
 
+struct Rule;
+
 // Records a Program. A tensor from outside becomes an input when it is first used.
 class Builder : public Recorder {
  public:
@@ -22,6 +24,10 @@ class Builder : public Recorder {
   // An input that whoever runs the program supplies. With strides, it is taken to be contiguous.
   Tensor add_input(const Dims& shape, DType dtype, bool wants_grad = false);
   void emit(int64_t id, const Tensors& tensors);
+
+  // Puts programs in the place of the code of Functions and hooks, which a replay must not call.
+  // Those that no gradient can reach get none. See rules.cpp.
+  void record_rules(const std::function<bool(const Rule&)>& is_reachable, int order = 1);
 
   virtual const Program& recorded() const { return program; }
 
@@ -52,6 +58,7 @@ class Builder : public Recorder {
 
  private:
   void number(const Tensor& proxy);
+  void record_rule(size_t position, Rule& recorded, const Rule& rule, int order);
 
   Recorder* parent_;
 };

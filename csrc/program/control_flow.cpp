@@ -166,6 +166,7 @@ Tensors record(const Op& op, const Tensor& key, const Tensors& values,
     }
     results[which] = call_user(*bodies[which], state, parameters);
     builder.emit(0, results[which]);
+    builder.record_rules([](const Rule&) { return context().grad_enabled; });
     inputs.append(std::span<const Tensor>(builder.sources).subspan(1 + loop_vars.size()));
     for (Dim symbol : symbols_of(builder.program)) symbol.collect_symbols(control->symbols);
     control->bodies[which] = std::make_shared<Executable>(std::move(builder.program));

@@ -77,6 +77,7 @@ Signature Executable::signature(const Tensors& inputs, const Bindings& bindings,
 std::shared_ptr<const Plan> Executable::plan(const Tensors& inputs, const Bindings& bindings,
                                              const Signature& signature) const {
   if (signature.overlaps) return nullptr;
+  const Scoped no_deadlock(leaves_lock_alone, true);
   const std::lock_guard lock(mutex_);
   const int64_t configuration =
       backend_of(inputs.empty() ? Device() : inputs[0]->device()).configuration();

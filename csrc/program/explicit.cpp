@@ -2,6 +2,7 @@
 
 #include <charconv>
 
+#include "autograd/custom.h"
 #include "ops/ops.h"
 
 namespace mg {
@@ -28,8 +29,10 @@ Op gradients_op = {
           for (size_t i = 0; i < in.size(); ++i) {
             parts[std::min<size_t>(i / attrs.integer(0), 2)].push_back(in[i]);
           }
-          const Gradients grads =
-              gradients(parts[0], parts[1], parts[2], {true, context().grad_enabled});
+          const Gradients grads = gradients(parts[0], parts[1], parts[2],
+                                            {.retain_graph = true,
+                                             .create_graph = context().grad_enabled,
+                                             .runs_leaf_hooks = false});
           for (size_t i = 0; i < grads.size(); ++i) {
             const auto& [value, present] = grads[i];
             results.push_back(value ? clone_like(value, *parts[2][i]) : full_like(parts[2][i], 0));
@@ -60,6 +63,12 @@ std::string describe_feeds(const Program& program, const Tensors& inputs) {
 
 void Job::run(const Tensors& feeds, std::vector<Event>& events, PlanRunner runner) const {
   const Program& program = executable->program;
+  for (const auto& [tensor, fingerprint] : hooks) {
+    if (hooks_fingerprint(tensor) == fingerprint) continue;
+    fail<ErrorKind::Trace>("the hooks of a ", tensor,
+                           " tensor have changed since the program took ",
+                           "its gradient. Register them before that, or build the program again");
+  }
   Tensors inputs;
   Bindings bindings;
   const Tensor* feed = feeds.begin();
@@ -86,7 +95,8 @@ void Job::run(const Tensors& feeds, std::vector<Event>& events, PlanRunner runne
 
   std::shared_ptr<const Plan> plan;
   try {
-    plan = executable->plan(inputs, bindings, executable->signature(inputs, bindings));
+    const Signature signature = executable->signature(inputs, bindings);
+    if (!context().detects_anomalies) plan = executable->plan(inputs, bindings, signature);
   } catch (const Error& error) {
     Error explained(error.kind, concat(error.what(), describe_feeds(program, inputs)));
     explained.recorded_at = error.recorded_at;
@@ -234,8 +244,16 @@ Gradients ExplicitBuilder::differentiate(const Tensors& targets, const Tensors& 
   }
   Gradients grads(inputs.size());
   if (found.empty()) return grads;
+  record_rules([](const Rule&) { return true; });
   const Tensors results = apply(gradients_op, arguments, {.ints = {int64_t(targets.size())}});
-  for (size_t i = 0; i < found.size(); ++i) grads[found[i]] = {results[2 * i], results[2 * i + 1]};
+  for (size_t i = 0; i < found.size(); ++i) {
+    Gradient& grad = grads[found[i]] = {results[2 * i], results[2 * i + 1]};
+    const Tensor& input = inputs[found[i]];
+    if (!input->recorder) hooks_.try_emplace(lift(input)->value, hooks_fingerprint(input));
+    if (input->node || !input->hooks) continue;
+    run_hooks(hooks_of(input), grad);
+    grad.value = masked(grad);
+  }
   return grads;
 }
 
@@ -290,17 +308,24 @@ Job ExplicitBuilder::prune(const Tensors& fetches, bool with_updates,
     bool keep = (counts && at.op == &emit_op) ||
                 std::ranges::any_of(at.outputs, [&](int v) { return needed[v]; });
     for (size_t i = 0; i < at.inputs.size(); ++i) {
-      if (!at.op->writes_input(i) && at.op != &requires_grad_op) continue;
+      if (!at.op->writes_input(i) && at.op != &requires_grad_op && at.op != &forget_op) continue;
       const int owner = owners[at.inputs[i]];
       keep |= outside[owner] ? counts : memory_needed[owner];
     }
+    if (at.op == &hook_op) keep = differentiated_later && memory_needed[owners[at.inputs[0]]];
     if (!keep) continue;
     if (!at.refusal.empty()) fail<ErrorKind::Trace>(at.refusal);
     if (kept) (*kept)[n] = true;
     std::ranges::for_each(at.inputs, need);
     part.code.push_back(at);
-    if (at.op == &gradients_op)
-      part.code.back().grad_enabled &= std::exchange(differentiated_later, true);
+    if (at.op != &gradients_op) continue;
+    part.code.back().grad_enabled &= std::exchange(differentiated_later, true);
+    // What a Function or a hook captured is read here, after any write to it.
+    for (const Instruction& earlier : std::span(program.code).first(n)) {
+      if (earlier.op != &function_op && earlier.op != &hook_op) continue;
+      for (size_t i = earlier.attrs.payload_as<Rule>().operands(); i < earlier.inputs.size(); ++i)
+        memory_needed[owners[earlier.inputs[i]]] = true;
+    }
   }
   std::ranges::reverse(part.code);
   check_no_history_is_carried(part);
@@ -317,6 +342,8 @@ Job ExplicitBuilder::prune(const Tensors& fetches, bool with_updates,
     needed[value] = false;
     part.inputs.push_back(value);
     job.sources.push_back(sources[i]);
+    if (differentiated_later && hooks_.contains(value))
+      job.hooks.emplace_back(sources[i], hooks_.at(value));
   }
   for (const Instruction& at : part.code) {
     for (int value : at.outputs) needed[value] = false;
@@ -353,6 +380,7 @@ std::shared_ptr<ExplicitBuilder> ExplicitBuilder::clone(bool for_test) const {
   copy->proxies_ = proxies_;
   copy->storages_ = storages_;
   copy->named_ = named_;
+  copy->hooks_ = hooks_;
   copy->differentiated_ = differentiated_;
   if (!for_test) copy->false_views_ = false_views_;
   copy->ancestors_ = ancestors_;

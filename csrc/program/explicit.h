@@ -17,6 +17,7 @@ struct Job {
   std::shared_ptr<const Executable> executable;
   Tensors sources;
   std::vector<bool> fixed;  // by input: it has to keep the shape and dtype that were recorded
+  std::vector<std::pair<Tensor, uint64_t>> hooks;  // the fingerprints that its gradients assume
 };
 
 // Builds a static.Program. Sizes may be free and strides are unknown, so backward cannot run yet:
@@ -62,6 +63,7 @@ class ExplicitBuilder : public Builder {
 
   std::unordered_map<std::string, int> named_;  // values, by every name that they have had
   std::unordered_set<int> differentiated_;      // the inputs that a gradient could flow to
+  std::unordered_map<int, uint64_t> hooks_;     // by input that has a gradient: their fingerprint
   // A clone knows the variables that its ancestors had when it was made: (id, count).
   std::vector<std::pair<uint64_t, size_t>> ancestors_;
 };

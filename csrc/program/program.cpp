@@ -34,6 +34,7 @@ void replay(const Program& program, const Tensors& inputs, const Bindings& bindi
     }
     try {
       const Scoped mode(context().grad_enabled, instruction.grad_enabled);
+      const Scoped line(context().line, &instruction.line);
       Tensors results = apply(*instruction.op, arguments, instruction.attrs.bind(bindings));
       for (size_t i = 0; i < results.size(); ++i) {
         const int value = instruction.outputs[i];
@@ -50,7 +51,9 @@ std::vector<int> memory_owners(const Program& program) {
   std::vector<int> owners(program.values.size());
   std::iota(owners.begin(), owners.end(), 0);
   for (const Instruction& instruction : program.code) {
-    if (instruction.op->is(kView)) owners[instruction.outputs[0]] = owners[instruction.inputs[0]];
+    for (size_t i = 0; instruction.op->is(kView) && i < instruction.outputs.size(); ++i) {
+      owners[instruction.outputs[i]] = owners[instruction.inputs[i]];
+    }
   }
   return owners;
 }

@@ -2,7 +2,7 @@
 
 #include <cstring>
 
-#include "autograd/engine.h"
+#include "autograd/custom.h"
 #include "ops/ops.h"
 
 namespace mg {
@@ -61,6 +61,9 @@ void Trace::record(const Op& op, const Inputs& inputs, const Attrs& attrs, const
   if (&op == &requires_grad_op && input_of_.contains(inputs[0]->value)) {
     emit(attrs.integer(0) ? kSetRequiresGrad : kClearRequiresGrad, {inputs[0]});
   }
+  if (&op == &forget_op && input_of_.contains(inputs[0]->value)) {
+    interpreted_ |= requires_grad(inputs[0]);
+  }
   if (&op != &emit_op) return;
   Event& event = emitted_.emplace_back(Event{attrs.integer(0), {}});
   for (const Tensor& input : inputs) event.tensors.push_back(input);
@@ -84,6 +87,17 @@ void Trace::assigned_grad(const Tensor& proxy) {
   emit(kSetGrad, {proxy, proxy->grad.value, proxy->grad.present});
 }
 
+void Trace::reading_hooks(const Tensor& proxy) {
+  const auto found = input_of_.find(proxy->value);
+  if (found == input_of_.end()) return;
+  const Tensor& outside = sources[found->second];
+  if (!hooks_.try_emplace(found->second, hooks_fingerprint(outside)).second) return;
+  for (const Hooks::Entry& hook : hooks_of(outside) | std::views::reverse) {
+    auto& entries = made(proxy->hooks).entries;
+    entries.insert(entries.begin(), hook);
+  }
+}
+
 // An assignment of .grad matters only if it is the last, or if a failure could make it the last.
 void Trace::drop_overwritten_grads() {
   std::unordered_set<int> assigned_later;
@@ -102,12 +116,13 @@ void Trace::drop_overwritten_grads() {
 }
 
 // A plan makes no history. If something that outlives the call needs one, the call is interpreted.
-void Trace::find_live_history() {
+std::vector<Edge> Trace::find_live_history() {
+  std::vector<Edge> live;
   std::unordered_map<const Storage*, int> users;
   for (const auto& [outside, proxy] : proxies_) ++users[proxy->storage.get()];
   for (const auto& [outside, proxy] : proxies_) {
     if (!proxy->node) continue;
-    interpreted_ = true;
+    live.push_back(edge_of(proxy));
     if (users[proxy->storage.get()] == 1) continue;
     fail<ErrorKind::Trace>(
         "an in-place change gives a ", proxy,
@@ -126,15 +141,40 @@ void Trace::find_live_history() {
       if (event.id >= 0 && spent.contains(tensor->node.get())) {
         spent_.emplace(event.id, i);
       } else {
-        interpreted_ = true;
+        live.push_back(edge_of(tensor));
       }
     }
   }
+  return live;
+}
+
+void Trace::settle() {
+  drop_overwritten_grads();
+  std::vector<Edge> live = find_live_history();
+  // A hook that stays on a tensor from outside outlives the call too.
+  for (const auto& [outside, proxy] : proxies_) {
+    const auto is_new = [&](const Hooks::Entry& hook) { return hook.rule->state->recorder == id; };
+    if (std::ranges::any_of(hooks_of(proxy), is_new)) live.push_back(edge_of(proxy));
+  }
+  interpreted_ |= !live.empty();
+
+  std::unordered_set<const Payload*> reachable;
+  const auto reach = [&](const Ref<Hooks>& hooks) {
+    if (!hooks) return;
+    for (const Hooks::Entry& hook : hooks->entries) reachable.insert(hook.rule.get());
+  };
+  for (const Node* node : nodes_behind(live)) {
+    reachable.insert(node->attrs.payload.get());
+    reach(node->hooks);
+    live.insert(live.end(), node->edges.begin(), node->edges.end());
+  }
+  for (const Edge& edge : live) {
+    if (edge.leaf) reach(edge.leaf->hooks);
+  }
+  record_rules([&](const Rule& rule) { return reachable.contains(&rule); });
 }
 
 void Trace::finish() {
-  drop_overwritten_grads();
-  find_live_history();
   guarded_ = inputs_used_outside_updates(program);
   for (size_t i = 0; i < sources.size(); ++i)
     guarded_[i] = guarded_[i] || requires_grad(sources[i]);
@@ -143,7 +183,10 @@ void Trace::finish() {
   for (size_t i = 0; i < sources.size(); ++i) {
     if (origins_[i].argument >= 0 || origins_[i].grad_of >= 0) sources[i] = {};
   }
-  for (const auto& [outside, proxy] : proxies_) proxy->grad = {};
+  for (const auto& [outside, proxy] : proxies_) {
+    proxy->grad = {};
+    if (!proxy->node) proxy->hooks = {};
+  }
   proxies_.clear();
   storages_.clear();
   emitted_.clear();
@@ -160,6 +203,7 @@ bool Trace::changes_tensors() const {
 
 std::optional<Trace::Bound> Trace::bind(const Tensors& arguments) const {
   if (arguments.size() != argument_count_ || context().grad_enabled != grad_enabled_) return {};
+  if (context().inference != inference_) return {};
   Bound call;
   call.inputs.reserve(origins_.size());
   for (size_t i = 0; i < origins_.size(); ++i) {
@@ -171,6 +215,9 @@ std::optional<Trace::Bound> Trace::bind(const Tensors& arguments) const {
   }
   for (int input : without_grad_) {
     if (call.inputs[input]->grad.value) return {};
+  }
+  for (const auto& [input, fingerprint] : hooks_) {
+    if (hooks_fingerprint(call.inputs[input]) != fingerprint) return {};
   }
   call.signature = executable_->signature(call.inputs, {});
   if (call.signature.key == accepted_ && !accepted_.words.empty()) return call;

@@ -23,6 +23,9 @@ class Trace : public Builder {
               const Tensors& outputs) override;
   void reading_grad(const Tensor& proxy) override;
   void assigned_grad(const Tensor& proxy) override;
+  void reading_hooks(const Tensor& proxy) override;
+  // After the last event, while the user's code can still be called; then finish().
+  void settle();
   void finish();
 
   // ---- Afterwards ----
@@ -53,13 +56,14 @@ class Trace : public Builder {
 
   Tensor add(const Tensor& outside, Origin origin);
   void drop_overwritten_grads();
-  void find_live_history();
+  std::vector<Edge> find_live_history();
   void apply_events(std::vector<Event>& events) const;
 
   std::vector<Origin> origins_;            // by input
   std::unordered_map<int, int> input_of_;  // by value
   std::unordered_set<int> grad_settled_;   // by input: its .grad was read or assigned
   std::vector<int> without_grad_;          // inputs whose .grad was read, and was None
+  std::map<int, uint64_t> hooks_;          // by input that backward reached: their fingerprint
   std::unordered_set<const TensorImpl*> captured_;
   int argument_count_ = 0;
   std::vector<Event> emitted_;            // with their proxies, until finish()
@@ -69,7 +73,7 @@ class Trace : public Builder {
   std::vector<bool> guarded_;  // by input: all but the optimizers' own state
   Key expected_;
   mutable Key accepted_;  // the full signature of the latest call that fitted
-  bool grad_enabled_ = context().grad_enabled;
+  bool grad_enabled_ = context().grad_enabled, inference_ = context().inference;
   bool interpreted_ = false;
 };
 

@@ -2,21 +2,27 @@
 #include "program/explicit.h"
 #include "program/trace.h"
 #include "python/binding.h"
+#include "python/gil.h"
 
 namespace mg::python {
 namespace {
 
-// Takes the GIL back outside any destructor: at exit, Python ends a daemon thread by unwinding it.
-void run_without_gil(const Plan& plan, const Tensors& inputs, std::vector<Event>& events) {
+void without_gil(const std::function<void()>& work) {
+  if (leaves_lock_alone) return work();
   std::exception_ptr failure;
   PyThreadState* const thread = PyEval_SaveThread();
   try {
-    plan.run(inputs, events);
+    const Scoped nested(leaves_lock_alone, true);
+    work();
   } catch (const std::exception&) {
     failure = std::current_exception();
   }
-  PyEval_RestoreThread(thread);
+  outliving_exit([&] { PyEval_RestoreThread(thread); });
   if (failure) std::rethrow_exception(failure);
+}
+
+void run_without_gil(const Plan& plan, const Tensors& inputs, std::vector<Event>& events) {
+  without_gil([&] { plan.run(inputs, events); });
 }
 
 // Runs, and appends (id, tensors) to `reached` for each event, also if the run fails.
@@ -110,6 +116,7 @@ void define_trace(py::module_& module) {
   py::class_<Trace, Builder, std::shared_ptr<Trace>>(module, "_Trace")
       .def(py::init<>())
       .def("add_argument", &Trace::add_argument)
+      .def("settle", &Trace::settle)
       .def("finish", &Trace::finish)
       .def("writes", [](const Trace& self) { return self.changes_tensors(); })
       .def("difference", [](const Trace& self,
@@ -135,6 +142,7 @@ void define_programs(py::module_& module) {
       .def("__len__", [](const Builder& self) { return self.recorded().code.size(); })
       .def("listing", [](const Builder& self) { return to_text(self.recorded()); })
       .def("dot", [](const Builder& self) { return to_dot(self.recorded()); });
+  run_unlocked = without_gil;
   define_explicit(module);
   define_trace(module);
 

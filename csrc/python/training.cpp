@@ -1,6 +1,7 @@
 #include "autograd/engine.h"
 #include "core/context.h"
 #include "python/binding.h"
+#include "python/tape_access.h"
 
 // Gradients and updates. A gradient crosses the binding as two lists: values and `present` flags.
 namespace mg::python {
@@ -65,13 +66,29 @@ void define_training(py::module_& module) {
   module.def(
       "is_grad_enabled", [] { return context().grad_enabled; },
       "Whether operations in this thread extend the tape.");
-  module.def("_set_grad_enabled",
-             [](bool enabled) { return std::exchange(context().grad_enabled, enabled); });
-  module.def("_backward",
-             [](const Tensors& roots, const MaybeTensors& seeds, bool retain, bool create) {
-               check_seeds(roots, seeds);
-               backward(roots, seeds, {retain, create});
-             });
+  module.def("_set_grad_enabled", [](bool enabled) {
+    return std::exchange(context().grad_enabled, enabled && !context().inference);
+  });
+  module.def(
+      "is_inference_mode_enabled", [] { return context().inference; },
+      "Whether this thread is inside inference_mode().");
+  module.def("_set_inference",
+             [](bool enabled) { return std::exchange(context().inference, enabled); });
+  module.def(
+      "is_anomaly_enabled", [] { return context().detects_anomalies; },
+      "Whether backward passes in this thread look for NaN.");
+  module.def("_set_anomaly",
+             [](bool enabled) { return std::exchange(context().detects_anomalies, enabled); });
+  define_tape_access(module);
+  module.def(
+      "_backward",
+      [](const Tensors& roots, const MaybeTensors& seeds, bool retain, bool create,
+         const Tensors& inputs) {
+        check_seeds(roots, seeds);
+        backward(roots, seeds, {retain, create}, inputs);
+      },
+      py::arg("roots"), py::arg("seeds"), py::arg("retain"), py::arg("create"),
+      py::arg("inputs") = py::tuple());
   module.def("_gradients", [](const Tensors& roots, const MaybeTensors& seeds,
                               const Tensors& inputs, bool retain, bool create) {
     check_seeds(roots, seeds);

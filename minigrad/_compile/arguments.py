@@ -5,7 +5,7 @@ A trace sees copies of them, so each replay makes the same changes to the caller
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from minigrad import _tree
@@ -60,3 +60,17 @@ class Changes:
             }
             container = containers[index]
             write(container, ITEMS, items if isinstance(container, dict) else items.values())
+
+
+def call_eagerly(
+    function: Callable[..., Any],
+    arguments: object,
+    structure: _tree.Structure,
+    tensors: list[Tensor],
+) -> Any:
+    """Call the function as a trace would, with tensors for arrays, but run it."""
+    args, kwargs = copies = _tree.unflatten(structure, iter(tensors))
+    changes = Changes(copies)
+    result = function(*args, **kwargs)
+    changes.apply(arguments, iter(changes.finish()))
+    return result

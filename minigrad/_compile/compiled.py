@@ -14,6 +14,7 @@ import numpy as np
 
 from minigrad import _C, _recording, _tree
 from minigrad._C import Tensor
+from minigrad._compile.arguments import call_eagerly
 from minigrad._compile.tracing import Carried, Trace
 from minigrad._data import can_share, from_numpy
 from minigrad.nn import Module
@@ -73,6 +74,8 @@ class Compiled:
         if (_recording.active and _recording.state.recording) or _C._in_body():
             return self._function(*args, **kwargs)  # it becomes part of what encloses it
         structure, tensors = _flatten_call(args, kwargs)
+        if _C.is_anomaly_enabled():  # only the tape can tell where a NaN came from
+            return call_eagerly(self._function, (args, kwargs), structure, tensors)
         with self._lock:
             trace, bound = self._find(structure, tensors)
             if not trace.is_pure:

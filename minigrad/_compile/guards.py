@@ -35,6 +35,8 @@ _PROTOCOLS = (
 )
 _IMPLICIT = (
     "forward",
+    "backward",
+    "setup_context",
     *(f"__{name}__" for name in _PROTOCOLS.split()),
     *(f"__{side}{name}__" for name in _OPERATORS.split() for side in ("", "r", "i")),
 )

@@ -101,10 +101,14 @@ class Trace(_recording.Recording):
         self._result_count = len(tensors)
         self.defer(lambda _: None, tensors + changes.finish())
         self._changes = changes or None
+        self.builder.settle()
 
     def watch(self, value: object) -> None:
         if isinstance(value, Module | np.ndarray | list):
             self._guards.watch(value, type(value).__name__)
+
+    def watch_hook(self, hook: object) -> None:
+        self._guards.watch(hook, "a hook")
 
     def made(self, module: object) -> None:
         assert isinstance(module, Module)

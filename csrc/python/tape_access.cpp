@@ -1,0 +1,121 @@
+#include "python/tape_access.h"
+
+#include "autograd/custom.h"
+#include "core/recorder.h"
+#include "python/gil.h"
+
+namespace mg::python {
+namespace {
+
+// Runs only under the GIL, but the last reference to it may go away without.
+struct PythonCode {
+  explicit PythonCode(py::object callable) : function(callable.release().ptr(), release) {}
+
+  static void release(PyObject* object) {
+    if (!Py_IsInitialized()) return;
+    outliving_exit([&] {
+      const PyGILState_STATE state = PyGILState_Ensure();
+      Py_DECREF(object);
+      PyGILState_Release(state);
+    });
+  }
+
+  Tensors operator()(const Tensors& saved, const Tensors& grads) const {
+    try {
+      return py::handle(function.get())(saved, grads).cast<MaybeTensors>();
+    } catch (const py::error_already_set& error) {
+      // A body cannot go backward, so this call records ahead of time, and may fail harmlessly.
+      if (!context().body || !error.matches(PyExc_Exception)) throw;
+      fail<ErrorKind::Trace>(std::string(py::repr(error.value())));
+    }
+  }
+
+  std::shared_ptr<PyObject> function;
+};
+
+Rule make_rule(Rule::Kind kind, const std::string& name, py::object code) {
+  Rule rule;
+  rule.kind = kind;
+  rule.name = name;
+  rule.code = PythonCode(std::move(code));
+  return rule;
+}
+
+template <class Held>
+int visit_code(const std::shared_ptr<const Held>& rule, visitproc visit, void* arg) {
+  const auto* code = static_cast<const Rule&>(*rule).code.template target<PythonCode>();
+  if (code && rule.use_count() == 1 && code->function.use_count() == 1)
+    Py_VISIT(code->function.get());
+  return 0;
+}
+
+}  // namespace
+
+int visit_hooks(const Tensor& tensor, visitproc visit, void* arg) {
+  if (!tensor || !tensor.unique() || (tensor->node && !tensor->node.unique())) return 0;
+  if (const Ref<Hooks>& hooks = tensor->node ? tensor->node->hooks : tensor->hooks) {
+    for (const Hooks::Entry& hook : hooks->entries) {
+      if (const int status = visit_code(hook.rule, visit, arg)) return status;
+    }
+  }
+  const bool is_custom = tensor->node && &tensor->node->op == &function_op;
+  return is_custom ? visit_code(tensor->node->attrs.payload, visit, arg) : 0;
+}
+
+void define_tape_access(py::module_& module) {
+  const auto track = [](const Tensor& tensor) {
+    py::object object = wrap(tensor);
+    if (!PyObject_GC_IsTracked(object.ptr())) PyObject_GC_Track(object.ptr());
+    return object;
+  };
+  module.def(
+      "_apply_function", [=](const std::string& name, py::object code, const Tensors& results,
+                             const Tensors& arguments, const Tensors& saved, bool materializes) {
+        Rule rule = make_rule(Rule::kFunction, name, std::move(code));
+        rule.materializes = materializes;
+        py::list outputs;
+        for (const Tensor& output : apply_function(std::move(rule), results, arguments, saved))
+          outputs.append(track(output));
+        return outputs;
+      });
+  // Returns the function that removes the hook.
+  module.def("_add_hook",
+             [=](const Tensor& tensor, int kind, const std::string& name, py::object code) {
+               Rule rule = make_rule(static_cast<Rule::Kind>(kind), name, std::move(code));
+               const auto state = rule.state;
+               add_hook(tensor, std::move(rule));
+               track(tensor);
+               return py::cpp_function([state] { state->remove(); });
+             });
+  module.def("_retains_grad", [](const Tensor& x) {
+    const Tensor tensor = strides_known() ? lifted(x) : x;
+    return std::ranges::any_of(hooks_of(tensor), [](const Hooks::Entry& hook) {
+      return hook.rule->kind == Rule::kRetain;
+    });
+  });
+  module.def("_detach_", detach_);
+
+  // Gives (identity, name or None, whether it is a Function, leaf, index of the output).
+  py::class_<Edge>(module, "_Edge")
+      .def(py::init([](const Tensor& x) { return edge_of(strides_known() ? lifted(x) : x); }))
+      .def("describe",
+           [](const Edge& edge) {
+             const Node* const node = edge.node.get();
+             const void* const target = node ? static_cast<const void*>(node) : edge.leaf.get();
+             return py::make_tuple(reinterpret_cast<uintptr_t>(target), node ? name_of(*node) : "",
+                                   node && &node->op == &function_op, edge.leaf, edge.index);
+           })
+      .def("next", [](const Edge& edge) {
+        py::list edges;
+        if (!edge.node) return edges;
+        std::span<const Edge> inputs = edge.node->edges;
+        if (&edge.node->op == &function_op) {
+          const Rule& rule = edge.node->attrs.payload_as<Rule>();
+          inputs = inputs.subspan(rule.outputs, rule.arguments);
+        }
+        for (const Edge& input : inputs) edges.append(input ? py::cast(Edge(input)) : py::none());
+        return edges;
+      });
+}
+
+}  // namespace mg::python

@@ -1,0 +1,142 @@
+"""The switches of the tape. Each belongs to one thread."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+from minigrad import _C, _recording
+
+__all__ = [
+    "detect_anomaly",
+    "enable_grad",
+    "inference_mode",
+    "no_grad",
+    "set_detect_anomaly",
+    "set_grad_enabled",
+]
+
+_F = TypeVar("_F", bound=Callable[..., Any])
+
+
+class _GradMode:
+    """A context manager, and a decorator with or without parentheses."""
+
+    _enabled: bool
+
+    def __new__(cls, function: Any = None, /, *_: Any, **__: Any) -> Any:
+        return cls()(function) if callable(function) else super().__new__(cls)
+
+    def __init__(self) -> None:
+        self._previous: list[Any] = []
+
+    def _switch(self) -> Any:
+        """Enter the mode, and give what `_restore` needs."""
+        return _C._set_grad_enabled(self._enabled)
+
+    def _restore(self, previous: Any) -> None:
+        _C._set_grad_enabled(previous)
+
+    def __enter__(self) -> None:
+        self._previous.append(self._switch())
+
+    def __exit__(self, *exception: object) -> None:
+        self._restore(self._previous.pop())
+
+    def __call__(self, function: _F) -> _F:
+        def in_mode(action: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+            previous = self._switch()
+            try:
+                return action(*args, **kwargs)
+            finally:
+                self._restore(previous)
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            return in_mode(function, *args, **kwargs)
+
+        def generate(*args: Any, **kwargs: Any) -> Any:
+            generator, sent = function(*args, **kwargs), None
+            try:
+                while True:
+                    sent = yield in_mode(generator.send, sent)
+            except StopIteration as end:
+                return end.value
+            finally:
+                in_mode(generator.close)
+
+        wrapper = generate if inspect.isgeneratorfunction(function) else call
+        return cast(_F, functools.wraps(function)(wrapper))
+
+
+class no_grad(_GradMode):
+    """Within it, results have no history, and leaves may be changed in place."""
+
+    _enabled = False
+
+
+class enable_grad(_GradMode):
+    """Within it, operations extend the tape, also inside `no_grad`."""
+
+    _enabled = True
+
+
+class set_grad_enabled(_GradMode):
+    """Turn the tape on or off: at once, or for a `with` block or a decorated function."""
+
+    def __init__(self, mode: bool) -> None:
+        self._enabled = bool(mode)
+        self._previous = [self._switch()]
+
+    def __enter__(self) -> None:
+        if not self._previous:
+            super().__enter__()
+
+    def __call__(self, function: _F) -> _F:
+        self.__exit__()
+        return super().__call__(function)
+
+
+class inference_mode(_GradMode):
+    """Like `no_grad`, but `enable_grad` has no effect within it."""
+
+    def __init__(self, mode: bool = True) -> None:
+        super().__init__()
+        self._enabled = bool(mode)
+
+    def _switch(self) -> tuple[bool, bool]:
+        return _C._set_inference(self._enabled), _C._set_grad_enabled(not self._enabled)
+
+    def _restore(self, previous: tuple[bool, bool]) -> None:
+        _C._set_inference(previous[0])
+        _C._set_grad_enabled(previous[1])
+
+
+class detect_anomaly(_GradMode):
+    """Within it, a backward pass that meets a NaN raises, and names the line that made the first.
+
+    A compiled function then runs eagerly, and a program one operation at a time.
+    """
+
+    def __init__(self, check_nan: bool = True) -> None:
+        super().__init__()
+        self._enabled = bool(check_nan)
+
+    def _switch(self) -> bool:
+        if _recording.state.recording is not None and self._enabled != _C.is_anomaly_enabled():
+            _recording.refuse(
+                "a program cannot turn anomaly detection on or off. Put detect_anomaly() around "
+                "the call of the compiled function, or around Executor.run()"
+            )
+        return _C._set_anomaly(self._enabled)
+
+    def _restore(self, previous: bool) -> None:
+        _C._set_anomaly(previous)
+
+
+class set_detect_anomaly(set_grad_enabled, detect_anomaly):
+    """Turn `detect_anomaly` on or off: at once, or for a `with` block."""
+
+    def __init__(self, mode: bool, check_nan: bool = True) -> None:
+        super().__init__(mode and check_nan)
