@@ -8,10 +8,10 @@ from typing import Any
 
 from minigrad import _C, _recording
 from minigrad._C import Tensor
-from minigrad._data import DeviceLike, checked_device, checked_dtype, finished, tensor
+from minigrad._data import DeviceLike, checked_device, finished, tensor
 from minigrad._ops import ordering
 from minigrad._ops.checks import checked
-from minigrad._ops.creation import Shape, made_like, shape_of
+from minigrad._ops.creation import Shape, _made, made_like, shape_of
 from minigrad._ops.definition import Operand, method, operation
 
 __all__ = [
@@ -82,7 +82,7 @@ default_generator._state = _C._default_random_state()
 
 def manual_seed(seed: int) -> Generator:
     """Seed the default generator, and return it."""
-    return default_generator.manual_seed(seed)
+    return default_generator.manual_seed(int(seed))
 
 
 def seed() -> int:
@@ -143,37 +143,26 @@ def _with_zero_gradient(draws: Tensor, *parameters: Operand) -> Tensor:
     return draws
 
 
-@operation(as_method=False)
 def rand(
-    *sizes: Any,
-    size: Shape | None = None,
-    generator: Generator | None = None,
-    dtype: _C.dtype | None = None,
-    device: DeviceLike = None,
-    requires_grad: bool = False,
-    pin_memory: bool = False,
+    *sizes: Any, size: Shape | None = None, generator: Generator | None = None, **options: Any
 ) -> Tensor:
-    """Draws from the uniform distribution on [0, 1)."""
-    checked_device(device)
-    dtype = checked_dtype(dtype) or _C.get_default_dtype()
-    return finished(_uniform(shape_of(sizes, size), 0, 1, dtype, generator), requires_grad)
+    """Draws from the uniform distribution on [0, 1). The options are those of `full`."""
+
+    def make(dtype: _C.dtype, _: _C.device) -> Tensor:
+        return _uniform(shape_of(sizes, size), 0, 1, dtype, generator)
+
+    return _made("rand", make, _C.get_default_dtype(), **options)
 
 
-@operation(as_method=False)
 def randn(
-    *sizes: Any,
-    size: Shape | None = None,
-    generator: Generator | None = None,
-    dtype: _C.dtype | None = None,
-    device: DeviceLike = None,
-    requires_grad: bool = False,
-    pin_memory: bool = False,
+    *sizes: Any, size: Shape | None = None, generator: Generator | None = None, **options: Any
 ) -> Tensor:
-    """Draws from the standard normal distribution."""
-    checked_device(device)
-    dtype = checked_dtype(dtype) or _C.get_default_dtype()
-    result = _C._normal(shape_of(sizes, size), 0, 1, dtype, state_of(generator))
-    return finished(result, requires_grad)
+    """Draws from the standard normal distribution. The options are those of `full`."""
+
+    def make(dtype: _C.dtype, _: _C.device) -> Tensor:
+        return _C._normal(shape_of(sizes, size), 0, 1, dtype, state_of(generator))
+
+    return _made("randn", make, _C.get_default_dtype(), **options)
 
 
 def rand_like(input: Tensor, **options: Any) -> Tensor:
@@ -186,28 +175,27 @@ def randn_like(input: Tensor, **options: Any) -> Tensor:
     return made_like(randn, input, **options)
 
 
-@operation(as_method=False)
 def randint(
     low: Any = 0,
     high: Any = None,
     size: Shape | None = None,
     *,
     generator: Generator | None = None,
-    dtype: _C.dtype | None = None,
-    device: DeviceLike = None,
-    requires_grad: bool = False,
-    pin_memory: bool = False,
+    **options: Any,
 ) -> Tensor:
     """Integers from `low` up to but without `high`. `randint(high, size)` starts from 0."""
-    checked_device(device)
     if size is None:
         low, high, size = 0, low, high
     elif high is None:
         low, high = 0, low
     if not isinstance(size, tuple | list):
         raise TypeError(f"randint: expected a tuple of sizes last, got {size!r}")
-    dtype = checked_dtype(dtype) or _C.int64
-    return finished(_integers(size, low, high, dtype, generator), requires_grad)
+    return _made(
+        "randint",
+        lambda dtype, _: _integers(size, low, high, dtype, generator),
+        _C.int64,
+        **options,
+    )
 
 
 def randint_like(input: Tensor, low: int = 0, high: int | None = None, **options: Any) -> Tensor:
@@ -215,22 +203,15 @@ def randint_like(input: Tensor, low: int = 0, high: int | None = None, **options
     return made_like(lambda size, **rest: randint(low, high, size, **rest), input, **options)
 
 
-@operation(as_method=False)
-def randperm(
-    n: int,
-    *,
-    generator: Generator | None = None,
-    dtype: _C.dtype | None = None,
-    device: DeviceLike = None,
-    requires_grad: bool = False,
-    pin_memory: bool = False,
-) -> Tensor:
-    """The integers below `n` in a random order."""
-    checked_device(device)
-    dtype = checked_dtype(dtype) or _C.int64
-    if isinstance(n, int) and n > _DISTINCT[dtype]:
-        raise RuntimeError(f"randperm: {dtype} cannot hold the numbers below {n}")
-    return finished(_C._cast(_C._randperm(n, state_of(generator)), dtype), requires_grad)
+def randperm(n: int, *, generator: Generator | None = None, **options: Any) -> Tensor:
+    """The integers below `n` in a random order. The options are those of `full`."""
+
+    def make(dtype: _C.dtype, _: _C.device) -> Tensor:
+        if isinstance(n, int) and n > _DISTINCT[dtype]:
+            raise RuntimeError(f"randperm: {dtype} cannot hold the numbers below {n}")
+        return _C._cast(_C._randperm(n, state_of(generator)), dtype)
+
+    return _made("randperm", make, _C.int64, **options)
 
 
 @operation(as_method=False)
@@ -244,16 +225,16 @@ def normal(
 ) -> Tensor:
     """Draws from normal distributions. Two numbers need a `size`, and take `randn`'s options."""
     tensors = [x for x in (mean, std) if isinstance(x, Tensor)]
-    if (size is None) != bool(tensors) or (tensors and options):
+    if (options or not tensors) if size is None else any(x.ndim for x in tensors):
         raise TypeError("normal: expected a tensor for `mean` or `std`, or two numbers and a size")
-    if not isinstance(std, Tensor) and not std >= 0:
-        raise RuntimeError(f"normal: expected std >= 0, got {std}")
-    if not tensors:
-        requires_grad = options.pop("requires_grad", False)
-        noise = randn(size=size, generator=generator, **options)
-        return finished(noise * std + mean, requires_grad)
     if isinstance(std, Tensor):
         std = checked(std, std >= 0, RuntimeError, "normal: expected std >= 0 everywhere")
+    elif not std >= 0:
+        raise RuntimeError(f"normal: expected std >= 0, got {std}")
+    if size is not None:
+        requires_grad = options.pop("requires_grad", False)
+        noise = randn(size=size, generator=generator, **options)
+        return finished((noise * std + mean).detach(), requires_grad)
     dtype = _floats("normal", tensors[0]).dtype
     shape = tensors[0].shape if len(tensors) == 1 else (tensors[0] == tensors[1]).shape
     noise = randn(size=shape, generator=generator, dtype=_C.promote_types(dtype, _C.float32))

@@ -47,7 +47,7 @@ class Bernoulli(Distribution):
     @_Derived
     def logits(self) -> Tensor:
         """The logarithm of the odds of a 1."""
-        return _inside(self.probs).logit()
+        return minigrad.logit(_inside(self.probs))
 
     @property
     def mean(self) -> Tensor:
