@@ -56,7 +56,7 @@ def call(module: Module, args: _Values, kwargs: dict[str, Any]) -> Any:
         backward = None
         if _C.is_grad_enabled() and _hooks_of(module, "backward_pre", "backward"):
             backward = _Backward(module, args)
-            args = _tapped(args, backward.at_inputs)
+            args = _tapped(args, backward.at_inputs) if _hooks_of(module, "backward") else args
         result = module.forward(*args, **kwargs)
         for hook in _hooks_of(module, "forward"):
             done += 1
@@ -99,12 +99,19 @@ class _Backward:
         self.grad_output: _Values | None = None
 
     def at_outputs(self, grads: _Values) -> _Values:
-        self.grad_output = grads = self._run("backward_pre", grads)
-        if not self.reaches_inputs:
-            self.at_inputs((None,) * self.input_count)
+        grads = self._run("backward_pre", grads)
+        if self.reaches_inputs:
+            self.grad_output = None if _C._in_body() else grads
+        else:
+            self._run("backward", (None,) * self.input_count, grads)
         return grads
 
     def at_inputs(self, grads: _Values) -> _Values:
+        if _C._in_body():  # each rule is being recorded on its own, so this one lacks grad_output
+            _recording.refuse(
+                "a full backward hook needs eager mode, or backward() inside the compiled "
+                "function. Use register_full_backward_pre_hook() or Tensor.register_hook()"
+            )
         # A second derivative can reach the inputs without passing the results.
         grad_output, self.grad_output = self.grad_output, None
         return grads if grad_output is None else self._run("backward", grads, grad_output)

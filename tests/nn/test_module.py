@@ -7,6 +7,7 @@ import weakref
 import numpy as np
 import pytest
 from nn.modes import assert_modes_agree
+from static.agreement import in_mode
 
 import minigrad as m
 from minigrad import nn
@@ -291,9 +292,24 @@ def test_a_compiled_hook_follows_what_it_names_and_keeps_what_it_stores():
 def test_modes_agree_on_hooks():
     model = nn.Sequential(nn.Linear(3, 3), nn.Tanh(), nn.Linear(3, 2))
     model[0].register_forward_pre_hook(lambda module, args: args[0] * 2)
-    model[1].register_full_backward_hook(lambda module, inputs, outputs: (outputs[0] - inputs[0],))
+    model[1].register_full_backward_pre_hook(lambda module, outputs: (outputs[0] * 3,))
     model[2].register_forward_hook(lambda module, args, y: y + 1)
     assert_modes_agree(model, lambda f, x: f(x), (3,))
+
+
+def test_a_full_backward_hook_runs_or_is_refused():
+    model, x = nn.Sequential(nn.Linear(1, 1), nn.Identity()), m.ones(1, 1)
+    model[1].register_full_backward_hook(lambda module, inputs, outputs: (outputs[0] + inputs[0],))
+
+    def step(x):
+        return m.autograd.grad(model(x).sum(), model[0].bias)[0]
+
+    compiled = m.compile(step)
+    assert step(x) == compiled(x) == compiled(x) == 2
+    with pytest.raises(m.TraceError, match="full backward hook"):
+        m.compile(model)(x).backward()
+    with pytest.raises(m.TraceError, match="full backward hook"):
+        in_mode("executor", lambda x: m.static.gradients(model(x).sum(), [model[0].bias]))(x)
 
 
 def test_backward_hooks_allow_in_place_layers_and_second_derivatives():
