@@ -1,6 +1,8 @@
 """A small, fast deep-learning framework, with eager autograd and static programs."""
 
 import importlib.util as _util
+import typing as _typing
+from importlib import import_module as _import_module
 
 from minigrad._version import __version__ as __version__
 
@@ -12,9 +14,7 @@ if _util.find_spec("minigrad._C") is None:
     )
 
 # Each module lists its public names in its own __all__.
-from minigrad import _tensor as _tensor
 from minigrad import autograd as autograd
-from minigrad import datasets as datasets
 from minigrad import lr as lr
 from minigrad import nn as nn
 from minigrad import optim as optim
@@ -25,7 +25,11 @@ from minigrad._control_flow import cond as cond
 from minigrad._control_flow import while_loop as while_loop
 from minigrad._data import *
 from minigrad._formats import *
+from minigrad._interop import *
+from minigrad._limits import *
 from minigrad._ops.arithmetic import *
+from minigrad._ops.checks import *
+from minigrad._ops.copies import *
 from minigrad._ops.creation import *
 from minigrad._ops.elementary import *
 from minigrad._ops.indexing import *
@@ -36,8 +40,48 @@ from minigrad._ops.random import *
 from minigrad._ops.reductions import *
 from minigrad._ops.shapes import *
 from minigrad._runtime import *
+from minigrad._tensor import *
+from minigrad._typed import *
 from minigrad._types import *
 from minigrad.autograd import enable_grad as enable_grad
+from minigrad.autograd import inference_mode as inference_mode
 from minigrad.autograd import is_grad_enabled as is_grad_enabled
 from minigrad.autograd import no_grad as no_grad
 from minigrad.autograd import set_grad_enabled as set_grad_enabled
+
+# These load on first use, to keep the import quick.
+_LAZY = (
+    "accelerator",
+    "backends",
+    "cuda",
+    "datasets",
+    "distributed",
+    "distributions",
+    "linalg",
+    "mps",
+    "random",
+    "testing",
+    "version",
+)
+
+if _typing.TYPE_CHECKING:
+    from minigrad import accelerator as accelerator
+    from minigrad import backends as backends
+    from minigrad import cuda as cuda
+    from minigrad import datasets as datasets
+    from minigrad import distributed as distributed
+    from minigrad import distributions as distributions
+    from minigrad import linalg as linalg
+    from minigrad import mps as mps
+    from minigrad import random as random
+    from minigrad import testing as testing
+    from minigrad import version as version
+else:
+
+    def __getattr__(name: str) -> object:
+        if name in _LAZY:
+            return _import_module(f"minigrad.{name}")
+        raise AttributeError(f"module 'minigrad' has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *_LAZY})

@@ -3,6 +3,7 @@
 import ast
 import inspect
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -54,14 +55,15 @@ def test_a_bad_setting_is_named_at_import(variable):
 
 
 def public_members(owner):
-    return {name for name in vars(owner) if not name.startswith("_")}
+    names = dir(owner) if inspect.ismodule(owner) else vars(owner)
+    return {name for name in names if not name.startswith("_")}
 
 
 def names_in(statements):
     return {
-        node.target.id if isinstance(node, ast.AnnAssign) else node.name
+        re.match(r"\w+", getattr(node, "name", None) or ast.unparse(node))[0]
         for node in statements
-        if isinstance(node, ast.AnnAssign | ast.FunctionDef | ast.ClassDef)
+        if isinstance(node, ast.Assign | ast.AnnAssign | ast.FunctionDef | ast.ClassDef)
     }
 
 

@@ -70,23 +70,18 @@ def _tensor_parameters(function: Callable[..., Any]) -> dict[str, int]:
     }
 
 
-def _store(name: str, result: Tensor, target: Tensor) -> Tensor:
-    if not _C.can_cast(result.dtype, target.dtype):
-        raise RuntimeError(f"{name}: cannot store {result.dtype} in {target.dtype}")
-    return target.copy_(result)
-
-
 def _changing(function: Callable[..., Tensor], name: str) -> Callable[..., Tensor]:
     def change(self: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         # The backward pass may need the elements that are about to be overwritten.
         operands = (self, *args, *kwargs.values()) if _C.is_grad_enabled() else ()
         old = self.clone() if any(getattr(x, "requires_grad", False) for x in operands) else self
         result = function(*(old if x is self else x for x in (self, *args)), **kwargs)
-        if result.ndim > self.ndim:
+        if result.ndim > self.ndim or not _C.can_cast(result.dtype, self.dtype):
             raise RuntimeError(
-                f"{name}: cannot store shape {tuple(result.shape)} in {tuple(self.shape)}"
+                f"{name}: cannot store {result.dtype} {tuple(result.shape)} in {self.dtype} "
+                f"{tuple(self.shape)}"
             )
-        return _store(name, result, self)
+        return self.copy_(result)
 
     change.__name__, change.__doc__ = name, "The same operation in place. Returns the tensor."
     return change
@@ -118,10 +113,16 @@ def _into(name: str, result: Any, out: Any) -> Any:
         raise TypeError(f"{name}: expected a tensor in `out` for each result")
     if _C.is_grad_enabled() and (result.requires_grad or out.requires_grad):
         raise RuntimeError(f"{name}: `out` takes no part in gradients; use the result instead")
-    if out.shape != result.shape and _C.can_cast(result.dtype, out.dtype):
-        out.data = result.to(out.dtype, copy=True)
+    resized = out.shape != result.shape
+    if out.dtype is not result.dtype or (resized and _C._describe_memory(out, "resizing")[0]):
+        raise RuntimeError(
+            f"{name}: `out` is {out.dtype} {tuple(out.shape)}, but the result is {result.dtype} "
+            f"{tuple(result.shape)}. Only an `out` without memory is resized"
+        )
+    if resized:
+        out.data = result.clone()
         return out
-    return _store(name, result, out)
+    return out.copy_(result)
 
 
 def call_in_full(function: Callable[..., Any], widen: bool, /, *args: Any, **kwargs: Any) -> Any:

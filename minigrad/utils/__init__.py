@@ -1,5 +1,5 @@
-"""The home of `minigrad.utils.data`, under the path that PyTorch uses."""
+"""Modules that PyTorch keeps under this path."""
 
-from minigrad.utils import data
+from minigrad.utils import data, dlpack, hooks
 
-__all__ = ["data"]
+__all__ = ["data", "dlpack", "hooks"]
