@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -38,6 +39,9 @@ def set_printoptions(
     if profile is not None and profile not in _PROFILES:
         raise ValueError(f"set_printoptions: expected one of {list(_PROFILES)}, got {profile!r}")
     given = dict(precision=precision, threshold=threshold, edgeitems=edgeitems, linewidth=linewidth)
+    for name, value in given.items():
+        if value is not None and not (value if name == "threshold" else operator.index(value)) >= 0:
+            raise ValueError(f"set_printoptions: expected {name} of 0 or more, got {value}")
     _options.update(_PROFILES[profile] if profile else {}, sci_mode=sci_mode)
     _options.update({name: value for name, value in given.items() if value is not None})
 

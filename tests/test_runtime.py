@@ -61,6 +61,8 @@ def test_a_setting_is_remembered(write, read, value):
         ("m.set_float32_matmul_precision('low')", ValueError, "'highest'"),
         ("m.set_num_interop_threads(0)", RuntimeError, "at least 1"),
         ("m.set_printoptions(profile='long')", ValueError, "'short'"),
+        ("m.set_printoptions(precision=-1)", ValueError, "0 or more"),
+        ("m.set_printoptions(linewidth=1.5)", TypeError, "integer"),
         ("m.finfo(m.int8)", TypeError, "iinfo"),
         ("m.iinfo(m.bool)", TypeError, "integer dtype"),
     ],
