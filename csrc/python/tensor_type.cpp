@@ -4,6 +4,7 @@
 #include "autograd/engine.h"
 #include "core/recorder.h"
 #include "python/binding.h"
+#include "python/tape_access.h"
 
 // The Tensor type: its lifetime, operators and attributes. Its methods come from functions.cpp and
 // from minigrad/_tensor.py.
@@ -45,7 +46,7 @@ void destroy(PyObject* self) {
 int traverse(PyObject* self, visitproc visit, void* arg) {
   Py_VISIT(as_object(self)->dict);
   Py_VISIT(Py_TYPE(self));
-  return 0;
+  return visit_hooks(unwrap(self), visit, arg);
 }
 
 int set_attribute(PyObject* self, PyObject* name, PyObject* value) {
@@ -260,10 +261,6 @@ py::object rank_of(const Tensor& x) { return py::int_(x->rank()); }
 py::object read_data(const Tensor& x) { return wrap(detach(x, true)); }
 py::object read_requires_grad(const Tensor& x) { return py::bool_(requires_grad(x)); }
 py::object is_leaf(const Tensor& x) { return py::bool_(!edge_of(x).node && !x->foreign); }
-py::object history_name(const Tensor& x) {
-  const Edge edge = edge_of(x);
-  return edge.node ? py::cast(edge.node->op.name) : py::none();
-}
 void write_requires_grad(const Tensor& x, py::handle value) {
   if (!PyBool_Check(value.ptr())) fail("requires_grad: expected True or False");
   requires_grad_(x, value.ptr() == Py_True);
@@ -275,7 +272,6 @@ PyGetSetDef attributes[] = {
     {"device", getter<device_of>, nullptr, "Where the elements live.", nullptr},
     {"ndim", getter<rank_of>, nullptr, "The number of dimensions.", nullptr},
     {"is_leaf", getter<is_leaf>, nullptr, "Whether the tensor has no history.", nullptr},
-    {"_history", getter<history_name>, nullptr, nullptr, nullptr},
     {"requires_grad", getter<read_requires_grad>, setter<write_requires_grad>,
      "Whether backward() computes a gradient for the tensor.", nullptr},
     {"grad", getter<read_grad>, setter<write_grad>,
