@@ -97,3 +97,36 @@ def test_the_decoding_loop_writes_lines_of_any_length_with_one_trace():
         "one formula, one clock.",
         "written with 1 trace",
     ]
+
+
+def figures_in_both_modes(name, *args):
+    """The decimals that the example prints, on which the modes agree; and static mode's output."""
+    runs = [run_example(name, "--mode", mode, *args) for mode in ("eager", "static")]
+    assert [run.returncode for run in runs] == [0, 0], [run.stderr for run in runs]
+    eager, static = ([float(x) for x in re.findall(r" (\d+\.\d+)", run.stdout)] for run in runs)
+    assert static == pytest.approx(eager, rel=0.01, abs=0.002)
+    return static, runs[1].stdout
+
+
+def test_the_gpt_learns_a_text(tmp_path):
+    (tmp_path / "text").write_text("small is fast; " * 100)
+    args = "--text", tmp_path / "text", "--steps", "20", "--length", "40"
+    (first_loss, test_loss), output = figures_in_both_modes("gpt.py", *args)
+    assert test_loss < first_loss / 4
+    assert "fast" in output
+
+
+def test_the_gpt_has_a_text_of_its_own_and_names_a_missing_one(tmp_path):
+    assert "test loss" in run_example("gpt.py", "--steps", "1", "--length", "1").stdout
+    assert_refused(run_example("gpt.py", "--text", tmp_path / "nowhere"), "nowhere")
+
+
+def test_the_physics_informed_network_nears_the_exact_solution():
+    (_, percent_off), _ = figures_in_both_modes("pinn.py", "--steps", "200")
+    assert percent_off < 10
+
+
+def test_ppo_improves_with_one_trace_of_its_update():
+    (before, after), output = figures_in_both_modes("ppo.py", "--rounds", "5")
+    assert after > 2 * before
+    assert "traces of the update: 1\n" in output
