@@ -38,6 +38,7 @@ def set_printoptions(
     """
     if profile is not None and profile not in _PROFILES:
         raise ValueError(f"set_printoptions: expected one of {list(_PROFILES)}, got {profile!r}")
+    given: dict[str, Any]
     given = dict(precision=precision, threshold=threshold, edgeitems=edgeitems, linewidth=linewidth)
     for name, value in given.items():
         if value is not None and not (value if name == "threshold" else operator.index(value)) >= 0:
