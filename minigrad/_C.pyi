@@ -7,23 +7,13 @@ from typing import Any, NoReturn, SupportsIndex, TypeAlias, TypeVar, overload
 import numpy as np
 
 from minigrad import _formats
-from minigrad import _interop as _interop
-from minigrad import _tensor as _tensor
-from minigrad import _typed as _typed
-from minigrad._ops import arithmetic as _arithmetic
-from minigrad._ops import copies as _copies
-from minigrad._ops import creation as _creation
-from minigrad._ops import elementary as _elementary
-from minigrad._ops import indexing as _indexing
-from minigrad._ops import logic as _logic
-from minigrad._ops import ordering as _ordering
-from minigrad._ops import products as _products
-from minigrad._ops import random as _random
-from minigrad._ops import reductions as _reductions
-from minigrad._ops import shapes as _shapes
-from minigrad.autograd import _gradients as _gradients
-from minigrad.autograd import _hooks as _hooks
+from minigrad._formats import memory_format
+from minigrad._interop import Array
+from minigrad._ops.creation import Shape
+from minigrad._ops.random import Generator
+from minigrad._ops.reductions import Range, Selection
 from minigrad.autograd import _nodes
+from minigrad.utils.hooks import RemovableHandle
 
 # Tensor has methods, and this module a dtype, with the names of these built-in types.
 _Bool: TypeAlias = builtins.bool
@@ -323,223 +313,334 @@ class Tensor:
     arctanh = atanh
     arctanh_ = atanh_
 
-    # The methods that are written in Python, by their definitions. In-place forms take the same.
-    tolist = _interop.tolist
-    numpy = _interop.numpy
-    div = _arithmetic.div
-    div_ = _arithmetic.div_
-    square = _arithmetic.square
-    square_ = _arithmetic.square
-    reciprocal = _arithmetic.reciprocal
-    reciprocal_ = _arithmetic.reciprocal
-    ceil = _arithmetic.ceil
-    ceil_ = _arithmetic.ceil
-    trunc = _arithmetic.trunc
-    trunc_ = _arithmetic.trunc
-    frac = _arithmetic.frac
-    frac_ = _arithmetic.frac
-    round = _arithmetic.round
-    round_ = _arithmetic.round
-    clamp = _arithmetic.clamp
-    clamp_ = _arithmetic.clamp
-    clamp_min = _arithmetic.clamp_min
-    clamp_min_ = _arithmetic.clamp_min
-    clamp_max = _arithmetic.clamp_max
-    clamp_max_ = _arithmetic.clamp_max
-    nan_to_num = _arithmetic.nan_to_num
-    nan_to_num_ = _arithmetic.nan_to_num
-    addcmul = _arithmetic.addcmul
-    addcmul_ = _arithmetic.addcmul
-    addcdiv = _arithmetic.addcdiv
-    addcdiv_ = _arithmetic.addcdiv
-    lerp = _arithmetic.lerp
-    lerp_ = _arithmetic.lerp
-    clip = _arithmetic.clamp
-    clip_ = _arithmetic.clamp
-    divide = _arithmetic.div
-    divide_ = _arithmetic.div_
-    true_divide = _arithmetic.div
-    true_divide_ = _arithmetic.div_
-    clone = _copies.clone
-    repeat = _copies.repeat
-    tile = _copies.tile
-    repeat_interleave = _copies.repeat_interleave
-    flip = _copies.flip
-    roll = _copies.roll
-    tril = _copies.tril
-    tril_ = _copies.tril
-    triu = _copies.triu
-    triu_ = _copies.triu
-    diag_embed = _copies.diag_embed
-    diag = _copies.diag
-    fill_diagonal_ = _copies.fill_diagonal_
-    new_tensor = _creation.new_tensor
-    new_full = _creation.new_full
-    new_empty = _creation.new_empty
-    new_zeros = _creation.new_zeros
-    new_ones = _creation.new_ones
-    fill_ = _creation.fill_
-    zero_ = _creation.zero_
-    rsqrt = _elementary.rsqrt
-    rsqrt_ = _elementary.rsqrt
-    exp2 = _elementary.exp2
-    exp2_ = _elementary.exp2
-    logaddexp = _elementary.logaddexp
-    xlogy = _elementary.xlogy
-    xlogy_ = _elementary.xlogy
-    logit = _elementary.logit
-    logit_ = _elementary.logit
-    digamma = _elementary.digamma
-    digamma_ = _elementary.digamma
-    deg2rad = _elementary.deg2rad
-    rad2deg = _elementary.rad2deg
-    nonzero = _indexing.nonzero
-    argwhere = _indexing.argwhere
-    masked_select = _indexing.masked_select
-    masked_fill = _indexing.masked_fill
-    masked_fill_ = _indexing.masked_fill
-    masked_scatter = _indexing.masked_scatter
-    masked_scatter_ = _indexing.masked_scatter
-    take = _indexing.take
-    take_along_dim = _indexing.take_along_dim
-    scatter = _indexing.scatter
-    scatter_ = _indexing.scatter
-    scatter_add = _indexing.scatter_add
-    scatter_add_ = _indexing.scatter_add
-    scatter_reduce = _indexing.scatter_reduce
-    scatter_reduce_ = _indexing.scatter_reduce
-    index_add = _indexing.index_add
-    index_add_ = _indexing.index_add
-    index_copy_ = _indexing.index_copy_
-    index_copy = _indexing.index_copy
-    index_fill_ = _indexing.index_fill_
-    index_fill = _indexing.index_fill
-    index_put_ = _indexing.index_put_
-    index_put = _indexing.index_put
-    gt = _logic.gt
-    gt_ = _logic.gt
-    ge = _logic.ge
-    ge_ = _logic.ge
-    logical_not = _logic.logical_not
-    logical_not_ = _logic.logical_not
-    logical_and = _logic.logical_and
-    logical_and_ = _logic.logical_and
-    logical_or = _logic.logical_or
-    logical_or_ = _logic.logical_or
-    logical_xor = _logic.logical_xor
-    logical_xor_ = _logic.logical_xor
-    bitwise_not = _logic.bitwise_not
-    bitwise_not_ = _logic.bitwise_not
-    isnan = _logic.isnan
-    isinf = _logic.isinf
-    isposinf = _logic.isposinf
-    isneginf = _logic.isneginf
-    isfinite = _logic.isfinite
-    isclose = _logic.isclose
-    allclose = _logic.allclose
-    equal = _logic.equal
-    greater = _logic.gt
-    greater_ = _logic.gt
-    greater_equal = _logic.ge
-    greater_equal_ = _logic.ge
-    cumsum = _ordering.cumsum
-    cumsum_ = _ordering.cumsum
-    cumprod = _ordering.cumprod
-    cumprod_ = _ordering.cumprod
-    prod = _ordering.prod
-    diff = _ordering.diff
-    argsort = _ordering.argsort
-    sort = _ordering.sort
-    topk = _ordering.topk
-    kthvalue = _ordering.kthvalue
-    median = _ordering.median
-    quantile = _ordering.quantile
-    bincount = _ordering.bincount
-    unique = _ordering.unique
-    unique_consecutive = _ordering.unique_consecutive
-    mm = _products.mm
-    bmm = _products.bmm
-    mv = _products.mv
-    dot = _products.dot
-    outer = _products.outer
-    addmm = _products.addmm
-    addmm_ = _products.addmm
-    baddbmm = _products.baddbmm
-    baddbmm_ = _products.baddbmm
-    trace = _products.trace
-    cross = _products.cross
-    inner = _products.inner
-    bernoulli = _random.bernoulli
-    multinomial = _random.multinomial
-    uniform_ = _random.uniform_
-    normal_ = _random.normal_
-    bernoulli_ = _random.bernoulli_
-    exponential_ = _random.exponential_
-    random_ = _random.random_
-    sum = _reductions.sum
-    mean = _reductions.mean
-    softmax = _reductions.softmax
-    log_softmax = _reductions.log_softmax
-    nansum = _reductions.nansum
-    nanmean = _reductions.nanmean
-    count_nonzero = _reductions.count_nonzero
-    any = _reductions.any
-    all = _reductions.all
-    logsumexp = _reductions.logsumexp
-    max = _reductions.max
-    min = _reductions.min
-    aminmax = _reductions.aminmax
-    var = _reductions.var
-    std = _reductions.std
-    norm = _reductions.norm
-    dist = _reductions.dist
-    view = _shapes.view
-    reshape = _shapes.reshape
-    expand = _shapes.expand
-    permute = _shapes.permute
-    narrow = _shapes.narrow
-    numel = _shapes.numel
-    view_as = _shapes.view_as
-    reshape_as = _shapes.reshape_as
-    ravel = _shapes.ravel
-    unflatten = _shapes.unflatten
-    movedim = _shapes.movedim
-    moveaxis = _shapes.moveaxis
-    swapaxes = _shapes.swapaxes
-    t = _shapes.t
-    t_ = _shapes.t
-    expand_as = _shapes.expand_as
-    broadcast_to = _shapes.broadcast_to
-    split = _shapes.split
-    chunk = _shapes.chunk
-    tensor_split = _shapes.tensor_split
-    unbind = _shapes.unbind
-    diagonal = _shapes.diagonal
-    unfold = _shapes.unfold
-    dim = _tensor.dim
-    is_contiguous = _tensor.is_contiguous
-    contiguous = _tensor.contiguous
-    storage_offset = _tensor.storage_offset
-    data_ptr = _tensor.data_ptr
-    nelement = _tensor.nelement
-    element_size = _tensor.element_size
-    ndimension = _tensor.dim
-    is_floating_point = _tensor.is_floating_point
-    is_complex = _tensor.is_complex
-    to = _tensor.to
-    cpu = _tensor.cpu
-    cuda = _tensor.cuda
-    get_device = _tensor.get_device
-    pin_memory = _tensor.pin_memory
-    type_as = _tensor.type_as
-    type = _typed.type
-    new = _typed.new
-    requires_grad_ = _gradients.requires_grad_
-    detach_ = _gradients.detach_
-    backward = _gradients._tensor_backward
-    register_hook = _hooks.register_hook
-    register_post_accumulate_grad_hook = _hooks.register_post_accumulate_grad_hook
-    retain_grad = _hooks.retain_grad
+    # The methods that are written in Python.
+    def tolist(self) -> Any: ...
+    def numpy(self, *, force: _Bool = False) -> Array: ...
+    def div(self, other: _Operand, *, rounding_mode: str | None = None) -> Tensor: ...
+    def div_(self, other: _Operand, *, rounding_mode: str | None = None) -> Tensor: ...
+    def square(self) -> Tensor: ...
+    square_ = square
+    def reciprocal(self) -> Tensor: ...
+    reciprocal_ = reciprocal
+    def ceil(self) -> Tensor: ...
+    ceil_ = ceil
+    def trunc(self) -> Tensor: ...
+    trunc_ = trunc
+    def frac(self) -> Tensor: ...
+    frac_ = frac
+    def round(self, *, decimals: _Int = 0) -> Tensor: ...
+    round_ = round
+    def clamp(self, min: _Operand | None = None, max: _Operand | None = None) -> Tensor: ...
+    clamp_ = clamp
+    def clamp_min(self, min: _Operand) -> Tensor: ...
+    clamp_min_ = clamp_min
+    def clamp_max(self, max: _Operand) -> Tensor: ...
+    clamp_max_ = clamp_max
+    def nan_to_num(
+        self, nan: _Float | None = 0.0, posinf: _Float | None = None, neginf: _Float | None = None
+    ) -> Tensor: ...
+    nan_to_num_ = nan_to_num
+    def addcmul(self, tensor1: Tensor, tensor2: Tensor, *, value: _Operand = 1) -> Tensor: ...
+    addcmul_ = addcmul
+    def addcdiv(self, tensor1: Tensor, tensor2: Tensor, *, value: _Operand = 1) -> Tensor: ...
+    addcdiv_ = addcdiv
+    def lerp(self, end: Tensor, weight: _Operand) -> Tensor: ...
+    lerp_ = lerp
+    clip = clamp
+    clip_ = clamp
+    divide = div
+    divide_ = div_
+    true_divide = div
+    true_divide_ = div_
+    def clone(self, *, memory_format: memory_format = ...) -> Tensor: ...
+    def repeat(self, *counts: Any, repeats: Shape | None = None) -> Tensor: ...
+    def tile(self, *counts: Any, dims: Shape | None = None) -> Tensor: ...
+    def repeat_interleave(
+        self,
+        repeats: _Int | Tensor | None = None,
+        dim: _Int | None = None,
+        *,
+        output_size: _Int | None = None,
+    ) -> Tensor: ...
+    def flip(self, *axes: Any, dims: Shape | None = None) -> Tensor: ...
+    def roll(self, shifts: _Int | Shape, dims: _Int | Shape | None = None) -> Tensor: ...
+    def tril(self, diagonal: _Int = 0) -> Tensor: ...
+    tril_ = tril
+    def triu(self, diagonal: _Int = 0) -> Tensor: ...
+    triu_ = triu
+    def diag_embed(self, offset: _Int = 0, dim1: _Int = -2, dim2: _Int = -1) -> Tensor: ...
+    def diag(self, diagonal: _Int = 0) -> Tensor: ...
+    def fill_diagonal_(self, fill_value: _Float, wrap: _Bool = False) -> Tensor: ...
+    def new_tensor(self, data: Any, **options: Any) -> Tensor: ...
+    def new_full(self, size: Shape, fill_value: Any, **options: Any) -> Tensor: ...
+    def new_empty(self, *sizes: Any, **options: Any) -> Tensor: ...
+    def new_zeros(self, *sizes: Any, **options: Any) -> Tensor: ...
+    def new_ones(self, *sizes: Any, **options: Any) -> Tensor: ...
+    def fill_(self, value: Tensor | _Float) -> Tensor: ...
+    def zero_(self) -> Tensor: ...
+    def rsqrt(self) -> Tensor: ...
+    rsqrt_ = rsqrt
+    def exp2(self) -> Tensor: ...
+    exp2_ = exp2
+    def logaddexp(self, other: Tensor) -> Tensor: ...
+    def xlogy(self, other: _Operand) -> Tensor: ...
+    xlogy_ = xlogy
+    def logit(self, eps: _Float | None = None) -> Tensor: ...
+    logit_ = logit
+    def digamma(self) -> Tensor: ...
+    digamma_ = digamma
+    def deg2rad(self) -> Tensor: ...
+    def rad2deg(self) -> Tensor: ...
+    def nonzero(self, *, as_tuple: _Bool = False) -> Any: ...
+    def argwhere(self) -> Tensor: ...
+    def masked_select(self, mask: Tensor) -> Tensor: ...
+    def masked_fill(self, mask: Tensor, value: _Operand) -> Tensor: ...
+    masked_fill_ = masked_fill
+    def masked_scatter(self, mask: Tensor, source: Tensor) -> Tensor: ...
+    masked_scatter_ = masked_scatter
+    def take(self, index: Tensor) -> Tensor: ...
+    def take_along_dim(self, indices: Tensor, dim: _Int | None = None) -> Tensor: ...
+    def scatter(
+        self,
+        dim: _Int,
+        index: Tensor,
+        src: _Operand | None = None,
+        *,
+        value: _Float | None = None,
+        reduce: str | None = None,
+    ) -> Tensor: ...
+    scatter_ = scatter
+    def scatter_add(self, dim: _Int, index: Tensor, src: Tensor) -> Tensor: ...
+    scatter_add_ = scatter_add
+    def scatter_reduce(
+        self, dim: _Int, index: Tensor, src: Tensor, reduce: str, *, include_self: _Bool = True
+    ) -> Tensor: ...
+    scatter_reduce_ = scatter_reduce
+    def index_add(
+        self, dim: _Int, index: Tensor, source: Tensor, *, alpha: _Float = 1
+    ) -> Tensor: ...
+    index_add_ = index_add
+    def index_copy_(self, dim: _Int, index: Tensor, source: Tensor) -> Tensor: ...
+    def index_copy(self, dim: _Int, index: Tensor, source: Tensor) -> Tensor: ...
+    def index_fill_(self, dim: _Int, index: Tensor, value: _Operand) -> Tensor: ...
+    def index_fill(self, dim: _Int, index: Tensor, value: _Operand) -> Tensor: ...
+    def index_put_(
+        self, indices: Sequence[Tensor], values: Tensor, accumulate: _Bool = False
+    ) -> Tensor: ...
+    def index_put(
+        self, indices: Sequence[Tensor], values: Tensor, accumulate: _Bool = False
+    ) -> Tensor: ...
+    def gt(self, other: _Operand) -> Tensor: ...
+    gt_ = gt
+    def ge(self, other: _Operand) -> Tensor: ...
+    ge_ = ge
+    def logical_not(self) -> Tensor: ...
+    logical_not_ = logical_not
+    def logical_and(self, other: Tensor) -> Tensor: ...
+    logical_and_ = logical_and
+    def logical_or(self, other: Tensor) -> Tensor: ...
+    logical_or_ = logical_or
+    def logical_xor(self, other: Tensor) -> Tensor: ...
+    logical_xor_ = logical_xor
+    def bitwise_not(self) -> Tensor: ...
+    bitwise_not_ = bitwise_not
+    def isnan(self) -> Tensor: ...
+    def isinf(self) -> Tensor: ...
+    def isposinf(self) -> Tensor: ...
+    def isneginf(self) -> Tensor: ...
+    def isfinite(self) -> Tensor: ...
+    def isclose(
+        self, other: Tensor, rtol: _Float = 1e-05, atol: _Float = 1e-08, equal_nan: _Bool = False
+    ) -> Tensor: ...
+    def allclose(
+        self, other: Tensor, rtol: _Float = 1e-05, atol: _Float = 1e-08, equal_nan: _Bool = False
+    ) -> _Bool: ...
+    def equal(self, other: Tensor) -> _Bool: ...
+    greater = gt
+    greater_ = gt
+    greater_equal = ge
+    greater_equal_ = ge
+    def cumsum(self, dim: _Int, *, dtype: _DType | None = None) -> Tensor: ...
+    cumsum_ = cumsum
+    def cumprod(self, dim: _Int, *, dtype: _DType | None = None) -> Tensor: ...
+    cumprod_ = cumprod
+    def prod(
+        self, dim: _Int | None = None, keepdim: _Bool = False, *, dtype: _DType | None = None
+    ) -> Tensor: ...
+    def diff(
+        self,
+        n: _Int = 1,
+        dim: _Int = -1,
+        prepend: Tensor | None = None,
+        append: Tensor | None = None,
+    ) -> Tensor: ...
+    def argsort(
+        self, dim: _Int = -1, descending: _Bool = False, *, stable: _Bool | None = None
+    ) -> Tensor: ...
+    def sort(
+        self, dim: _Int = -1, descending: _Bool = False, *, stable: _Bool | None = None
+    ) -> Selection: ...
+    def topk(
+        self, k: _Int, dim: _Int = -1, largest: _Bool = True, sorted: _Bool = True
+    ) -> Selection: ...
+    def kthvalue(self, k: _Int, dim: _Int = -1, keepdim: _Bool = False) -> Selection: ...
+    def median(self, dim: _Int | None = None, keepdim: _Bool = False) -> Any: ...
+    def quantile(
+        self,
+        q: _Operand,
+        dim: _Int | None = None,
+        keepdim: _Bool = False,
+        *,
+        interpolation: str = "linear",
+    ) -> Tensor: ...
+    def bincount(self, weights: Tensor | None = None, minlength: _Int = 0) -> Tensor: ...
+    def unique(
+        self,
+        sorted: _Bool = True,
+        return_inverse: _Bool = False,
+        return_counts: _Bool = False,
+        dim: _Int | None = None,
+    ) -> Any: ...
+    def unique_consecutive(
+        self, return_inverse: _Bool = False, return_counts: _Bool = False, dim: _Int | None = None
+    ) -> Any: ...
+    def mm(self, mat2: Tensor) -> Tensor: ...
+    def bmm(self, mat2: Tensor) -> Tensor: ...
+    def mv(self, vec: Tensor) -> Tensor: ...
+    def dot(self, tensor: Tensor) -> Tensor: ...
+    def outer(self, vec2: Tensor) -> Tensor: ...
+    def addmm(
+        self, mat1: Tensor, mat2: Tensor, *, beta: _Float = 1, alpha: _Float = 1
+    ) -> Tensor: ...
+    addmm_ = addmm
+    def baddbmm(
+        self, batch1: Tensor, batch2: Tensor, *, beta: _Float = 1, alpha: _Float = 1
+    ) -> Tensor: ...
+    baddbmm_ = baddbmm
+    def trace(self) -> Tensor: ...
+    def cross(self, other: Tensor, dim: _Int | None = None) -> Tensor: ...
+    def inner(self, other: Tensor) -> Tensor: ...
+    def bernoulli(
+        self, p: _Float | None = None, *, generator: Generator | None = None
+    ) -> Tensor: ...
+    def multinomial(
+        self, num_samples: _Int, replacement: _Bool = False, *, generator: Generator | None = None
+    ) -> Tensor: ...
+    def uniform_(
+        self, a: _Float = 0.0, b: _Float = 1.0, *, generator: Generator | None = None
+    ) -> Tensor: ...
+    def normal_(
+        self, mean: _Float = 0.0, std: _Float = 1.0, *, generator: Generator | None = None
+    ) -> Tensor: ...
+    def bernoulli_(self, p: _Operand = 0.5, *, generator: Generator | None = None) -> Tensor: ...
+    def exponential_(
+        self, lambd: _Float = 1.0, *, generator: Generator | None = None
+    ) -> Tensor: ...
+    def random_(
+        self, *bounds: Any, to: _Int | None = None, generator: Generator | None = None
+    ) -> Tensor: ...
+    def sum(
+        self, dim: _Dims = None, keepdim: _Bool = False, *, dtype: _DType | None = None
+    ) -> Tensor: ...
+    def mean(
+        self, dim: _Dims = None, keepdim: _Bool = False, *, dtype: _DType | None = None
+    ) -> Tensor: ...
+    def softmax(self, dim: _Int, dtype: _DType | None = None) -> Tensor: ...
+    def log_softmax(self, dim: _Int, dtype: _DType | None = None) -> Tensor: ...
+    def nansum(
+        self, dim: _Dims = None, keepdim: _Bool = False, *, dtype: _DType | None = None
+    ) -> Tensor: ...
+    def nanmean(
+        self, dim: _Dims = None, keepdim: _Bool = False, *, dtype: _DType | None = None
+    ) -> Tensor: ...
+    def count_nonzero(self, dim: _Dims = None) -> Tensor: ...
+    def any(self, dim: _Dims = None, keepdim: _Bool = False) -> Tensor: ...
+    def all(self, dim: _Dims = None, keepdim: _Bool = False) -> Tensor: ...
+    def logsumexp(self, dim: _Dims, keepdim: _Bool = False) -> Tensor: ...
+    def max(self, dim: _Int | Tensor | None = None, keepdim: _Bool = False) -> Any: ...
+    def min(self, dim: _Int | Tensor | None = None, keepdim: _Bool = False) -> Any: ...
+    def aminmax(self, *, dim: _Int | None = None, keepdim: _Bool = False) -> Range: ...
+    def var(
+        self,
+        dim: _Dims = None,
+        unbiased: _Bool | None = None,
+        keepdim: _Bool = False,
+        *,
+        correction: _Float | None = None,
+    ) -> Tensor: ...
+    def std(
+        self,
+        dim: _Dims = None,
+        unbiased: _Bool | None = None,
+        keepdim: _Bool = False,
+        *,
+        correction: _Float | None = None,
+    ) -> Tensor: ...
+    def norm(
+        self,
+        p: _Float | str | None = "fro",
+        dim: _Dims = None,
+        keepdim: _Bool = False,
+        dtype: _DType | None = None,
+    ) -> Tensor: ...
+    def dist(self, other: Tensor, p: _Float = 2) -> Tensor: ...
+    def view(self, *sizes: Any, size: Shape | None = None) -> Tensor: ...
+    def reshape(self, *sizes: Any, shape: Shape | None = None) -> Tensor: ...
+    def expand(self, *sizes: Any, size: Shape | None = None) -> Tensor: ...
+    def permute(self, *order: Any, dims: Shape | None = None) -> Tensor: ...
+    def narrow(self, dim: _Int, start: Any, length: _Int) -> Tensor: ...
+    def numel(self) -> _Int: ...
+    def view_as(self, other: Tensor) -> Tensor: ...
+    def reshape_as(self, other: Tensor) -> Tensor: ...
+    def ravel(self) -> Tensor: ...
+    def unflatten(self, dim: _Int, sizes: Shape) -> Tensor: ...
+    def movedim(self, source: _Int | Shape, destination: _Int | Shape) -> Tensor: ...
+    def moveaxis(self, source: _Int | Shape, destination: _Int | Shape) -> Tensor: ...
+    def swapaxes(self, axis0: _Int, axis1: _Int) -> Tensor: ...
+    def t(self) -> Tensor: ...
+    t_ = t
+    def expand_as(self, other: Tensor) -> Tensor: ...
+    def broadcast_to(self, size: Shape) -> Tensor: ...
+    def split(
+        self, split_size: Any = None, dim: _Int = 0, *, split_size_or_sections: Any = None
+    ) -> tuple[Tensor, ...]: ...
+    def chunk(self, chunks: _Int, dim: _Int = 0) -> tuple[Tensor, ...]: ...
+    def tensor_split(self, indices_or_sections: Any, dim: _Int = 0) -> tuple[Tensor, ...]: ...
+    def unbind(self, dim: _Int = 0) -> tuple[Tensor, ...]: ...
+    def diagonal(self, offset: _Int = 0, dim1: _Int = 0, dim2: _Int = 1) -> Tensor: ...
+    def unfold(self, dimension: _Int, size: _Int, step: _Int) -> Tensor: ...
+    def dim(self) -> _Int: ...
+    def is_contiguous(self, memory_format: memory_format = ...) -> _Bool: ...
+    def contiguous(self, memory_format: memory_format = ...) -> Tensor: ...
+    def storage_offset(self) -> _Int: ...
+    def data_ptr(self) -> _Int: ...
+    def nelement(self) -> _Int: ...
+    def element_size(self) -> _Int: ...
+    ndimension = dim
+    def is_floating_point(self) -> _Bool: ...
+    def is_complex(self) -> _Bool: ...
+    def to(self, *args: Any, copy: _Bool = False, **options: Any) -> Tensor: ...
+    def cpu(self, memory_format: memory_format = ...) -> Tensor: ...
+    def cuda(self, device: Any = None, non_blocking: _Bool = False, **options: Any) -> Tensor: ...
+    def get_device(self) -> _Int: ...
+    def pin_memory(self) -> Tensor: ...
+    def type_as(self, other: Tensor) -> Tensor: ...
+    def type(self, dtype: Any = None, non_blocking: _Bool = False) -> Any: ...
+    def new(self, *args: Any, **options: Any) -> Tensor: ...
+    def requires_grad_(self, requires_grad: _Bool = True) -> Tensor: ...
+    def detach_(self) -> Tensor: ...
+    def backward(
+        self,
+        gradient: Tensor | None = None,
+        retain_graph: _Bool | None = None,
+        create_graph: _Bool = False,
+        inputs: Tensor | Sequence[Tensor] | None = None,
+    ) -> None: ...
+    def register_hook(self, hook: Callable[[Tensor], Tensor | None]) -> RemovableHandle: ...
+    def register_post_accumulate_grad_hook(
+        self, hook: Callable[[Tensor], None]
+    ) -> RemovableHandle: ...
+    def retain_grad(self) -> None: ...
 
 def neg(input: Tensor) -> Tensor: ...
 def abs(input: Tensor) -> Tensor: ...
@@ -715,7 +816,7 @@ def _set_inference(enabled: _Bool, /) -> _Bool: ...
 def _set_anomaly(enabled: _Bool, /) -> _Bool: ...
 def _set_grad_enabled(enabled: _Bool, /) -> _Bool: ...
 def _backward(
-    roots: list[Tensor], seeds: list[_Maybe], retain: _Bool, create: _Bool, /
+    roots: list[Tensor], seeds: list[_Maybe], inputs: list[Tensor], retain: _Bool, create: _Bool, /
 ) -> None: ...
 def _gradients(
     roots: list[Tensor], seeds: list[_Maybe], inputs: list[Tensor], retain: _Bool, create: _Bool, /
@@ -768,6 +869,7 @@ class _Bound: ...
 
 class _Trace(_Builder):
     def add_argument(self, tensor: Tensor, /) -> Tensor: ...
+    def settle(self) -> None: ...
     def finish(self) -> None: ...
     def writes(self) -> _Bool: ...
     def difference(self, other: _Trace, /) -> str: ...
