@@ -83,18 +83,118 @@ Op relu_op = elementwise("relu", kUnary | kNumeric, fused_gradient<relu_backward
 Op tanh_op = elementwise("tanh", kUnary | kFloating, fused_gradient<tanh_backward_op>, {kOut0});
 Op sigmoid_op =
     elementwise("sigmoid", kUnary | kFloating, fused_gradient<sigmoid_backward_op>, {kOut0});
-Op erf_op = elementwise("erf", kUnary | kFloating,
-                        [](Backward& b, size_t) {
-                          const Tensor x = b.input(0);
-                          return b.grad() * unary(exp_op, -(x * x)) * M_2_SQRTPI;
-                        },
-                        {kIn0});
-Op sin_op = elementwise(
-    "sin", kUnary | kFloating,
-    [](Backward& b, size_t) { return b.grad() * unary(find_op("cos"), b.input(0)); }, {kIn0});
-Op cos_op =
-    elementwise("cos", kUnary | kFloating,
-                [](Backward& b, size_t) { return -b.grad() * unary(sin_op, b.input(0)); }, {kIn0});
+
+Tensor apply_named(std::string_view name, const Tensor& x) { return unary(find_op(name), x); }
+
+// A function of floats, defined by its derivative.
+template <class Slope>
+constexpr Op smooth(std::string_view name, Slope) {
+  return elementwise(name, kUnary | kFloating,
+                     [](Backward& b, size_t) { return b.grad() * Slope{}(b.input(0)); }, {kIn0});
+}
+
+Tensor bell(const Tensor& x) { return unary(exp_op, -(x * x)); }
+Tensor one_minus_square(const Tensor& x) { return (1 - x) * (1 + x); }
+
+// Takes the order and x.
+Op polygamma_op =
+    elementwise("polygamma", kFloating,
+                [](Backward& b, size_t i) {
+                  return i ? b.grad() * binary(b.node->op, b.input(0) + 1, b.input(1)) : Tensor();
+                },
+                {0, kBoth});
+
+using Point = const Tensor&;
+Op smooth_ops[] = {
+    smooth("expm1", [](Point x) { return unary(exp_op, x); }),
+    smooth("log1p", [](Point x) { return 1 / (x + 1); }),
+    smooth("log2", [](Point x) { return M_LOG2E / x; }),
+    smooth("log10", [](Point x) { return M_LOG10E / x; }),
+    smooth("sin", [](Point x) { return apply_named("cos", x); }),
+    smooth("cos", [](Point x) { return -apply_named("sin", x); }),
+    smooth("tan", [](Point x) { return pow(apply_named("cos", x), -2); }),
+    smooth("asin", [](Point x) { return pow(one_minus_square(x), -0.5); }),
+    smooth("acos", [](Point x) { return -pow(one_minus_square(x), -0.5); }),
+    smooth("atan", [](Point x) { return 1 / (x * x + 1); }),
+    smooth("sinh", [](Point x) { return apply_named("cosh", x); }),
+    smooth("cosh", [](Point x) { return apply_named("sinh", x); }),
+    smooth("asinh", [](Point x) { return pow(x * x + 1, -0.5); }),
+    smooth("acosh", [](Point x) { return pow((x - 1) * (x + 1), -0.5); }),
+    smooth("atanh", [](Point x) { return 1 / one_minus_square(x); }),
+    smooth("erf", [](Point x) { return bell(x) * M_2_SQRTPI; }),
+    smooth("erfc", [](Point x) { return bell(x) * -M_2_SQRTPI; }),
+    smooth("erfinv", [](Point x) { return 1 / M_2_SQRTPI / bell(apply_named("erfinv", x)); }),
+    smooth("lgamma", [](Point x) { return binary(polygamma_op, 0, x); })};
+
+// An activation and its fused derivative, which takes the gradient and x, are defined by the second
+// derivative.
+template <Tensor (*curvature)(Point)>
+constexpr Op activation_backward(std::string_view name) {
+  return elementwise(name, kFloating,
+                     [](Backward& b, size_t i) {
+                       return i ? b.grad() * b.input(0) * curvature(b.input(1))
+                                : binary(b.node->op, b.grad(), b.input(1));
+                     },
+                     {kIn1, kBoth});
+}
+
+template <Op& derivative>
+constexpr Op activation(std::string_view name) {
+  return elementwise(name, kFloating,
+                     [](Backward& b, size_t) { return binary(derivative, b.grad(), b.input(0)); },
+                     {kIn0});
+}
+
+// Of x * sigmoid(v), given v and its first two derivatives.
+Tensor gated_curvature(Point x, Point v, const Operand& slope, const Operand& bend) {
+  const Tensor open = unary(sigmoid_op, v), closed = unary(sigmoid_op, -v);
+  return open * closed * (((closed - open) * x * slope + 2) * slope + x * bend);
+}
+
+Tensor silu_curvature(Point x) { return gated_curvature(x, x, 1, 0); }
+Tensor gelu_curvature(Point x) {
+  return bell(x * M_SQRT1_2) * (2 - x * x) * (M_2_SQRTPI * M_SQRT1_2 / 2);
+}
+Tensor gelu_tanh_curvature(Point x) {
+  constexpr double kLinear = 2 * M_2_SQRTPI * M_SQRT1_2, kCubic = 0.044715 * kLinear;
+  const Tensor term = x * x * kCubic;
+  return gated_curvature(x, x * (term + kLinear), 3 * term + kLinear, x * (6 * kCubic));
+}
+
+Op silu_backward_op = activation_backward<silu_curvature>("silu_backward");
+Op gelu_backward_op = activation_backward<gelu_curvature>("gelu_backward");
+Op gelu_tanh_backward_op = activation_backward<gelu_tanh_curvature>("gelu_tanh_backward");
+Op silu_op = activation<silu_backward_op>("silu");
+Op gelu_op = activation<gelu_backward_op>("gelu");
+Op gelu_tanh_op = activation<gelu_tanh_backward_op>("gelu_tanh");
+
+// Takes x and two bounds, which get no gradient.
+Op clamp_op = elementwise("clamp", kFloating,
+                          [](Backward& b, size_t i) {
+                            if (i > 0) return Tensor();
+                            const Tensor x = b.input(0);
+                            const Tensor inside =
+                                binary(le_op, b.input(1), x) * binary(le_op, x, b.input(2));
+                            return where(inside, b.grad(), 0);
+                          },
+                          {kBoth | kIn2});
+Op round_op = elementwise("round", kFloating, zero_gradient);
+Op fmod_op =
+    elementwise("fmod", kBinary | kNumeric | kCanFail,
+                [](Backward& b, size_t i) {
+                  if (i == 0) return b.grad();
+                  const Tensor ratio = b.input(0) / b.input(1);
+                  return -b.grad() * unary(sign_op, ratio) * unary(floor_op, unary(abs_op, ratio));
+                },
+                {0, kBoth});
+Op atan2_op =
+    elementwise("atan2", kBinary | kFloating,
+                [](Backward& b, size_t i) {
+                  const Tensor y = b.input(0), x = b.input(1), square = x * x + y * y;
+                  return b.grad() * (i ? -y : x) / where(equal(square, 0), INFINITY, square);
+                },
+                {kBoth, kBoth});
+
 }  // namespace
 
 Op add_op = elementwise("add", kBinary, [](Backward& b, size_t) { return b.grad(); });
@@ -153,8 +253,11 @@ void register_elementwise_ops() {
   register_ops({&add_op, &sub_op, &mul_op, &div_op, &pow_op, &floor_divide_op, &remainder_op});
   register_ops({&maximum_op, &minimum_op, &eq_op, &ne_op, &lt_op, &le_op, &where_op});
   register_ops({&bitwise_and_op, &bitwise_or_op, &bitwise_xor_op});
-  register_ops({&neg_op, &abs_op, &sign_op, &floor_op, &exp_op, &log_op, &sqrt_op, &erf_op});
-  register_ops({&sin_op, &cos_op, &relu_op, &tanh_op, &sigmoid_op});
+  register_ops({&neg_op, &abs_op, &sign_op, &floor_op, &exp_op, &log_op, &sqrt_op, &round_op});
+  register_ops({&clamp_op, &fmod_op, &atan2_op, &polygamma_op});
+  for (Op& op : smooth_ops) register_ops({&op});
+  register_ops({&relu_op, &tanh_op, &sigmoid_op, &silu_op, &gelu_op, &gelu_tanh_op});
+  register_ops({&silu_backward_op, &gelu_backward_op, &gelu_tanh_backward_op});
   register_ops({&relu_backward_op, &tanh_backward_op, &sigmoid_backward_op});
 }
 

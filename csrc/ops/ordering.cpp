@@ -1,7 +1,81 @@
+#include "autograd/engine.h"
 #include "ops/ops.h"
 
 namespace mg {
+namespace {
 
-void register_ordering_ops() {}
+// The first of the ints is a dimension of x, counted from the front.
+int64_t checked_dim(Inference& c, const Tensor& x) {
+  const int64_t dim = c.attrs.integer(0);
+  if (dim < 0 || dim >= x->rank()) c.fail<ErrorKind::Index>(x, " has no dimension ", dim);
+  return dim;
+}
+
+void infer_scan(Inference& c) {
+  const Tensor& x = c.in[0] ? c.in[0] : c.in[1];
+  checked_dim(c, x);
+  if (!is_floating(x->dtype) && x->dtype != DType::Int64) c.fail("not defined for ", x);
+  if (c.in[1] && (c.in[1]->dtype != x->dtype || known_different(c.in[1]->shape, x->shape))) {
+    c.fail("expected one shape and dtype, got ", x, " and ", c.in[1]);
+  }
+  c.result(x->shape, x->dtype);
+}
+
+// What each position has before it in a scan, with `start` for the first.
+Tensor previous(const Tensor& x, int64_t dim, bool reverse, int start) {
+  Dims shape = x->shape;
+  shape[dim] = 1;
+  const Tensor edge = full(shape, start, x->dtype, x->device());
+  return narrow(reverse ? cat({x, edge}, dim) : cat({edge, x}, dim), dim, reverse, x->shape[dim]);
+}
+
+// The gradient is a scan in the other direction. It has no division, so zeros need no care.
+Tensor scan_gradient(Backward& b, size_t input) {
+  const int64_t dim = b.attrs.integer(0);
+  const bool reverse = b.attrs.integer(1);
+  if (b.shared.empty()) {
+    const Tensor factors = b.input(0) ? previous(b.input(0), dim, !reverse, 0) : Tensor();
+    b.shared = apply(b.node->op, {factors, b.grad()}, {.ints = {dim, !reverse, 0}});
+  }
+  if (input == 1) return b.shared[0];
+  return b.shared[0] * previous(b.output(), dim, reverse, b.attrs.integer(2));
+}
+
+// y[i] = factors[i] * y[i - 1] + terms[i], where one of the two inputs may be absent.
+// ints: the dimension, whether to go backwards, and y[-1].
+Op scan_op = {
+    .name = "scan", .infer = infer_scan, .gradient = scan_gradient, .reads = {kIn0 | kOut0, kIn0}};
+
+void infer_argsort(Inference& c) {
+  Dims shape = c.in[0]->shape;
+  const int64_t dim = checked_dim(c, c.in[0]);
+  const Dim count = c.attrs.ints[2];
+  if (known_less(count, 0) || known_less(shape[dim], count)) {
+    c.fail("cannot select ", count, " of ", shape[dim], " elements");
+  }
+  shape[dim] = count;
+  c.result(shape, DType::Int64);
+}
+
+// The start of the stable order, in which NaN is largest.
+// ints: the dimension, whether to descend, and how many positions to give.
+Op argsort_op = {.name = "argsort", .infer = infer_argsort};
+
+void infer_search(Inference& c) {
+  const Tensor &sorted = c.in[0], &values = c.in[1];
+  bool fits = sorted->dtype == values->dtype && sorted->rank() == values->rank() && sorted->rank();
+  for (int d = 0; fits && d + 1 < sorted->rank(); ++d) {
+    fits = !known_different(sorted->shape[d], values->shape[d]);
+  }
+  if (!fits) c.fail("expected ", sorted, " and ", values, " to differ only in their last size");
+  c.result(values->shape, DType::Int64);
+}
+
+// Takes sorted rows, and a row of values for each. ints: whether a value goes after its equals.
+Op searchsorted_op = {.name = "searchsorted", .infer = infer_search};
+
+}  // namespace
+
+void register_ordering_ops() { register_ops({&scan_op, &argsort_op, &searchsorted_op}); }
 
 }  // namespace mg

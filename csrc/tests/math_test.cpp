@@ -21,7 +21,7 @@ std::vector<T> arguments() {
   for (T edge :
        {T(0), Limits::denorm_min(), Limits::min(), Limits::max(), Limits::infinity(),
         Limits::quiet_NaN(), std::log(Limits::max()), std::log(Limits::min()),
-        std::log(Limits::denorm_min()), std::sqrt(T(0.5)), T(1), T(4), T(6), T(10), T(20)}) {
+        std::log(Limits::denorm_min()), std::sqrt(T(0.5)), T(1), T(4), T(6), T(10), T(20), T(40)}) {
     for (T x : {std::nextafter(edge, T(0)), edge, std::nextafter(edge, Limits::infinity())}) {
       xs.insert(xs.end(), {x, -x});
     }
@@ -31,6 +31,10 @@ std::vector<T> arguments() {
     const uint64_t bits = i * 0x9e3779b97f4a7c15;
     std::memcpy(&xs.emplace_back(), &bits, sizeof(T));
     for (double reach : {1.5, 7.0, 110.0, 750.0}) xs.push_back(reach * (2.0 * i / kSamples - 1));
+  }
+  // A sine or a cosine nearly vanishes at these.
+  for (int n = 1; n < 3'000'000; n += 1 + n / 500) {
+    for (Exact offset : {0.0, 2e-7 * n, 3e-7 * n}) xs.push_back(n * std::acos(Exact(0)) + offset);
   }
   return xs;
 }
@@ -80,6 +84,11 @@ TEST(log_is_accurate) { check_bound("log", 1, logl); }
 TEST(exp_is_accurate) { check_bound("exp", 1.5, expl); }
 TEST(erf_is_accurate) { check_bound("erf", 2, erfl); }
 TEST(tanh_is_accurate) { check_bound("tanh", 3, tanhl); }
+
+TEST(log1p_is_accurate) { check_bound("log1p", 2, log1pl); }
+TEST(expm1_is_accurate) { check_bound("expm1", 3, expm1l); }
+TEST(sin_is_accurate) { check_bound("sin", 3, sinl); }
+TEST(cos_is_accurate) { check_bound("cos", 3, cosl); }
 
 TEST(sigmoid_is_accurate) {
   check_bound("sigmoid", 3, [](Exact x) {

@@ -1,5 +1,8 @@
 // The table of elementwise operations, near the end of this file, has one row for each.
 
+#ifndef _REENTRANT
+#define _REENTRANT  // macOS declares lgamma_r only then
+#endif
 #include <math.h>
 
 #include "cpu/loops.h"
@@ -31,6 +34,7 @@ enum Flag : unsigned {
   kScalar = 1 << 6,    // the function takes single elements rather than vectors
   kDivides = 1 << 7,   // see ElementwiseOp::divides
   kDivision = kNumbers | kScalar | kDivides,
+  kRare = kFloats | kScalar,
 };
 
 template <class T>
@@ -47,6 +51,8 @@ constexpr Loop make_loop() {
     return nullptr;
   } else if constexpr (kFlags & kSelects) {
     return vector_loop<Function, T, bool, T, T>(Indices<1, 2, 3>{});
+  } else if constexpr (requires(Argument x) { Function{}(x, x, x); }) {
+    return vector_loop<Function, T, T, T, T>(Indices<1, 2, 3>{});
   } else {
     constexpr bool kUnary = requires(Argument x) { Function{}(x); };
     using Inputs = typename Choose<kUnary, Indices<1>, Indices<1, 2>>::type;
@@ -134,13 +140,17 @@ T integer_power(T x, int64_t y) {
 
 // The kernel has rejected zero, and the hardware traps on the most negative number over -1.
 template <class T>
-T remainder(T a, T b) {
-  T rest = 0;
+T truncated_remainder(T a, T b) {
   if constexpr (kIsFloat<T>) {
-    rest = MINIGRAD_LIBM(fmod, a, b);
-  } else if (b != 0 && int64_t{b} != -1) {
-    rest = a % b;
+    return MINIGRAD_LIBM(fmod, a, b);
+  } else {
+    return b != 0 && int64_t{b} != -1 ? a % b : 0;
   }
+}
+
+template <class T>
+T remainder(T a, T b) {
+  const T rest = truncated_remainder(a, b);
   return rest != 0 && (rest < 0) != (b < 0) ? rest + b : rest;
 }
 
@@ -160,6 +170,76 @@ T floor_divide(T a, T b) {
   }
 }
 
+// lgamma() would store the sign in a global variable, from several threads.
+[[maybe_unused]] double log_gamma(double x) {
+  int sign;
+  return ::lgamma_r(x, &sign);
+}
+
+// Derivative n + 1 of log_gamma(), by the Euler-Maclaurin formula for Hurwitz's zeta function.
+[[maybe_unused]] double polygamma(double n, double x) {
+  const double sign = ::fmod(n, 2) == 0 ? -1 : 1;
+  if (x < 0) {
+    // f(x) + sign * f(1 - x) has the period 1.
+    const double periodic = polygamma(n, x - ::floor(x)) + sign * polygamma(n, ::ceil(x) - x);
+    return periodic - sign * polygamma(n, 1 - x);
+  }
+  double sum = 0;
+  for (; x < 16; ++x) sum += n == 0 ? 1 / x : ::pow(x, -n - 1);
+  const double power = ::pow(x, -n);
+  sum += (n == 0 ? -::log(x) : power / n) + power / (2 * x);
+  constexpr double kBernoulli[] = {1.0 / 12,       -1.0 / 720,     1.0 / 30240,
+                                   -1.0 / 1209600, 1.0 / 47900160, -691.0 / 1307674368000};
+  double term = power * (n + 1) / (x * x);
+  for (int j = 0; j < 6; ++j) {
+    sum += kBernoulli[j] * term;
+    term *= (n + 2 * j + 2) * (n + 2 * j + 3) / (x * x);
+  }
+  return sign * ::tgamma(n + 1) * sum;
+}
+
+// Halley's method, from a guess that is at most 12% off.
+[[maybe_unused]] double inverse_erf(double y) {
+  const double size = ::fabs(y), depth = -::log1p(-size) - ::log1p(size);
+  if (!(size < 1)) return y * depth;
+  double x = size < 0.5 ? size / M_2_SQRTPI : ::sqrt(depth - ::log1p(0.6 * depth) * 0.5);
+  for (int step = 0; step < 4; ++step) {
+    const double excess = size < 0.5 ? ::erf(x) - size : (1 - size) - ::erfc(x);
+    x -= excess / (M_2_SQRTPI * ::exp(-x * x) + x * excess);
+  }
+  return ::copysign(x, y);
+}
+
+template <class V>
+V clamp(V x, V low, V high) {
+  x = ((x < low) | (low != low)) ? low : x;
+  return ((x > high) | (high != high)) ? high : x;
+}
+
+// gelu(x) is x times the normal distribution function.
+template <class V, class T = LaneOf<V>>
+V normal_cdf(V x) {
+  return erf(x * T(M_SQRT1_2)) * T(0.5) + T(0.5);
+}
+
+template <class V, class T = LaneOf<V>>
+V gelu_slope(V x) {
+  return normal_cdf(x) + x * exp(x * x * T(-0.5)) * T(M_2_SQRTPI * M_SQRT1_2 / 2);
+}
+
+// Its tanh form is x * sigmoid(x * gelu_gate(x * x)).
+template <class V, class T = LaneOf<V>>
+V gelu_gate(V square) {
+  return (square * T(0.044715) + 1) * T(2 * M_2_SQRTPI * M_SQRT1_2);
+}
+
+// The derivative of x * sigmoid(v), given v and x * dv/dx.
+template <class V>
+V gated_slope(V v, V scaled_slope) {
+  const V gate = sigmoid(v);
+  return gate * ((1 - gate) * scaled_slope + 1);
+}
+
 constexpr ElementwiseTable make_table() {
   ElementwiseTable t = {};
   // clang-format off
@@ -174,6 +254,7 @@ constexpr ElementwiseTable make_table() {
   row<kIntegers | kScalar>(t, "pow", [](auto a, auto b) { return integer_power(a, b); });
   row<kDivision>(t, "floor_divide", [](auto a, auto b) { return floor_divide(a, b); });
   row<kDivision>(t, "remainder", [](auto a, auto b) { return remainder(a, b); });
+  row<kDivision>(t, "fmod", [](auto a, auto b) { return truncated_remainder(a, b); });
 
   row<kFloats>(t, "abs", [](auto x) { return abs(x); });
   row<kIntegers | kScalar>(t, "abs", [](auto x) { return x > 0 ? uint64_t(x) : -uint64_t(x); });
@@ -181,6 +262,7 @@ constexpr ElementwiseTable make_table() {
   row<kNumbers>(t, "relu", [](auto x) { return x < 0 ? decltype(x){} : x; });
   row<kAll>(t, "maximum", [](auto a, auto b) { return a != a ? a : a >= b ? a : b; });
   row<kAll>(t, "minimum", [](auto a, auto b) { return a != a ? a : a <= b ? a : b; });
+  row<kFloats>(t, "clamp", [](auto x, auto low, auto high) { return clamp(x, low, high); });
 
   row<kAll | kCompares>(t, "eq", [](auto a, auto b) { return a == b; });
   row<kAll | kCompares>(t, "ne", [](auto a, auto b) { return a != b; });
@@ -200,13 +282,41 @@ constexpr ElementwiseTable make_table() {
   row<kFloats>(t, "tanh", [](auto x) { return tanh(x); });
   row<kFloats>(t, "sigmoid", [](auto x) { return sigmoid(x); });
   row<kFloats>(t, "erf", [](auto x) { return erf(x); });
-  row<kFloats | kScalar>(t, "sin", [](auto x) { return MINIGRAD_LIBM(sin, x); });
-  row<kFloats | kScalar>(t, "cos", [](auto x) { return MINIGRAD_LIBM(cos, x); });
+  row<kFloats>(t, "expm1", [](auto x) { return expm1(x); });
+  row<kFloats>(t, "log1p", [](auto x) { return log1p(x); });
+  row<kFloats>(t, "sin", [](auto x) { return sine<false>(x); });
+  row<kFloats>(t, "cos", [](auto x) { return sine<true>(x); });
   row<kFloats>(t, "floor", [](auto x) { return floor(x); });
+  row<kFloats>(t, "round", [](auto x) { return round(x); });
+  row<kFloats>(t, "gelu", [](auto x) { return x * normal_cdf(x); });
+  row<kFloats>(t, "gelu_tanh", [](auto x) { return x * sigmoid(x * gelu_gate(x * x)); });
+  row<kFloats>(t, "silu", [](auto x) { return x * sigmoid(x); });
+
+  row<kRare>(t, "log2", [](auto x) { return MINIGRAD_LIBM(log2, x); });
+  row<kRare>(t, "log10", [](auto x) { return MINIGRAD_LIBM(log10, x); });
+  row<kRare>(t, "tan", [](auto x) { return MINIGRAD_LIBM(tan, x); });
+  row<kRare>(t, "asin", [](auto x) { return MINIGRAD_LIBM(asin, x); });
+  row<kRare>(t, "acos", [](auto x) { return MINIGRAD_LIBM(acos, x); });
+  row<kRare>(t, "atan", [](auto x) { return MINIGRAD_LIBM(atan, x); });
+  row<kRare>(t, "sinh", [](auto x) { return MINIGRAD_LIBM(sinh, x); });
+  row<kRare>(t, "cosh", [](auto x) { return MINIGRAD_LIBM(cosh, x); });
+  row<kRare>(t, "asinh", [](auto x) { return MINIGRAD_LIBM(asinh, x); });
+  row<kRare>(t, "acosh", [](auto x) { return MINIGRAD_LIBM(acosh, x); });
+  row<kRare>(t, "atanh", [](auto x) { return MINIGRAD_LIBM(atanh, x); });
+  row<kRare>(t, "erfc", [](auto x) { return MINIGRAD_LIBM(erfc, x); });
+  row<kRare>(t, "atan2", [](auto y, auto x) { return MINIGRAD_LIBM(atan2, y, x); });
+  row<kRare>(t, "erfinv", [](auto x) { return inverse_erf(x); });
+  row<kRare>(t, "lgamma", [](auto x) { return log_gamma(x); });
+  row<kRare>(t, "polygamma", [](auto n, auto x) { return polygamma(n, x); });
 
   row<kFloats>(t, "tanh_backward", [](auto g, auto y) { return g * (1 - y * y); });
   row<kFloats>(t, "sigmoid_backward", [](auto g, auto y) { return g * (1 - y) * y; });
   row<kFloats>(t, "relu_backward", [](auto g, auto y) { return y <= 0 ? decltype(g){} : g; });
+  row<kFloats>(t, "gelu_backward", [](auto g, auto x) { return g * gelu_slope(x); });
+  row<kFloats>(t, "silu_backward", [](auto g, auto x) { return g * gated_slope(x, x); });
+  row<kFloats>(t, "gelu_tanh_backward", [](auto g, auto x) {
+    return g * gated_slope(x * gelu_gate(x * x), x * gelu_gate(3 * x * x));
+  });
   // clang-format on
 
   // Masks, images and NumPy's default dtype all arrive by these casts.

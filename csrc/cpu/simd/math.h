@@ -6,9 +6,9 @@
 // and denormals as the C library does, and a lane's result never depends on the other lanes.
 // tests/math_test.cpp holds them to these errors, in units in the last place:
 //
-//   sqrt 0.5    log 1    exp 1.5    erf 2    sigmoid 3    tanh 3
+//   sqrt 0.5    log 1    exp 1.5    erf, log1p 2    expm1, sigmoid, tanh, sin, cos 3
 //
-// The polynomials are minimax fits on the intervals given beside them.
+// The polynomials with an interval beside them are minimax fits on it.
 namespace mg::cpu::MINIGRAD_ISA {
 
 template <class T>
@@ -38,6 +38,15 @@ struct Format<float> {
   static constexpr float kErfFar[] = {-1.84960556f,   -2.6389668f,    -0.84311831f,
                                       -0.0415007919f, 0.00989108533f, -0.00182631833f,
                                       0.000185617828f};
+
+  // The parts of pi / 2. The first two are short: their products with up to kMostQuarters are
+  // exact.
+  static constexpr float kQuarter[] = {0x1.922p+0f, -0x1.2aep-18f, -0x1.de973ep-31f};
+  static constexpr float kMostQuarters = 0x1p12f;
+  // Taylor's series for (sin(r) - r) / r^3 and (cos(r) - 1) / r^2, in powers of r^2.
+  static constexpr float kSin[] = {-1.0f / 6, 1.0f / 120, -1.0f / 5040, 1.0f / 362880};
+  static constexpr float kCos[] = {-1.0f / 2, 1.0f / 24, -1.0f / 720, 1.0f / 40320,
+                                   -1.0f / 3628800};
 };
 
 template <>
@@ -69,6 +78,15 @@ struct Format<double> {
       9.671707467330986e-06,   -2.1322731680736876e-06, 2.0505914916086902e-07,
       5.787737947194651e-08,   -3.333869519823717e-08,  8.504353686952768e-09,
       -1.3164809240882446e-09, 1.1904260395916984e-10,  -4.851287326095548e-12};
+
+  static constexpr double kQuarter[] = {0x1.921fb544p+0, 0x1.0b4611a6p-34, 0x1.3198a2e037073p-69};
+  static constexpr double kMostQuarters = 0x1p20;
+  static constexpr double kSin[] = {
+      -1.0 / 6,        1.0 / 120,        -1.0 / 5040,          1.0 / 362880,
+      -1.0 / 39916800, 1.0 / 6227020800, -1.0 / 1307674368000, 1.0 / 355687428096000};
+  static constexpr double kCos[] = {
+      -1.0 / 2,       1.0 / 24,        -1.0 / 720,         1.0 / 40320,
+      -1.0 / 3628800, 1.0 / 479001600, -1.0 / 87178291200, 1.0 / 20922789888000};
 };
 
 template <class T>
@@ -100,11 +118,17 @@ inline V sqrt(V x) {
   return root;
 }
 
+// A half goes to the even neighbour.
 template <class V, class T = LaneOf<V>>
-inline V floor(V x) {
+inline V round(V x) {
   constexpr T kWhole = T(uint64_t{1} << Format<T>::kFractionBits);  // from here on, no fractions
-  const V nearest = copysign((abs(x) + kWhole) - kWhole, x);
-  return abs(x) < kWhole ? (nearest > x ? nearest - 1 : nearest) : x;
+  return abs(x) < kWhole ? copysign((abs(x) + kWhole) - kWhole, x) : x;
+}
+
+template <class V>
+inline V floor(V x) {
+  const V nearest = round(x);
+  return nearest > x ? nearest - 1 : nearest;
 }
 
 // The lowest power comes first.
@@ -190,12 +214,28 @@ template <class V, class T = LaneOf<V>>
 }
 
 template <class V, class T = LaneOf<V>>
+[[gnu::always_inline]] inline V expm1(V x) {
+  constexpr T kFar = 40;  // beyond it, the smaller of exp(x) and 1 is lost in rounding
+  x = x > Format<T>::kExpOverflow ? splat(Format<T>::kExpOverflow) : x;
+  const Exponential<T> e(x < -kFar ? splat(-kFar) : x);
+  const V scale = power_of_two(e.rounded);
+  return x > kFar ? times_power_of_two(e.excess + 1, e.n)
+                  : copysign(scale * e.excess + (scale - 1), x);
+}
+
+template <class V, class T = LaneOf<V>>
+[[gnu::always_inline]] inline V log1p(V x) {
+  const V sum = x + 1, y = log(sum), lost = x - (sum - 1);
+  return abs(y) < kInfinity<T> ? copysign(y + lost / sum, x) : y;
+}
+
+template <class V, class T = LaneOf<V>>
 [[gnu::always_inline]] inline V tanh(V x) {
   const V size = abs(x) > Format<T>::kTanhSaturation ? splat(Format<T>::kTanhSaturation) : abs(x);
   const Exponential<T> e(size + size);
   const V scale = power_of_two(e.rounded);
-  const V expm1 = scale * e.excess + (scale - 1);
-  return copysign(expm1 / (expm1 + 2), x);
+  const V growth = scale * e.excess + (scale - 1);
+  return copysign(growth / (growth + 2), x);
 }
 
 template <class V, class T = LaneOf<V>>
@@ -211,6 +251,32 @@ template <class V, class T = LaneOf<V>>
   const Exponential<T> e(polynomial(size - 1, Format<T>::kErfFar));
   const V far = 1 - (e.excess + 1) * power_of_two(e.rounded);
   return copysign(size < 1 ? near : far, x);
+}
+
+template <bool kCosine, class V, class Mask>
+[[gnu::noinline]] V sine_by_lane(V x, V y, Mask wanted) {
+  for (int i = 0; i < kLanes<LaneOf<V>>; ++i) {
+    if (wanted[i]) y[i] = kCosine ? __builtin_cos(x[i]) : __builtin_sin(x[i]);
+  }
+  return y;
+}
+
+template <bool kCosine, class V, class T = LaneOf<V>>
+[[gnu::always_inline]] inline V sine(V x) {
+  using F = Format<T>;
+  // |x| = n pi / 2 + r, and the low bits of `rounded` tell the quadrant.
+  const V rounded = abs(x) * T(0.6366197723675814) + kRounder<T>, n = rounded - kRounder<T>;
+  const V r = ((abs(x) - n * F::kQuarter[0]) - n * F::kQuarter[1]) - n * F::kQuarter[2];
+  const auto quadrant = bits_of(rounded) + int{kCosine};
+  const V square = r * r;
+  V y = (quadrant & 1) != 0 ? square * polynomial(square, F::kCos) + 1
+                            : r * square * polynomial(square, F::kSin) + r;
+  y = (quadrant & 2) != 0 ? -y : y;
+  if (!kCosine) y = reinterpret_cast<V>(bits_of(y) ^ (bits_of(x) & bits_of(-V{})));
+
+  // Far out, or very near a multiple of pi / 2, r has too few good digits.
+  const auto hard = (n > F::kMostQuarters) | (abs(r) < n * T(0x1p-22));
+  return any(hard) ? sine_by_lane<kCosine>(x, y, hard) : y;
 }
 
 }  // namespace mg::cpu::MINIGRAD_ISA
