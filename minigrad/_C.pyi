@@ -816,7 +816,12 @@ def _set_inference(enabled: _Bool, /) -> _Bool: ...
 def _set_anomaly(enabled: _Bool, /) -> _Bool: ...
 def _set_grad_enabled(enabled: _Bool, /) -> _Bool: ...
 def _backward(
-    roots: list[Tensor], seeds: list[_Maybe], inputs: list[Tensor], retain: _Bool, create: _Bool, /
+    roots: list[Tensor],
+    seeds: list[_Maybe],
+    retain: _Bool,
+    create: _Bool,
+    inputs: Sequence[Tensor],
+    /,
 ) -> None: ...
 def _gradients(
     roots: list[Tensor], seeds: list[_Maybe], inputs: list[Tensor], retain: _Bool, create: _Bool, /

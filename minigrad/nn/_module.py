@@ -85,6 +85,9 @@ class Module:
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
+        for name in ("_load_from_state_dict", "_save_to_state_dict"):
+            if name in vars(cls):
+                raise NotImplementedError(f"{cls.__name__} overrides {name}, which is never called")
         for name in ("__init__", "reset_parameters"):
             if name in vars(cls):
                 setattr(cls, name, acts_at_once(vars(cls)[name]))

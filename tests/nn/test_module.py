@@ -331,3 +331,8 @@ def test_a_hook_can_follow_a_failure_and_remove_itself():
         layer(m.ones(3))
     layer(m.ones(2))
     assert seen == [None, "success"]
+
+
+def test_an_override_that_would_never_be_called_is_refused():
+    with pytest.raises(NotImplementedError, match="_load_from_state_dict"):
+        type("Old", (nn.Module,), {"_load_from_state_dict": lambda *args: None})
