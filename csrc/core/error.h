@@ -9,7 +9,7 @@
 namespace mg {
 
 // Each kind becomes the Python exception that PyTorch raises for the same mistake.
-enum class ErrorKind { Runtime, Value, Type, Index, NotImplemented, OutOfMemory, Trace };
+enum class ErrorKind { Runtime, Value, Type, Index, Assertion, NotImplemented, OutOfMemory, Trace };
 
 class Error : public std::runtime_error {
  public:

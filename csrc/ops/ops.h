@@ -189,8 +189,8 @@ Tensor index_select(const Tensor& x, int64_t dim, const Tensor& index);
 // NumPy's indexing by integer tensors, which broadcast together. indices[d] is for dimension d;
 // a null one keeps its dimension whole.
 Tensor index(const Tensor& x, const Tensors& indices);
-// Writes the values, broadcast, to these positions of the flattened tensor.
-void put_(const Tensor& x, const Tensor& positions, const Tensor& values);
+// x[indices] = values, at the cost of what it writes if autograd is not involved.
+void put_(const Tensor& x, const Tensors& indices, Tensor values);
 // A row of coordinates for each element that is not zero. Its shape makes it eager only.
 Tensor nonzero(const Tensor& x);
 

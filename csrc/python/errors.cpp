@@ -24,9 +24,9 @@ std::string find_user_line() {
 }
 
 PyObject* exception_type(ErrorKind kind) {
-  PyObject* const types[] = {PyExc_RuntimeError, PyExc_ValueError,          PyExc_TypeError,
-                             PyExc_IndexError,   PyExc_NotImplementedError, out_of_memory_error,
-                             trace_error};
+  PyObject* const types[] = {PyExc_RuntimeError,  PyExc_ValueError,     PyExc_TypeError,
+                             PyExc_IndexError,    PyExc_AssertionError, PyExc_NotImplementedError,
+                             out_of_memory_error, trace_error};
   return types[static_cast<int>(kind)];
 }
 

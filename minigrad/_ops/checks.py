@@ -7,7 +7,8 @@ from minigrad._C import Tensor
 
 __all__ = ["_assert"]
 
-_KINDS = (RuntimeError, ValueError, TypeError, IndexError)  # in the order of the core's ErrorKind
+# In the order of the core's ErrorKind.
+_KINDS = (RuntimeError, ValueError, TypeError, IndexError, AssertionError)
 
 
 def checked(value: Tensor, condition: Tensor, kind: type[Exception], message: str) -> Tensor:
@@ -25,6 +26,6 @@ def _assert(condition: Tensor | bool, message: str) -> None:
         if not condition:
             raise AssertionError(message)
         return
-    passed = checked(condition, condition.reshape(()), RuntimeError, message)
+    passed = checked(condition, condition.reshape(()), AssertionError, message)
     if _recording.is_building() and not _C._in_body():
         recording.defer(lambda _: None, [passed])  # every run needs what an effect takes
