@@ -48,10 +48,6 @@ class Sigmoid(Layer):
         return _C.sigmoid(input)
 
 
-class ReLU6(_InPlace, function=F.relu6):
-    """Each element, moved into the range from 0 to 6."""
-
-
 class SELU(_InPlace, function=F.selu):
     """`ELU`, scaled so that it keeps a mean of 0 and a variance of 1."""
 
@@ -87,6 +83,15 @@ class Hardtanh(Unary, function=F.hardtanh):
 
     def __init__(self, min_val: float = -1.0, max_val: float = 1.0, inplace: bool = False) -> None:
         super().__init__(min_val=min_val, max_val=max_val, inplace=inplace)
+
+
+class ReLU6(Hardtanh):
+    """Each element, moved into the range from 0 to 6."""
+
+    _shown = ""
+
+    def __init__(self, inplace: bool = False) -> None:
+        super().__init__(0.0, 6.0, inplace)
 
 
 class LeakyReLU(Unary, function=F.leaky_relu):

@@ -163,7 +163,7 @@ class _Transposed(_Convolution):
         self.output_padding = repeated(output_padding, self._rank)
 
     def forward(self, input: Tensor, output_size: Sequence[int] | None = None) -> Any:
-        """`output_size`, the result's whole shape or its spatial part, overrides `output_padding`."""
+        """`output_size`, the result's shape or its spatial part, overrides `output_padding`."""
         extra = self.output_padding if output_size is None else self._extra(input, output_size)
         settings = self.stride, self.padding, extra, self.groups, self.dilation
         return self._function(input, self.weight, self.bias, *settings)

@@ -6,7 +6,7 @@ from typing import Any
 
 from minigrad._C import Tensor
 from minigrad.nn import functional as F
-from minigrad.nn._layers._base import Call
+from minigrad.nn._layers._base import Call, Layer
 from minigrad.nn.functional._losses import chosen_reduction
 
 __all__ = [
@@ -180,21 +180,22 @@ class TripletMarginLoss(_Loss, function=F.triplet_margin_loss):
         return self._apply_to(anchor, positive, negative)
 
 
-class _Comparison(Call):
-    def forward(self, x1: Tensor, x2: Tensor) -> Any:
-        return self._apply_to(x1, x2)
-
-
-class CosineSimilarity(_Comparison, function=F.cosine_similarity):
+class CosineSimilarity(Call, function=F.cosine_similarity):
     """The cosine of the angle between vectors along `dim`."""
 
     def __init__(self, dim: int = 1, eps: float = 1e-8) -> None:
         super().__init__(dim=dim, eps=eps)
 
+    def forward(self, x1: Tensor, x2: Tensor) -> Any:
+        return self._apply_to(x1, x2)
 
-class PairwiseDistance(_Comparison, function=F.pairwise_distance):
+
+class PairwiseDistance(Layer):
     """The `p`-norm of the difference along the last dimension."""
 
     def __init__(self, p: float = 2.0, eps: float = 1e-6, keepdim: bool = False) -> None:
-        super().__init__(p=p, eps=eps, keepdim=keepdim)
-        self.norm = p
+        super().__init__()
+        self.norm, self.eps, self.keepdim = p, eps, keepdim
+
+    def forward(self, x1: Tensor, x2: Tensor) -> Tensor:
+        return F.pairwise_distance(x1, x2, self.norm, self.eps, self.keepdim)

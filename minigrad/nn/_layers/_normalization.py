@@ -40,7 +40,7 @@ class _Norm(Layer):
 
 
 class LayerNorm(_Norm):
-    """Normalizes the last dimensions, which have this shape, then scales and shifts each element."""
+    """Normalizes the last dimensions, of this shape, then scales and shifts each element."""
 
     _shown = (
         "{normalized_shape}, eps={eps}, elementwise_affine={elementwise_affine}, bias={has_bias}"

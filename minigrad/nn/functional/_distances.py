@@ -17,7 +17,7 @@ def normalize(input: Tensor, p: float = 2.0, dim: Sizes = 1, eps: float = 1e-12)
 
 @composed
 def cosine_similarity(x1: Tensor, x2: Tensor, dim: int = 1, eps: float = 1e-8) -> Tensor:
-    """The cosine of the angle between vectors along `dim`, whose lengths count as at least `eps`."""
+    """The cosine of the angle between vectors along `dim`, with lengths of at least `eps`."""
 
     def direction(x: Tensor) -> Tensor:
         length = x.norm(2, dim, True)

@@ -15,7 +15,7 @@ def _delivered(result: Tensor, input: Tensor, inplace: bool) -> Tensor:
 
 
 def _factors(input: Tensor, dims: int, p: float, training: bool) -> Tensor | None:
-    """What dropout multiplies by, if it draws for the first `dims` dimensions; None if it is off."""
+    """What dropout multiplies by, if it draws for the first `dims` dimensions, or None if off."""
     takes_training_flag()
     shape = (*input.shape[:dims], *[1] * (input.ndim - dims))
     ones = _C._full((), 1, input.dtype, input.device).expand(shape)

@@ -161,7 +161,7 @@ def conv_transpose2d(
         span = dilation[d] * (weight.shape[2 + d] - 1) + 1
         shape.append((x.shape[2 + d] - 1) * stride[d] + span - 2 * padding[d] + extra[d])
     if extra[0] >= stride[0] or extra[1] >= stride[1]:  # then further windows fit in the result
-        x = pad(x, (0, extra[1] // stride[1], 0, extra[0] // stride[0]))
+        x = _C._arranged_like(pad(x, (0, extra[1] // stride[1], 0, extra[0] // stride[0])), x)
     (y,) = _C._apply(
         "conv2d_input_grad", [x, weight], (*stride, *padding, *dilation, groups, *shape)
     )

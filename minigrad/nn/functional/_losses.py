@@ -208,7 +208,7 @@ def kl_div(
     reduction: str = "mean",
     log_target: bool = False,
 ) -> Tensor:
-    """`target * (log(target) - input)`. The reduction "batchmean" gives the divergence per sample."""
+    """`target * (log(target) - input)`. "batchmean" reduces to the divergence per sample."""
     reduction = chosen_reduction(size_average, reduce, reduction)
     losses = (
         target.exp() * (target - input) if log_target else target.xlogy(target) - target * input

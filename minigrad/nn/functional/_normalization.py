@@ -11,7 +11,6 @@ from minigrad._ops.shapes import differ
 from minigrad.autograd import no_grad
 from minigrad.nn.functional._arguments import (
     Sizes,
-    composed,
     function,
     is_half,
     repeated,
@@ -50,6 +49,8 @@ def batch_norm(
 ) -> Tensor:
     """Normalize each channel: by the batch's statistics in training, else by the running ones."""
     takes_training_flag()
+    if input.ndim == 1 and input.shape[0] == 0:  # PyTorch lets this one pass
+        return input.clone()
     return normalize_batch(input, running_mean, running_var, weight, bias, training, momentum, eps)
 
 
@@ -79,7 +80,12 @@ def rms_norm(
     return _rounded(y, input)
 
 
+def _widened(x: Tensor) -> Tensor:
+    return x.float() if is_half(x) else x
+
+
 def _per_channel(name: str, x: Tensor, values: Tensor) -> Tensor:
+    values = _widened(values)
     if values.dtype is not x.dtype or differ(values.shape, x.shape[1:2]):
         raise RuntimeError(
             f"{name}: expected a {x.dtype} value per channel of {tuple(x.shape)}, "
@@ -94,7 +100,7 @@ def _scaled(name: str, x: Tensor, weight: Tensor | None, bias: Tensor | None) ->
     return x if bias is None else x + _per_channel(name, x, bias)
 
 
-@composed
+@function
 def group_norm(
     input: Tensor,
     num_groups: int,
@@ -108,8 +114,8 @@ def group_norm(
             f"group_norm: cannot split the channels of {tuple(input.shape)} in {num_groups} groups"
         )
     group = input.shape[1] // num_groups, *input.shape[2:]
-    y = layer_norm(input.reshape(input.shape[0], num_groups, *group), group, eps=eps)
-    return _scaled("group_norm", _C._as_new(y.view(input.shape)), weight, bias)
+    y = layer_norm(_widened(input).reshape(input.shape[0], num_groups, *group), group, eps=eps)
+    return _rounded(_scaled("group_norm", _C._as_new(y.view(input.shape)), weight, bias), input)
 
 
 @function
@@ -136,7 +142,7 @@ def instance_norm(
 
     # As one sample of N * C channels, this is a batch normalization, which a test program switches.
     takes_training_flag()
-    x, (n, c) = _like_state(input, running_mean), input.shape[:2]
+    x, (n, c) = _widened(input), input.shape[:2]
     states = [_per_channel("instance_norm", x, t).view(c) for t in (running_mean, running_var)]
     operands = [x.reshape(1, n * c, count), None, None, *(t.expand(n, c).flatten() for t in states)]
     y, mean, variance = _C._apply("batch_norm", operands, (1,), (eps,))

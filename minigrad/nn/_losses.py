@@ -1,1 +1,0 @@
-from minigrad.nn._layers import CrossEntropyLoss, MSELoss, NLLLoss

@@ -1,1 +1,0 @@
-from minigrad.nn._layers import BatchNorm1d, BatchNorm2d
