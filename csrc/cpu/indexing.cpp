@@ -53,18 +53,22 @@ void add_row(T* __restrict to, const T* __restrict from, int64_t count) {
   for (; i < count; ++i) to[i] = add(to[i], from[i]);
 }
 
-// Moves elements between `table`, which the indices address along `dim`, and `values`, which has
-// the shape of the indices.
+// Moves elements between `table`, whose dimensions from `dim` to `last` the indices address as one,
+// and `values`, which has the shape of the indices.
 struct Indexing {
   const Array &index, &table, &values;
-  int64_t dim;
+  int64_t dim, last;
   Axes<3> axes;
 
   Indexing(const Array& index, const Array& table, const Array& values, int64_t dim)
-      : index(index), table(table), values(values), dim(dim) {
+      : index(index),
+        table(table),
+        values(values),
+        dim(dim),
+        last(dim + table.rank() - index.rank()) {
     for (int d = index.rank() - 1; d >= 0; --d) {
-      axes.add(index.shape[d],
-               {index.strides[d], d == dim ? 0 : table.strides[d], values.strides[d]});
+      const int64_t stride = d == dim ? 0 : table.strides[d < dim ? d : d + last - dim];
+      axes.add(index.shape[d], {index.strides[d], stride, values.strides[d]});
     }
   }
 
@@ -72,19 +76,25 @@ struct Indexing {
   void run(int64_t begin, int64_t end) const {
     const Axes<3>::Offsets steps = axes.inner().strides;
     const int64_t stride = table.strides[dim];
+    const auto locate = [&](int64_t position) {
+      int64_t offset = 0;
+      for (int64_t d = last; transfer == Transfer::Scatter && d > dim; position /= table.shape[d--])
+        offset += position % table.shape[d] * table.strides[d];
+      return offset + position * stride;
+    };
     const bool whole_rows = steps[0] == 0 && steps[1] == 1 && steps[2] == 1;
     axes.for_each_run(begin, end, [&](const auto& offsets, int64_t count) {
       const int64_t* indices = index.as<int64_t>() + offsets[0];
       T *base = table.as<T>() + offsets[1], *items = values.as<T>() + offsets[2];
       if (whole_rows) {
-        T* row = base + *indices * stride;
+        T* row = base + locate(*indices);
         if constexpr (transfer == Transfer::Gather) std::memcpy(items, row, count * sizeof(T));
         if constexpr (transfer == Transfer::Scatter) std::memcpy(row, items, count * sizeof(T));
         if constexpr (transfer == Transfer::ScatterAdd) add_row(row, items, count);
         return;
       }
       for (int64_t i = 0; i < count; ++i) {
-        T &entry = base[indices[i * steps[0]] * stride + i * steps[1]], &item = items[i * steps[2]];
+        T &entry = base[locate(indices[i * steps[0]]) + i * steps[1]], &item = items[i * steps[2]];
         if constexpr (transfer == Transfer::Gather) item = entry;
         if constexpr (transfer == Transfer::Scatter) entry = item;
         if constexpr (transfer == Transfer::ScatterAdd) entry = add(entry, item);
@@ -94,7 +104,8 @@ struct Indexing {
 
   template <Transfer transfer>
   void run(int64_t begin, int64_t end) const {
-    dispatch(table.dtype, [&]<class T>() { run<transfer, T>(begin, end); });
+    const DType stored = is_half(table.dtype) ? DType::Int16 : table.dtype;  // only ever moved
+    dispatch(stored, [&]<class T>() { run<transfer, T>(begin, end); });
   }
 };
 
@@ -124,6 +135,13 @@ void scatter(const Call& call) {
                         : indexing.run<Transfer::Scatter>(0, count);
 }
 
+void put(const Call& call) {
+  const Array& index = call.in[1];
+  if (index.numel() == 0) return;
+  Indexing(index, call.in[0], call.in[2], call.attrs.integer(0))
+      .run<Transfer::Scatter>(0, index.numel());
+}
+
 void wrap_index(const Call& call) {
   const Array &index = call.in[0], &out = call.out[0];
   const int64_t size = call.attrs.integer(0), count = index.numel();
@@ -139,6 +157,7 @@ void wrap_index(const Call& call) {
 void register_indexing_kernels() {
   register_kernel("gather", DeviceType::CPU, {gather});
   register_kernel("scatter", DeviceType::CPU, {scatter});
+  register_kernel("put_", DeviceType::CPU, {put});
   register_kernel("wrap_index", DeviceType::CPU, {wrap_index});
 }
 

@@ -1,4 +1,5 @@
 #include "autograd/engine.h"
+#include "autograd/tape.h"
 #include "core/recorder.h"
 #include "ops/ops.h"
 #include "ops/shape_rules.h"
@@ -20,7 +21,7 @@ void check_index(Inference& c) {
 
 // Takes x and the index. ints: the dimension, and whether errors speak of index_select().
 Op gather_op = {.name = "gather",
-                .tags = kCanFail,
+                .tags = kCanFail | kStoresHalves,
                 .infer =
                     [](Inference& c) {
                       check_index(c);
@@ -58,6 +59,29 @@ Op scatter_op = {.name = "scatter",
                  .gradient = scatter_gradient,
                  .reads = {kIn1, 0, kIn1}};
 
+bool expand_put(const Inputs& in, const Attrs& attrs, Tensors&);
+
+// Takes x, an index that wrap_index has checked, and a source of the index's shape. ints: the first
+// and the last of the dimensions of x that the index addresses as one.
+Op put_op = {.name = "put_",
+             .tags = kStoresHalves,
+             .infer = [](Inference&) {},
+             .writes = [](size_t input) { return input == 0; },
+             .expand = expand_put};
+
+// Autograd and explicit programs know no write but copy_(), so for them all of x is rewritten.
+bool expand_put(const Inputs& in, const Attrs& attrs, Tensors&) {
+  const Tensor &x = in[0], &index = in[1], &source = in[2];
+  if (!strides_known() || (context().grad_enabled && any_requires_grad(in))) {
+    const Tensor merged = flatten(x, attrs.integer(0), attrs.integer(1));
+    copy_(x, view(scatter(merged, attrs.integer(0), index, source, false), x->shape));
+    return true;
+  }
+  if (!may_overlap(*x, *source)) return false;
+  apply(put_op, {x, index, clone(source)}, attrs);
+  return true;
+}
+
 // Checks indices, and makes them positive. ints: the size, the dimension, whether to allow
 // negatives.
 Op wrap_index_op = {.name = "wrap_index", .tags = kCanFail, .infer = [](Inference& c) {
@@ -82,10 +106,60 @@ void check_broadcast(const Dims& a, const Dims& b) {
 
 Tensor at_least_1d(const Tensor& x) { return x->rank() ? x : view(x, {1}); }
 
+// Indexing by several tensors, as indexing along one dimension by one vector.
+struct FlatIndex {
+  Tensor table;         // x, with the indexed dimensions next to each other
+  int64_t first, last;  // those dimensions, which `positions` addresses as one
+  Tensor positions;
+  Dims shape;  // of the selection
+};
+
+FlatIndex flat_index(const Tensor& x, const Tensors& indices) {
+  Ints kept, indexed;
+  Tensor flat;
+  // The dimensions of the index replace adjacent ones where they stood, and otherwise come first.
+  // A 0-d index has no say in that, like the integer that it stands for.
+  int64_t first = -1;
+  for (int d = 0; d < x->rank(); ++d) {
+    if (d >= indices.size() || !indices[d]) {
+      kept.push_back(d);
+      continue;
+    }
+    const Tensor checked =
+        apply_one(wrap_index_op, {as_index("index", indices[d])}, {.ints = {x->shape[d], d, true}});
+    if (!flat || flat->rank() == 0) {
+      first = kept.size();
+    } else if (checked->rank() > 0 && first != kept.size()) {
+      first = 0;
+    }
+    if (flat) check_broadcast(flat->shape, checked->shape);
+    flat = flat ? flat * Scalar(x->shape[d]) + checked : checked;
+    indexed.push_back(d);
+  }
+  Ints order;
+  Dims shape;
+  for (int64_t i = 0; i <= kept.size(); ++i) {
+    if (i == first) order.append(indexed), shape.append(flat->shape);
+    if (i < kept.size()) order.push_back(kept[i]), shape.push_back(x->shape[kept[i]]);
+  }
+  return {std::ranges::is_sorted(order) ? x : permute(x, order), first,
+          first + int64_t(indexed.size()) - 1, reshape(flat, {flat->numel()}), shape};
+}
+
+// The vector along `dim`, repeated over the other dimensions of `shape`.
+Tensor spread(const Tensor& positions, int64_t dim, Dims shape) {
+  Dims along(shape.size(), 1);
+  along[dim] = shape[dim] = positions->numel();
+  return expand(view(positions, along), shape);
+}
+
 }  // namespace
 
 Tensor gather(const Tensor& x, int64_t dim, const Tensor& index) {
   const Attrs attrs{.ints = {wrap_dim("gather", dim, x->rank()), false}};
+  if (known_equal(index->numel(), 0)) {  // PyTorch asks nothing of its shape or dtype
+    return clone(view(narrow(flatten(x, 0, -1), 0, 0, 0), index->shape));
+  }
   const Tensor y =
       apply_one(gather_op, {at_least_1d(x), at_least_1d(as_index("gather", index))}, attrs);
   return index->rank() ? y : as_new(view(y, {}));
@@ -112,49 +186,26 @@ Tensor index_select(const Tensor& x, int64_t dim, const Tensor& index) {
   }
   const Tensor positions = as_index("index_select", index);
   if (x->rank() == 0) return gather(x, 0, reshape(positions, {}));
-  Dims along(x->rank(), 1), shape = x->shape;
-  along[dim] = shape[dim] = index->numel();
-  return apply_one(gather_op, {x, expand(view(positions, along), shape)}, {.ints = {dim, true}});
+  return apply_one(gather_op, {x, spread(positions, dim, x->shape)}, {.ints = {dim, true}});
 }
 
-// The indexed dimensions are merged into one, which a single index_select() then reads.
 Tensor index(const Tensor& x, const Tensors& indices) {
-  Ints before, indexed, after;
-  Tensor flat;
-  for (int d = 0; d < x->rank(); ++d) {
-    if (d >= indices.size() || !indices[d]) {
-      (indexed.empty() ? before : after).push_back(d);
-      continue;
-    }
-    const Tensor checked =
-        apply_one(wrap_index_op, {as_index("index", indices[d])}, {.ints = {x->shape[d], d, true}});
-    if (flat) check_broadcast(flat->shape, checked->shape);
-    flat = flat ? flat * Scalar(x->shape[d]) + checked : checked;
-    indexed.push_back(d);
-  }
-  // The dimensions of the index replace adjacent ones where they stood, and otherwise come first.
-  const bool adjacent = indexed.back() - indexed[0] + 1 == indexed.size();
-  Ints order = adjacent ? before : Ints();
-  const int64_t dim = order.size();
-  order.append(indexed);
-  if (!adjacent) order.append(before);
-  order.append(after);
-  const Tensor merged = flatten(permute(x, order), dim, dim + indexed.size() - 1);
-  const std::span<const Dim> sizes = merged->shape;
-  Dims shape(sizes.first(dim));
-  shape.append(flat->shape);
-  shape.append(sizes.subspan(dim + 1));
-  return as_new(view(index_select(merged, dim, reshape(flat, {flat->numel()})), shape));
+  const auto [table, first, last, positions, shape] = flat_index(x, indices);
+  return as_new(view(index_select(flatten(table, first, last), first, positions), shape));
 }
 
-void put_(const Tensor& x, const Tensor& positions, const Tensor& values) {
-  if (cannot_broadcast_to(values->shape, positions->shape)) {
+void put_(const Tensor& x, const Tensors& indices, Tensor values) {
+  const auto [table, first, last, positions, shape] = flat_index(x, indices);
+  while (values->rank() > shape.size() && values->shape[0] == 1) values = select(values, 0, 0);
+  if (cannot_broadcast_to(values->shape, shape)) {
     fail("index: cannot assign values of shape ", values->shape, " to a selection of shape ",
-         positions->shape);
+         shape);
   }
-  const Tensor source = expand(cast(values, x->dtype), positions->shape);
-  const auto flat = [](const Tensor& t) { return reshape(t, {t->numel()}); };
-  copy_(x, view(scatter(flat(x), 0, flat(positions), flat(source), false), x->shape));
+  Dims merged = table->shape;
+  for (int64_t d = first; d < last; ++d) merged.erase(first);
+  const Tensor index = spread(positions, first, merged);
+  const Tensor source = reshape(expand(cast(values, x->dtype), shape), index->shape);
+  apply(put_op, {table, index, source}, {.ints = {first, last}});
 }
 
 Tensor nonzero(const Tensor& x) {
@@ -176,6 +227,6 @@ Tensor nonzero(const Tensor& x) {
   return rows;
 }
 
-void register_indexing_ops() { register_ops({&gather_op, &scatter_op, &wrap_index_op}); }
+void register_indexing_ops() { register_ops({&gather_op, &scatter_op, &put_op, &wrap_index_op}); }
 
 }  // namespace mg

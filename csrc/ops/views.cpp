@@ -188,6 +188,83 @@ Op select_op = {.name = "select",
                     },
                 .gradient = placed_in_zeros};
 
+// The first element of a diagonal, along the two dimensions.
+std::array<Dim, 2> diagonal_start(const Dims& shape, const Attrs& attrs) {
+  const Dim offset = attrs.ints[2];
+  return {slice_bound(max(0 - offset, 0), shape[attrs.integer(0)]),
+          slice_bound(max(offset, 0), shape[attrs.integer(1)])};
+}
+
+template <class Vector, class Item>
+Vector with_diagonal(Vector items, const Attrs& attrs, Item last) {
+  items.erase(std::max(attrs.integer(0), attrs.integer(1)));
+  items.erase(std::min(attrs.integer(0), attrs.integer(1)));
+  items.push_back(last);
+  return items;
+}
+
+void infer_diagonal(Inference& c) {
+  const Dims& shape = c.in[0]->shape;
+  const auto [row, column] = diagonal_start(shape, c.attrs);
+  const Dim length =
+      slice_bound(shape[c.attrs.integer(0)] - row, shape[c.attrs.integer(1)] - column);
+  c.result(with_diagonal(shape, c.attrs, length), c.in[0]->dtype);
+}
+
+void restride_diagonal(const Layout& from, Layout& to, const Attrs& attrs) {
+  const int64_t down = from.strides[attrs.integer(0)], right = from.strides[attrs.integer(1)];
+  const auto [row, column] = diagonal_start(from.shape, attrs);
+  to.strides = with_diagonal(from.strides, attrs, down + right);
+  if (to.shape.back() > 0) to.offset += row.value() * down + column.value() * right;
+}
+
+// ints: two different dimensions, and the offset.
+Op diagonal_op = {.name = "diagonal",
+                  .tags = kView,
+                  .infer = infer_diagonal,
+                  .restride = restride_diagonal,
+                  .gradient = placed_in_zeros};
+
+void infer_unfold(Inference& c) {
+  const Dim size = c.attrs.ints[1], step = c.attrs.ints[2];
+  Dims& shape = c.result(c.in[0]->shape, c.in[0]->dtype).shape;
+  Dim& length = shape[c.attrs.integer(0)];
+  if (known_less(size, 0) || known_less(length, size) || known_less(step, 1)) {
+    c.fail("cannot take windows of ", size, " in steps of ", step, " from ", length, " elements");
+  }
+  length = floor_divide(length - size, step) + 1;
+  shape.push_back(size);
+  check_shape(c.op.name, shape);
+}
+
+void restride_unfold(const Layout& from, Layout& to, const Attrs& attrs) {
+  const int64_t dim = attrs.integer(0);
+  to.strides = from.strides;
+  to.strides.push_back(from.strides[dim]);
+  if (to.shape[dim] > 1) to.strides[dim] *= attrs.integer(2);
+}
+
+// Windows may overlap, so each element adds its gradient at the position that it came from.
+Tensor unfold_gradient(Backward& b, size_t) {
+  const int64_t dim = b.attrs.integer(0), last = b.shape(0).size() - 1;
+  const Device device = b.grad()->device();
+  const Tensor positions =
+      apply_one(b.node->op, {arange(0, b.shape(0)[dim], 1, DType::Int64, device)},
+                {.ints = {0, b.attrs.ints[1], b.attrs.ints[2]}});
+  const Tensor grad = flatten(transpose(b.grad(), dim, last), -2, -1);
+  const Tensor zeros = transpose(full(b.shape(0), 0, grad->dtype, device), dim, last);
+  const Tensor sums =
+      scatter(zeros, last, expand(flatten(positions, 0, 1), grad->shape), grad, true);
+  return transpose(sums, dim, last);
+}
+
+// ints: dimension, size, step.
+Op unfold_op = {.name = "unfold",
+                .tags = kView,
+                .infer = infer_unfold,
+                .restride = restride_unfold,
+                .gradient = unfold_gradient};
+
 // Reads what describe_view() wrote: for the view and then the base, the rank, shape, strides and
 // offset, which counts from the base's.
 std::array<Layout, 2> read_description(const Attrs& attrs) {
@@ -208,8 +285,17 @@ Tensor as_strided_gradient(Backward& b, size_t) {
     if (view.strides[d] == 0 && view.shape[d] > 1) view.shape[d] = 1;
   }
   const BaseAndView grad = zero_base_and_view(describe_view(view, base), b.grad());
-  copy_(grad.view, sum_to(b.grad(), view.shape));
-  return grad.base;
+  const Tensor values = sum_to(b.grad(), view.shape);
+  if (view.is_injective()) {
+    copy_(grad.view, values);
+    return grad.base;
+  }
+  // Overlapping windows: gradients add up by address.
+  const Tensor addresses = arange(0, base.extent(), 1, DType::Int64, values->device());
+  const Tensor index = apply_one(as_strided_op, {addresses}, describe_view(view, *addresses));
+  const Tensor zeros = full(addresses->shape, 0, values->dtype, values->device());
+  const Tensor memory = scatter(zeros, 0, flatten(index, 0, -1), flatten(values, 0, -1), true);
+  return apply_one(as_strided_op, {memory}, describe_view(base, *memory));
 }
 
 bool expand_requires_grad(const Inputs& in, const Attrs& attrs, Tensors&) {
@@ -382,7 +468,7 @@ void requires_grad_(const Tensor& x, bool wanted) {
 
 void register_view_ops() {
   register_ops({&view_op, &reshape_op, &permute_op, &expand_op, &slice_op, &select_op});
-  register_ops({&as_strided_op, &detach_op, &requires_grad_op});
+  register_ops({&diagonal_op, &unfold_op, &as_strided_op, &detach_op, &requires_grad_op});
 }
 
 }  // namespace mg

@@ -9,7 +9,8 @@ struct Selection {
   Tensor view;
   Tensors indices;  // by dimension of the view; empty if the key has no index tensors
   bool eagerly_a_view =
-      false;  // a recorder turned 0-d tensors, which count as integers, into indices
+      false;         // a recorder turned 0-d tensors, which count as integers, into indices
+  Tensor mask = {};  // instead of the indices; it broadcasts to the view
 };
 
 bool is_mask(const Tensor& index) { return index->dtype == DType::Bool; }
@@ -34,6 +35,19 @@ Part read_part(py::handle object) {
                       : index};
 }
 
+// As in PyTorch, a short list that holds more than plain numbers is read as a tuple.
+bool has_parts(py::handle key) {
+  constexpr Py_ssize_t kLongest = 31;
+  if (!PyList_Check(key.ptr()) || PyList_GET_SIZE(key.ptr()) > kLongest)
+    return PyTuple_Check(key.ptr());
+  for (py::handle item : key) {
+    PyObject* const raw = item.ptr();
+    if (is_tensor(raw) || PySequence_Check(raw) || PySlice_Check(raw)) return true;
+    if (raw == Py_None || raw == Py_Ellipsis) return true;
+  }
+  return false;
+}
+
 Dim bound(PyObject* object, Dim otherwise) {
   if (object == Py_None) return otherwise;
   if (PyLong_Check(object))
@@ -52,32 +66,48 @@ void check_mask(const Tensor& mask, const Tensor& x, int dim) {
   }
 }
 
-Selection select_by(const Tensor& x, py::handle key) {
+// With `values` to assign, a lone mask is kept if they are the same for all that it picks. Then no
+// shape depends on the mask. Eagerly that pays only where the mask is as large as the view.
+Selection select_by(const Tensor& x, py::handle key, const Tensor& values = {}) {
   SmallVector<Part, 4> parts;
-  if (PyTuple_Check(key.ptr())) {
-    for (py::handle object : key) parts.push_back(read_part(object));
+  py::tuple items;  // owns the parts, which a list could drop meanwhile
+  if (has_parts(key)) {
+    items = py::reinterpret_borrow<py::object>(key);
+    for (py::handle object : items) parts.push_back(read_part(object));
   } else {
     parts.push_back(read_part(key));
   }
-  int spare = x->rank();
-  for (const Part& part : parts) spare -= part.dimensions();
+  int spare = x->rank(), tensors = 0;
+  for (const Part& part : parts) {
+    spare -= part.dimensions();
+    tensors += bool(part.index);
+  }
   if (spare < 0) fail<ErrorKind::Index>("too many indices for a tensor of shape ", x->shape);
 
   Selection result{x, {}, context().recorder != nullptr};
   Tensor& view = result.view;
-  int dim = 0;
+  int dim = 0, mask_end = 0;
   const auto add_index = [&](const Tensor& index) {
     result.indices.resize(dim++);
     result.indices.push_back(index);
     result.eagerly_a_view &= index->rank() == 0;
+  };
+  const auto add_mask = [&](const Tensor& mask) {
+    const Tensor rows = nonzero(mask);
+    for (int d = 0; d < mask->rank(); ++d) add_index(select(rows, 1, d));
   };
   for (const auto& [object, index] : parts) {
     Dim position;
     if (index && is_mask(index)) {
       check_mask(index, view, dim);
       if (index->rank() == 0) view = unsqueeze(view, dim);
-      const Tensor rows = nonzero(index->rank() ? index : unsqueeze(index, 0));
-      for (int d = 0; d < rows->shape[1]; ++d) add_index(select(rows, 1, d));
+      const Tensor mask = index->rank() ? index : unsqueeze(index, 0);
+      if (values && tensors == 1) {
+        result.mask = mask;
+        mask_end = dim += mask->rank();
+      } else {
+        add_mask(mask);
+      }
     } else if (index &&
                (is_floating(index->dtype) || (index->rank() && index->dtype < DType::Int32))) {
       fail<ErrorKind::Index>("expected an int64, int32 or bool tensor as an index, got ", index);
@@ -103,23 +133,19 @@ Selection select_by(const Tensor& x, py::handle key) {
                              Py_TYPE(object.ptr())->tp_name);
     }
   }
-  return result;
-}
-
-// Eager mode selects by a 0-d tensor before it looks at the other indices, so a program must too.
-Tensor pick(const Selection& selection) {
-  Tensor x = selection.view;
-  Tensors rest;
-  for (const Tensor& index : selection.indices) {
-    if (!index || index->rank() > 0) {
-      rest.push_back(index);
-      continue;
-    }
-    Tensors alone(rest.size());
-    alone.push_back(index);
-    x = mg::index(x, alone);
+  if (!result.mask) return result;
+  const int after = view->rank() - mask_end;
+  const auto one = [](Dim size) { return known_equal(size, 1); };
+  const auto leading =
+      std::span<const Dim>(values->shape).first(std::max(values->rank() - after, 0));
+  if (std::ranges::all_of(leading, one) &&
+      (context().recorder || result.mask->rank() == view->rank())) {
+    for (int d = 0; d < after; ++d) result.mask = unsqueeze(result.mask, -1);
+  } else {
+    dim = mask_end - result.mask->rank();
+    add_mask(std::exchange(result.mask, {}));
   }
-  return std::ranges::count(rest, Tensor()) == rest.size() ? x : index(x, rest);
+  return result;
 }
 
 }  // namespace
@@ -128,7 +154,7 @@ Tensor get_item(const Tensor& x, py::handle key) {
   if (PyLong_CheckExact(key.ptr())) return select(x, 0, bound(key.ptr(), 0));
   const Selection selection = select_by(x, key);
   if (selection.indices.empty()) return selection.view == x ? expand(x, x->shape) : selection.view;
-  const Tensor picked = pick(selection);
+  const Tensor picked = index(selection.view, selection.indices);
   if (selection.eagerly_a_view) context().recorder->copied_instead_of_viewed(picked, x);
   return picked;
 }
@@ -144,28 +170,11 @@ void set_item(const Tensor& x, py::handle key, py::handle value) {
     fail(operand.number, " does not fit in a ", x->dtype, " tensor");
   Tensor values = as_tensor(operand, x->dtype, x);
 
-  // One value under a mask needs no shape that depends on the mask.
-  if (is_tensor(key.ptr()) && is_mask(unwrap(key.ptr())) && values->rank() == 0) {
-    Tensor mask = unwrap(key.ptr());
-    if (mask->rank() <= x->rank()) {
-      check_mask(mask, x, 0);
-      Dims shape = x->shape;
-      std::fill(shape.begin() + mask->rank(), shape.end(), 1);
-      return copy_(x, where(reshape(mask, shape), values, x));
-    }
-  }
-
-  const Selection selection = select_by(x, key);
-  // The position of each picked element says where its value goes.
+  const Selection selection = select_by(x, key, values);
   const Tensor& view = selection.view;
-  const Tensor positions =
-      selection.indices.empty()
-          ? view
-          : pick({reshape(arange(0, view->numel(), 1, DType::Int64, x->device()), view->shape),
-                  selection.indices});
-  while (values->rank() > positions->rank() && values->shape[0] == 1) values = select(values, 0, 0);
-  if (selection.indices.empty()) return copy_(view, values);
-  put_(view, positions, values);
+  if (!selection.indices.empty()) return put_(view, selection.indices, values);
+  while (values->rank() > view->rank() && values->shape[0] == 1) values = select(values, 0, 0);
+  copy_(view, selection.mask ? where(selection.mask, cast(values, x->dtype), view) : values);
 }
 
 }  // namespace mg::python

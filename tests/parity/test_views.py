@@ -67,6 +67,13 @@ def next_line(rng, t):
     if rank:
         made.append(f"{x}[{fancy_key(rng, shape)}].contiguous()")
         changes += [f"{x}[{fancy_key(rng, shape)}] {op} {number}" for op in ("=", "+=")]
+    if rank > 1:
+        dims = rng.sample(range(rank), 2)
+        made.append(f"{x}.diagonal({rng.randrange(1 - shape[dims[0]], shape[dims[1]])}, *{dims})")
+    if 0 < rank < 5:
+        dim = rng.randrange(rank)
+        size = rng.randint(1, shape[dim])
+        made.append(f"{x}.unfold({dim}, {size}, {size + rng.randint(0, 1)})")
     return f"t.append({rng.choice(made)})" if rng.random() < 0.55 else rng.choice(changes)
 
 

@@ -1,7 +1,7 @@
 """Products."""
 
 from ops.rows import INTEGERS, Row, sweep
-from ops.sizes import PRODUCTS, X
+from ops.sizes import PRODUCTS, X3, X
 
 # fmt: off
 ROWS = [
@@ -13,5 +13,23 @@ ROWS = [
     Row("a @ b, b @ c, b @ b", "a @ b, b @ c, b @ b", X, "k", "2 k j"),
     Row("F.linear(a, b, c)", "a @ b.T + c", X, "j k", "j", sizes=PRODUCTS),
     Row("F.linear(a, b), F.linear(c, b)", "a @ b.T, c @ b.T", "n c k", "j k", "k"),
+    Row("m.bmm(a, b), m.baddbmm(c, a, b, beta=2, alpha=3)", "a @ b, 2 * c + 3 * a @ b",
+        "n c k", "n k j", "j"),
+    Row("m.addmm(c, a, b, alpha=2), c.addmm_(a, b)", "c + 2 * a @ b, c + a @ b", X, "k j", "n j"),
+    Row("a.baddbmm_(b, c, beta=0.5)", "a / 2 + b @ c", "n c j", "n c k", "n k j"),
+    Row("m.mv(a, b), m.outer(a[:, 0], b), m.trace(a)", "a @ b, np.outer(a[:, 0], b), np.trace(a)",
+        X, "k"),
+    Row("m.inner(a, b), m.tensordot(a, b.t(), 1), m.tensordot(a, a, ([0], [0]))",
+        "a @ b.T, a @ b.T, a.T @ a", X, "j k"),
+    Row("m.cross(a, b, dim=1)", "np.cross(a, b)", "n 3", "1 3"),
+    *(Row(f"m.einsum('{equation}', {operands})", f"np.einsum('{equation}', {operands})", *shapes)
+      for equation, operands, *shapes in [
+        ("bqhd,bkhd->bhqk", "a, b", "n k c j", "n h c j"),
+        ("...ij,...j->...i", "a, b", X3, "1 j"),
+        ("bi,oij,bj->bo", "a, b, c", X, "c k j", "n j"),
+        ("bd,bd->b", "a, b", X, X),
+        ("ij,k->kji", "a, b", X, "j"),
+        ("ibi,jk", "a, b", "k n k", "c j"),
+    ]),
 ]
 # fmt: on

@@ -1,7 +1,10 @@
 """Copies and views."""
 
-from ops.rows import Row, mask, positive
+import numpy as np
+from ops.rows import Row, index, mask, positive
 from ops.sizes import ALL, BLOCKS, IMAGES, LINES, NORMS, X3, X
+
+REFERENCES = {"windows": np.lib.stride_tricks.sliding_window_view}
 
 # fmt: off
 ROWS = [
@@ -34,5 +37,46 @@ ROWS = [
     Row("m.cat([a, b, a], 1)", "np.concatenate([a, b, a], 1)", X, "n j", sizes=BLOCKS, dtypes=ALL),
     Row("m.cat([a, a])", "np.concatenate([a, a])", IMAGES),
     Row("m.stack([a, b], -1)", "np.stack([a, b], -1)", X, X, sizes=BLOCKS),
+    Row("m.concat([a, a], axis=1), m.concatenate([a, a])", "np.c_[a, a], np.r_[a, a]", X),
+    Row("v = [a, b]; m.hstack(v), m.vstack(v), m.dstack(v), m.column_stack(v)",
+        "[join([a, b]) for join in (np.hstack, np.vstack, np.dstack, np.column_stack)]", "n", "n"),
+    Row("a.reshape(shape=(-1, 2)), a.permute(dims=(1, 0)), a.view(size=a.shape), a.reshape_as(b)",
+        "a.reshape(-1, 2), a.T, a, a.reshape(b.shape)", X, "k n"),
+    Row("a.unsqueeze_(0).transpose_(0, 1).squeeze_(1).t_(); a", "a.T", X,
+        without="gradients static"),
+    Row("m.ravel(a), m.unflatten(a, 1, (2, -1))", "a.ravel(), a.reshape(len(a), 2, 2)", X),
+    Row("m.atleast_1d(b), *m.atleast_2d(a, b)", "b[None], a[None], b[None, None]", "n", ""),
+    Row("m.movedim(a, 0, -1), m.moveaxis(a, (2, 0), (0, 1)), m.swapaxes(a, 0, 2), a.mT",
+        "a.transpose(1, 2, 0), a.transpose(2, 0, 1), a.T, a.transpose(0, 2, 1)", X3),
+    Row("*m.broadcast_tensors(a, b), m.broadcast_to(b, m.broadcast_shapes(a.shape, b.shape))",
+        "a + 0 * b, b + 0 * a, b + 0 * a", "n 1", "k"),
+    Row("m.meshgrid(a, b, indexing='ij') + m.meshgrid(a, b, indexing='xy')",
+        "*np.meshgrid(a, b, indexing='ij'), *np.meshgrid(a, b)", "n", "k"),
+    Row("m.tensor_split(a, 3) + a.tensor_split([1, 9], 1)",
+        "np.array_split(a, 3) + np.array_split(a, [1, 9], 1)", X),
+    Row("m.cat([a, b]).chunk(2) + a.split(split_size=4, dim=1)", "a, b, a", X, X),
+    Row("m.diagonal(a), a.diagonal(1, 2, 0), a.diagonal(-2, 0, 2)",
+        "a.diagonal(), a.diagonal(1, 2, 0), a.diagonal(-2, 0, 2)", X3),
+    Row("a.diagonal(1).mul_(b); a", "np.where(np.eye(*a.shape, 1), a * b, a)", X, ""),
+    Row("a.unfold(1, 3, 1), a.unfold(2, 2, 3)", "windows(a, 3, 1), windows(a, 2, 2)[:, :, ::3]",
+        X3),
+    Row("a.unfold(0, 2, 2)", "windows(a, 2, 0)[::2]", X, without="empty"),
+    Row("a.unfold(1, 2, 3).mul_(b); a", "a * np.r_[b, 1, b]", "n 5", "2"),
+    Row("v = a.unfold(1, 3, 1); a.mul_(b); v", "windows(a * b, 3, 1)", X, X),
+    Row("a.repeat(2, 1, 3), m.tile(a, (2,))", "np.tile(a, (2, 1, 3)), np.tile(a, 2)",
+        X, dtypes=ALL),
+    Row("b.repeat(a.shape[0], 1)", "np.tile(b, (len(a), 1))", X, "k"),
+    Row("m.repeat_interleave(a, 2), a.repeat_interleave(3, 0)", "a.repeat(2), a.repeat(3, 0)", X),
+    Row("a.repeat_interleave(b, 1), m.repeat_interleave(b)",
+        "a.repeat(b, 1), np.arange(len(b)).repeat(b)", X, index("k", "j"), without="static"),
+    Row("a.repeat_interleave(m.tensor([2, 0, 1, 3]), 1, output_size=6)",
+        "a.repeat([2, 0, 1, 3], 1)", X),
+    Row("m.flip(a, (0, 2)), a.flip(1)", "a[::-1, :, ::-1], a[:, ::-1]", X3, dtypes=ALL),
+    Row("m.roll(a, 5), a.roll((-1, 2), (0, 1))", "np.roll(a, 5), np.roll(a, (-1, 2), (0, 1))", X),
+    Row("m.tril(a), m.triu(a, -1)", "np.tril(a), np.triu(a, -1)", "c n k", dtypes=ALL),
+    Row("a.tril_(1), b.triu_()", "np.tril(a, 1), np.triu(b)", X, X),
+    Row("m.diag(a, 1), m.diag(b, -1), m.diag_embed(a)",
+        "np.diag(a, 1), np.diag(b, -1), a[..., None] * np.eye(4)", X, "n"),
+    Row("a.fill_diagonal_(7)", "np.where(np.eye(*a.shape), 7, a)", X),
 ]
 # fmt: on
