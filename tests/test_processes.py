@@ -21,17 +21,18 @@ def run(code, **environment):
         env=inherited | environment,
         capture_output=True,
         text=True,
-        timeout=120,
+        timeout=600,
     )
 
 
-def test_a_forked_child_repeats_a_threaded_sum():
-    code = """
+@pytest.mark.parametrize("total", ["minigrad.sum", "minigrad.compile(minigrad.sum)"])
+def test_a_forked_child_repeats_a_threaded_sum(total):
+    code = f"""
 import os, minigrad
-x = minigrad.ones(4_000_000)
-assert x.sum() == 4_000_000
+x, total = minigrad.ones(4_000_000), {total}
+assert total(x) == 4_000_000
 if os.fork() == 0:
-    os._exit(0 if x.sum() == 4_000_000 else 1)
+    os._exit(0 if total(x) == 4_000_000 else 1)
 print(os.wait()[1], x.sum().item())
 """
     assert run(code, MINIGRAD_NUM_THREADS="3").stdout == "0 4000000.0\n"

@@ -15,7 +15,7 @@ int cores_within_quota(int cores, const std::string& root = "");
 // is bound to `bound` cores of its own keeps as many of those as its part allows.
 int share_of_cores(int cores, int bound);
 
-// What the three together allow.
+// What the affinity, the quota and the other ranks leave for this process.
 int available_cores();
 
 }  // namespace mg::cpu

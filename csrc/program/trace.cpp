@@ -92,10 +92,10 @@ void Trace::reading_hooks(const Tensor& proxy) {
   if (found == input_of_.end()) return;
   const Tensor& outside = sources[found->second];
   if (!hooks_.try_emplace(found->second, hooks_fingerprint(outside)).second) return;
-  for (const Hooks::Entry& hook : hooks_of(outside) | std::views::reverse) {
-    auto& entries = made(proxy->hooks).entries;
-    entries.insert(entries.begin(), hook);
-  }
+  const std::vector<Hooks::Entry> earlier = hooks_of(outside);
+  if (earlier.empty()) return;
+  auto& entries = made(proxy->hooks).entries;
+  entries.insert(entries.begin(), earlier.begin(), earlier.end());
 }
 
 // An assignment of .grad matters only if it is the last, or if a failure could make it the last.

@@ -95,7 +95,7 @@ void define_tape_access(py::module_& module) {
   });
   module.def("_detach_", detach_);
 
-  // Gives (identity, name or None, whether it is a Function, leaf, index of the output).
+  // describe() gives (identity, name, whether it is a Function, leaf, index of the output).
   py::class_<Edge>(module, "_Edge")
       .def(py::init([](const Tensor& x) { return edge_of(strides_known() ? lifted(x) : x); }))
       .def("describe",

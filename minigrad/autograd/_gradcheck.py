@@ -44,7 +44,7 @@ def _estimate(evaluate: Callable[[], Any], x: Tensor, eps: float) -> Any:
     return np.stack(columns, axis=1)
 
 
-@enable_grad
+@enable_grad()
 def gradcheck(
     func: Callable[..., Any],
     inputs: Any,
@@ -93,7 +93,7 @@ def gradcheck(
     return True
 
 
-@enable_grad
+@enable_grad()
 def gradgradcheck(
     func: Callable[..., Any], inputs: Any, grad_outputs: Any = None, **options: Any
 ) -> bool:

@@ -36,7 +36,7 @@ def _register(tensor: Tensor, kind: int, hook: Callable[[Tensor], Any]) -> Remov
     if not tensor.requires_grad:
         raise RuntimeError("a tensor that does not require a gradient cannot have a hook")
     name, hooks = getattr(hook, "__name__", type(hook).__name__), dict[int, Any]()
-    # The tape holds this code, so the code must hold neither the tensor nor the handle's hook.
+    # The tape holds this code, so it must not hold the tensor.
     owner = weakref.ref(tensor)
     home = _recording.state.recording and _recording.state.recording.builder.id
 

@@ -28,7 +28,7 @@ def _blocks(output: Tensor, inputs: Any, create_graph: bool = False) -> tuple[Te
     )
 
 
-@enable_grad
+@enable_grad()
 def jacobian(
     func: Callable[..., Any],
     inputs: Any,
