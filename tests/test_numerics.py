@@ -172,6 +172,10 @@ def test_nan_sorts_last_and_zeros_tie(run):
     assert run(lambda x: m.isin(x, x), x).tolist() == [v == v for v in x]
 
 
+def test_differences_stop_when_nothing_is_left(run):
+    assert run(lambda x: x.diff(2**62), [1, 2, 4]).shape == (0,)
+
+
 def test_large_integers_stay_exact(run):
     x = [2**62 + 1, 2**62, -(2**63), 2**63 - 1]
     order, thirds = run(lambda x: (x.argsort(), x.div(-3, rounding_mode="trunc")), x, dtype=m.int64)

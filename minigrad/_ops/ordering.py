@@ -88,6 +88,8 @@ def diff(
         later = _part(x, dim, 1, None)
         earlier = x.narrow(dim, 0, later.shape[dim])
         x = later ^ earlier if x.dtype is _C.bool else later - earlier
+        if _is_zero(x.shape[dim]):
+            break
     return x
 
 
