@@ -3,6 +3,7 @@
 #   make mnist     train on MNIST; pass options as ARGS="--mode static"
 #   make test      run the C++ tests, then the Python tests
 #   make parity    compare results with PyTorch's
+#   make sanitize  run the kernels and passes under ASan and UBSan, and the pool under TSan
 #   make lint      check style and types
 #   make format    fix the style
 #   make bench     compare speed with PyTorch's
@@ -14,15 +15,19 @@ WERROR ?= OFF
 
 BIN := .venv/bin
 BUILD := build/make
+CONFIGURE := $(BIN)/cmake -S . -G Ninja --log-level=WARNING \
+    -DCMAKE_MAKE_PROGRAM="$(CURDIR)/$(BIN)/ninja" -DPython_EXECUTABLE="$(CURDIR)/$(BIN)/python"
+SANITIZED = -DCMAKE_BUILD_TYPE=Sanitized \
+    -DCMAKE_CXX_FLAGS="-O1 -g1 -fsanitize=$(1) -fno-sanitize-recover=all"
 CXX_FILES = $(shell find csrc -name '*.h' -o -name '*.cpp')
 
 build_packages := 'cmake>=3.25' ninja 'pybind11>=2.13' 'numpy>=1.24' tqdm
 test_packages := pytest hypothesis matplotlib
-torch_packages := torch==2.13.0
+torch_packages := torch==2.13.0 expecttest
 # Pinned, because each release formats and warns a little differently.
 lint_packages := ruff==0.17.8 clang-format==23.1.5 mypy==2.5.0
 
-.PHONY: module configure mnist test parity lint format bench clean
+.PHONY: module configure mnist test parity sanitize lint format bench clean
 # Two runs of pip or Ninja must not share a folder. Ninja uses every core by itself.
 .NOTPARALLEL:
 
@@ -30,8 +35,7 @@ module: configure
 	$(BIN)/cmake --build $(BUILD) --target _C
 
 configure: .venv/has-build
-	$(BIN)/cmake -S . -B $(BUILD) -G Ninja --log-level=WARNING -DMINIGRAD_WERROR=$(WERROR) \
-	    -DCMAKE_MAKE_PROGRAM="$(CURDIR)/$(BIN)/ninja" -DPython_EXECUTABLE="$(CURDIR)/$(BIN)/python"
+	$(CONFIGURE) -B $(BUILD) -DMINIGRAD_WERROR=$(WERROR)
 
 mnist: module
 	$(BIN)/python examples/mnist.py $(ARGS)
@@ -43,6 +47,25 @@ test: configure .venv/has-test
 
 parity: module .venv/has-test .venv/has-torch
 	$(BIN)/python -m pytest tests/parity
+	$(BIN)/python tests/parity/opinfo.py
+	$(BIN)/python tests/parity/opinfo.py --compiled
+	$(BIN)/python tests/parity/opinfo_errors.py
+
+# For GCC. The instrumented module goes into a copy of the package. Python itself is not
+# instrumented, so the run-time libraries are loaded first, and leaks are left to the C++ tests.
+sanitize: .venv/has-build .venv/has-test
+	$(CONFIGURE) -B build/thread $(call SANITIZED,thread) -DMINIGRAD_PYTHON=OFF
+	$(BIN)/cmake --build build/thread
+	TSAN_OPTIONS=die_after_fork=0 build/thread/csrc/tests/minigrad_tests
+	rm -rf build/address/copy && mkdir -p build/address/copy
+	cp -R minigrad tests pyproject.toml build/address/copy && rm -f build/address/copy/minigrad/_C.*so
+	$(CONFIGURE) -B build/address $(call SANITIZED,address -fsanitize=undefined) \
+	    -DMINIGRAD_MODULE_DIR="$(CURDIR)/build/address/copy/minigrad"
+	$(BIN)/cmake --build build/address
+	build/address/csrc/tests/minigrad_tests
+	cd build/address/copy && ASAN_OPTIONS=detect_leaks=0 \
+	    LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
+	    "$(CURDIR)/$(BIN)/python" -m pytest --capture=sys tests/ops tests/static/test_random_programs.py
 
 lint: .venv/has-build .venv/has-lint
 	$(BIN)/ruff check .
@@ -58,7 +81,7 @@ format: .venv/has-lint
 
 bench: module .venv/has-torch
 	$(BIN)/python benchmarks/overhead.py
-	$(BIN)/python benchmarks/compare.py policy mlp lenet -e minigrad-eager minigrad-static
+	$(BIN)/python benchmarks/compare.py -e minigrad-eager minigrad-static
 
 clean:
 	rm -rf build dist minigrad.egg-info minigrad/_C.*so

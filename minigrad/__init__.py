@@ -20,6 +20,8 @@ from minigrad import nn as nn
 from minigrad import optim as optim
 from minigrad import static as static
 from minigrad import utils as utils
+from minigrad._C import is_anomaly_enabled as is_anomaly_enabled
+from minigrad._C import is_inference_mode_enabled as is_inference_mode_enabled
 from minigrad._compile import compile as compile
 from minigrad._control_flow import cond as cond
 from minigrad._control_flow import while_loop as while_loop

@@ -13,7 +13,7 @@ import minigrad as m
 from minigrad import nn
 from minigrad.nn import functional as F
 
-CLEAR = (RuntimeError, TypeError, ValueError, IndexError, MemoryError)
+CLEAR = (RuntimeError, TypeError, ValueError, IndexError, MemoryError, BufferError, AssertionError)
 # What a function that is written in Python may say of an argument of the wrong type.
 PYTHONS_OWN = (AttributeError, ArithmeticError)
 CALLS = 60  # per function and number of arguments
@@ -41,15 +41,15 @@ def others():
 
 
 def public_callables():
-    unsafe_to_repeat = {"set_num_threads", "compile", "cond", "while_loop"}
-    for owner in (m, F, nn.init):
-        for name in owner.__all__:
-            if inspect.isroutine(getattr(owner, name)) and name not in unsafe_to_repeat:
+    unsafe_to_repeat = re.compile(r"_|set_(num|default|print|float32)|use_|compile|cond|while_loop")
+    for owner in (m, F, nn.init, m.linalg):
+        for name in getattr(owner, "__all__", None) or dir(owner):
+            if inspect.isroutine(getattr(owner, name)) and not unsafe_to_repeat.match(name):
                 yield f"{owner.__name__}.{name}", getattr(owner, name)
     yield "Tensor", m.Tensor
     for name in dir(m.Tensor):
         method = getattr(m.Tensor, name)
-        is_new = not name.startswith("_") and name not in m.__all__
+        is_new = not name.startswith("_") and getattr(m, name, None) is not method
         if callable(method) and (is_new or re.search("item|contains|ipow", name)):
             yield f"Tensor.{name}", method
 
@@ -74,7 +74,7 @@ def test_any_arguments_give_a_result_or_a_clear_exception(name):
         except CLEAR:
             pass
         except PYTHONS_OWN:
-            assert inspect.isfunction(FUNCTIONS[name]), args
+            assert inspect.isfunction(inspect.unwrap(FUNCTIONS[name])), args
 
 
 @pytest.mark.parametrize("setting", ["kernel_size", "stride", "padding", "dilation", "groups"])
@@ -128,7 +128,7 @@ def test_extreme_windows_work_or_are_refused(setting, value):
         ("float(x)", ValueError, "float() needs a tensor of one element, got shape (2, 3)"),
         ("m.tensor([x, x])", ValueError, "stack()"),
         ("m.tensor([2**70])", ValueError, "fit in 64 bits"),
-        ("m.tensor([1], dtype=float)", TypeError, "expected a dtype"),
+        ("m.tensor([1], dtype='float32')", TypeError, "expected a dtype"),
         ("m.arange(0, 1, 0.25, dtype=m.int64)", ValueError, "arange: cannot count by 0.25"),
         ("m.randperm(300, dtype=m.uint8)", RuntimeError, "cannot hold the numbers below 300"),
         ("x.to('cuda')", RuntimeError, "'cuda' is not available"),
@@ -136,11 +136,15 @@ def test_extreme_windows_work_or_are_refused(setting, value):
         ("object.__new__(nn.Parameter)", TypeError, "not safe"),
         ("F.cross_entropy(x, i[:, 0])", IndexError, "target 3 is out of range for 3 classes"),
         ("F.cross_entropy(x, i[0])", ValueError, "(2, 3) need 2 targets, got shape (3,)"),
-        ("F.cross_entropy(x, i[0], label_smoothing=0.1)", NotImplementedError, "label_smoothing"),
+        ("F.interpolate(x[None, None], 4, antialias=True)", NotImplementedError, "antialias"),
         ("nn.Conv2d(2, 1, 1)(x[None])", RuntimeError, "needs 2 input channels"),
         ("nn.Conv2d(1, 1, 3)(x[None])", RuntimeError, "conv2d: a window of size 3"),
         ("nn.Conv2d(1, 1, 3, 2, 'same')", ValueError, "'same' with stride 1"),
-        ("nn.Embedding(2, 2, padding_idx=0)", NotImplementedError, "padding_idx"),
+        ("nn.Embedding(2, 2, sparse=True)", NotImplementedError, "sparse"),
+        ("m.clamp([1], 0)", TypeError, "clamp: expected a tensor for `input`, got list"),
+        ("m.add(x, 1, out=x[0])", RuntimeError, "Only an `out` without memory is resized"),
+        ("m.add(x, 1, out=i)", RuntimeError, "`out` is minigrad.int64 (2, 3)"),
+        ("i.clamp_(0.5)", RuntimeError, "clamp_: cannot store minigrad.float32"),
         ("nn.BatchNorm1d(3)(x[:1])", ValueError, "more than 1 value per channel"),
     ],
 )

@@ -83,7 +83,7 @@ def test_every_public_name_has_a_docstring():
             is_described = inspect.ismodule(member) or inspect.isclass(member)
             if (is_described or inspect.isroutine(member)) and not inspect.getdoc(member):
                 yield f"{path}.{name}"
-            if is_described and (not inspect.ismodule(member) or hasattr(member, "__all__")):
+            if inspect.isclass(member) or getattr(member, "__name__", "") == f"{path}.{name}":
                 yield from undocumented(member, f"{path}.{name}")
 
     assert list(undocumented(minigrad, "minigrad")) == []

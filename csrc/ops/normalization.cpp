@@ -148,8 +148,12 @@ Tensor batch_norm(const Tensor& x, const Tensor& running_mean, const Tensor& run
     fail<ErrorKind::Value>("batch_norm: expected both running_mean and running_var");
   }
   if (!(eps >= 0)) fail<ErrorKind::Value>("batch_norm: expected eps >= 0, got ", eps);
-  const Tensors results = apply(batch_norm_op, {x, weight, bias, running_mean, running_var},
-                                {.ints = {training}, .scalars = {eps}});
+  // A 16-bit input may meet float32 state, and its statistics might overflow in 16 bits.
+  Tensors inputs = {x, weight, bias, running_mean, running_var};
+  for (Tensor& input : inputs) {
+    if (input && is_half(x->dtype)) input = cast(input, widened(input->dtype));
+  }
+  const Tensors results = apply(batch_norm_op, inputs, {.ints = {training}, .scalars = {eps}});
   if (training && running_mean) {
     const Scoped no_grad(context().grad_enabled, false);
     const Scoped update(context().updating, true);
@@ -158,7 +162,7 @@ Tensor batch_norm(const Tensor& x, const Tensor& running_mean, const Tensor& run
     in_place(add_op, running_mean, (results[1] - running_mean) * momentum);
     in_place(add_op, running_var, (unbiased - running_var) * momentum);
   }
-  return results[0];
+  return cast(results[0], x->dtype);
 }
 
 void register_normalization_ops() {

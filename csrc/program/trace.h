@@ -74,6 +74,7 @@ class Trace : public Builder {
   Key expected_;
   mutable Key accepted_;  // the full signature of the latest call that fitted
   bool grad_enabled_ = context().grad_enabled, inference_ = context().inference;
+  DType default_float_ = default_float();
   bool interpreted_ = false;
 };
 

@@ -148,7 +148,7 @@ class Trace(_recording.Recording):
             return "the plain arguments changed"
         if change := self._guards.first_change():
             return f"{change} changed"
-        return "the shape, layout, dtype, gradient or hooks of a tensor changed, or the grad mode"
+        return "the shape, layout, dtype, gradient or hooks of a tensor changed, or a global mode"
 
     def replaced_tensors(self) -> Carried:
         """The places that the caller has given other tensors since this trace."""

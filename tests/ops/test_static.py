@@ -9,7 +9,7 @@ from ops.rows import assert_close, each, laid_out
 from ops.table import ROWS
 
 import minigrad
-from minigrad import _C, static
+from minigrad import _C, _runtime, static
 
 
 def dtype_for(row):
@@ -85,13 +85,19 @@ NOT_OPERATIONS = {
     *("backward", "grad", "grad_fn", "is_leaf", "requires_grad", "stop_gradient", "name"),
     *("device", "dim", "ndim", "size", "stride", "is_contiguous", "is_floating_point"),
     *("item", "tolist", "is_sparse", "compile", "manual_seed", "is_grad_enabled"),
-    *("get_num_threads", "set_num_threads"),
+    *("is_tensor", "is_complex", "result_type", "promote_types", "can_cast", "from_dlpack"),
+    *("data_ptr", "storage_offset", "nelement", "ndimension", "element_size", "itemsize", "nbytes"),
+    *("layout", "is_cpu", "is_cuda", "cuda", "get_device", "pin_memory", "new", "type"),
+    *("seed", "initial_seed", "get_rng_state", "set_rng_state", "set_printoptions"),
+    *("get_default_dtype", "set_default_dtype", "is_anomaly_enabled", "is_inference_mode_enabled"),
+    *("register_hook", "register_post_accumulate_grad_hook", "retain_grad", "retains_grad"),
+    *("detach_", *_runtime.__all__),
 }
 
 
 def test_every_public_function_and_method_has_a_row():
     code = " ".join(row.code for row in ROWS) + inspect.getsource(programs).replace("minigrad", "m")
-    functions = {n for n in minigrad.__all__ if inspect.isroutine(getattr(minigrad, n))}
+    functions = {n for n, f in vars(minigrad).items() if n[0] != "_" and inspect.isroutine(f)}
     methods = {name for name in dir(minigrad.Tensor) if not name.startswith("_")}
     assert functions - NOT_OPERATIONS - set(re.findall(r"\bm\.(\w+)", code)) == set()
     assert methods - NOT_OPERATIONS - set(re.findall(r"\.(\w+)", code)) == set()

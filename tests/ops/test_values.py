@@ -85,7 +85,23 @@ def gradients(row, dtype, layout, sizes, threads):
 
 
 # Their gradients have kernels of their own. test_gradients.py checks those in float64.
-KERNELS = ("conv2d", "pool2d", "batch_norm", "softmax", "entropy", "linear", "relu", "tanh", "sigm")
+KERNELS = (
+    "conv2d",
+    "pool2d",
+    "batch_norm",
+    "softmax",
+    "entropy",
+    "linear",
+    "relu",
+    "tanh",
+    "sigm",
+    "layer_norm",
+    "rms_norm",
+    "interpolate",
+    "gelu",
+    "silu",
+    "attention",
+)
 
 
 @each([row for row in ROWS if row.sizes and any(name in row.code for name in KERNELS)])

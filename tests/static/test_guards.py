@@ -565,3 +565,13 @@ def test_an_object_inside_carried_state_is_guarded():
     for config.beta in 1.0, 1.0, 1.0, 10.0:
         f()
     assert model.state[0].item() == 13
+
+
+def test_the_default_dtype_is_guarded():
+    f = minigrad.compile(lambda: minigrad.ones(2))
+    assert f().dtype is minigrad.float32
+    minigrad.set_default_dtype(minigrad.float64)
+    try:
+        assert f().dtype is minigrad.float64
+    finally:
+        minigrad.set_default_dtype(minigrad.float32)

@@ -13,7 +13,6 @@ from minigrad.nn import functional as F
 from minigrad.nn import init
 from minigrad.nn._layers._base import Layer
 from minigrad.nn.functional._arguments import Sizes, repeated
-from minigrad.nn.functional._normalization import normalize_batch
 from minigrad.nn.parameter import Parameter
 
 __all__ = [
@@ -177,12 +176,12 @@ class _BatchNorm(_TrackingNorm):
             mean = variance = count = None
         operands = input, mean, variance, self.weight, self.bias
         if not self._training or count is None:
-            return normalize_batch(*operands, self._training or mean is None, 0, self.eps)
+            return _C._batch_norm(*operands, self._training or mean is None, 0, self.eps)
 
         with _recording.updating():
             # Without a momentum, the statistics are the plain average over all batches.
             momentum = 1 / (count + 1).double() if self.momentum is None else self.momentum
-        result = normalize_batch(*operands, True, momentum, self.eps)
+        result = _C._batch_norm(*operands, True, momentum, self.eps)
         with _recording.updating():
             count.add_(1)
         return result

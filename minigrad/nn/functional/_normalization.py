@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from typing import Any
 
 from minigrad import _C, _recording
 from minigrad._C import Tensor
@@ -30,12 +29,6 @@ def _rounded(result: Tensor, input: Tensor) -> Tensor:
     return result if result.dtype is input.dtype else result.to(input.dtype)
 
 
-def normalize_batch(input: Tensor, *arguments: Any) -> Tensor:
-    """`batch_norm` for a caller that has not read `module.training`."""
-    state = next((t for t in arguments[:4] if t is not None), None) if is_half(input) else None
-    return _rounded(_C._batch_norm(_like_state(input, state), *arguments), input)
-
-
 @function
 def batch_norm(
     input: Tensor,
@@ -51,7 +44,7 @@ def batch_norm(
     takes_training_flag()
     if input.ndim == 1 and input.shape[0] == 0:  # PyTorch lets this one pass
         return input.clone()
-    return normalize_batch(input, running_mean, running_var, weight, bias, training, momentum, eps)
+    return _C._batch_norm(input, running_mean, running_var, weight, bias, training, momentum, eps)
 
 
 @function

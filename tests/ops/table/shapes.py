@@ -11,6 +11,8 @@ ROWS = [
     Row("m.clone(a)", "a", X, sizes=LINES + BLOCKS, dtypes=ALL),
     Row("a.t().contiguous()", "a.T", X, sizes=BLOCKS, dtypes=ALL),
     Row("a.contiguous(memory_format=m.channels_last)", "a", IMAGES, sizes=NORMS),
+    Row("a.half().float(), a.bfloat16().float()", "a * 1.0, a * 1.0", X, sizes=BLOCKS,
+        dtypes=("int8", "uint8", "bool")),
     Row("a.float(), a.double(), a.bool()", "a * 1.0, a * 1.0, a != 0", X, sizes=BLOCKS, dtypes=ALL),
     Row("a.char(), a.short(), a.int(), a.long()", "[a.astype(t) for t in 'bhiq']", X, dtypes=ALL),
     Row("a.byte()", "a.astype('uint8')", positive(X), sizes=BLOCKS, dtypes=ALL),

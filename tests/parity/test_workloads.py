@@ -1,0 +1,15 @@
+"""The benchmarks' networks train as in PyTorch, by the benchmarks' own standard."""
+
+from pathlib import Path
+
+import pytest
+
+
+@pytest.mark.parametrize("name", ["policy", "mlp", "lenet", "rnn", "gpt", "resnet"])
+def test_gradients_and_losses_in_both_modes(name, monkeypatch, tmp_path):
+    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "benchmarks")
+    from compare import REFERENCE, disagreement, measure
+
+    reference = measure(REFERENCE, name, {}, 0, tmp_path)
+    for engine in ("minigrad-eager", "minigrad-static"):
+        assert disagreement(measure(engine, name, {}, 0, tmp_path), reference) is None
