@@ -23,6 +23,10 @@ def outcome(row, rounding, dtype):
 @pytest.mark.parametrize("dtype", [minigrad.float16, minigrad.bfloat16], ids=str)
 @each([row for row in ROWS if "float32" in row.dtypes and not row.random])
 def test_rounded_float32(row, dtype):
+    if dtype is minigrad.bfloat16 and ".numpy()" in row.code:
+        with pytest.raises(TypeError, match="NumPy has no bfloat16"):
+            outcome(row, dtype, dtype)
+        return
     # A row may have a few steps, and each rounds.
     tolerance = 4 * minigrad.finfo(dtype).eps
     pairs = zip(outcome(row, dtype, dtype), outcome(row, dtype, minigrad.float32), strict=True)
