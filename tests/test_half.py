@@ -66,6 +66,23 @@ def test_no_step_in_between_overflows(mode):
     assert result.tolist() == np.float16([625, 625 / 2**17, 6250, 12500, 0]).tolist()
 
 
+@pytest.mark.parametrize("mode", MODES)
+def test_alpha_scales_in_float32(mode):
+    def compute(x):
+        return mg.cat([mg.sub(x * 300, x, alpha=400), (x * -300).add_(x, alpha=400)])
+
+    result = in_mode(mode, compute)(mg.tensor([200], dtype=mg.float16))
+    assert result.dtype is mg.float16 and result.tolist() == [-20000, 20000]
+
+
+@pytest.mark.parametrize("dtype", HALVES)
+@pytest.mark.parametrize("mode", MODES)
+def test_a_condition_is_read_as_its_own_dtype(mode, dtype):
+    choose = in_mode(mode, lambda x: mg.cond(x[0], lambda: x + 1, lambda: x - 1))
+    assert choose(mg.tensor([0, 1, 1, 1], dtype=dtype)).tolist() == [-1, 0, 0, 0]
+    assert choose(mg.tensor([1, 0, 0, 0], dtype=dtype)).tolist() == [2, 1, 1, 1]
+
+
 @pytest.mark.parametrize("dtype", HALVES)
 @pytest.mark.parametrize("mode", MODES)
 def test_training_follows_float32(mode, dtype):

@@ -131,6 +131,38 @@ def test_threads_that_share_a_model_lose_no_gradient():
     assert w.grad.min() == w.grad.max() == 200
 
 
+def test_of_threads_that_share_a_history_one_goes_backward():
+    a, b = (m.ones(300, 300, requires_grad=True) for _ in range(2))
+    with ThreadPoolExecutor(3) as pool:
+        for _ in range(30):
+            loss = (a @ b).sum()
+            errors = [job.exception() for job in [pool.submit(loss.backward) for _ in range(3)]]
+            assert None in errors
+            assert all("retain_graph" in str(error) for error in errors if error)
+
+
+def test_exit_is_clean_while_daemon_threads_are_in_python_code_that_the_core_called():
+    code = """
+import threading, time, minigrad
+entered = threading.Barrier(3)
+def linger(*_, **__):
+    entered.wait()
+    while True:
+        time.sleep(0.001)
+class Index:
+    __index__ = linger
+class Slow:
+    def __del__(self, sleep=time.sleep):
+        sleep(0.05)
+x, at_exit = minigrad.ones(2).half(), Slow()
+for work in lambda: x[Index():], lambda: x.var(Index()):
+    threading.Thread(target=work, daemon=True).start()
+entered.wait(60)
+"""
+    done = run(code)
+    assert (done.returncode, done.stderr) == (0, "")
+
+
 def test_exit_is_clean_while_a_daemon_thread_computes():
     code = """
 import threading, minigrad
@@ -176,3 +208,5 @@ def test_a_tensor_that_is_too_large_gives_its_size(wrap):
         wrap(m.zeros)(10**6, 10**6)
     with pytest.raises(RuntimeError, match=r"\(4294967296, 4294967296\) is too large"):
         wrap(m.zeros)(2**32, 2**32)
+    with pytest.raises(RuntimeError, match="is too large"):
+        wrap(lambda x: x.expand(2**40).unfold(0, 2**39, 1))(m.zeros(1))

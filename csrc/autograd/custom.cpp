@@ -33,6 +33,21 @@ Tensor accepted(const Tensor& result) {
   return !context().grad_enabled && requires_grad(grad) ? detach(grad) : grad;
 }
 
+// Calls the user's code. If only a run knows whether its gradient exists, eager mode might not call
+// it at all. It then counts as a body of control flow, which can have no effects.
+template <class Call>
+Tensors call_code(const Rule& rule, const Tensor& present, const Call& call) {
+  if (!present || !context().recorder || rule.kind == Rule::kRetain) return call();
+  try {
+    const Scoped inside(context().body, Recorder::unique_id());
+    return call();
+  } catch (const Error& error) {
+    if (error.kind != ErrorKind::Trace) throw;
+    fail<ErrorKind::Trace>(rule.name, " counts as a body, since its gradient comes through ",
+                           "control flow: ", error.what());
+  }
+}
+
 bool expand_function(const Inputs& in, const Attrs& attrs, Tensors& results) {
   const Rule& rule = attrs.payload_as<Rule>();
   for (size_t i = 0; i < rule.outputs; ++i) {
@@ -66,7 +81,11 @@ Tensor function_gradient(Backward& b, size_t input) {
   if (input >= rule.outputs + rule.arguments) return {};
   const auto exists = [](const Gradient& grad) { return bool(grad.value); };
   const Gradient& first = *std::ranges::find_if(b.grads, exists);
-  if (b.shared.empty()) {
+  b.present = first.present;
+  for (const Gradient& grad : b.grads) {
+    if (&grad != &first && exists(grad)) b.present = either(b.present, grad.present);
+  }
+  const auto call = [&] {
     Tensors saved, grads;
     for (int i : rule.saved) saved.push_back(i < rule.outputs ? b.output(i) : b.input(i));
     for (size_t i = 0; i < rule.outputs; ++i) {
@@ -76,12 +95,9 @@ Tensor function_gradient(Backward& b, size_t input) {
                           ? full(output.shape, 0, output.dtype, first.value->device())
                           : Tensor());
     }
-    b.shared = rule.code(saved, grads);
-  }
-  b.present = first.present;
-  for (const Gradient& grad : b.grads) {
-    if (&grad != &first && exists(grad)) b.present = either(b.present, grad.present);
-  }
+    return rule.code(saved, grads);
+  };
+  if (b.shared.empty()) b.shared = call_code(rule, b.present, call);
   const Tensor& grad = b.shared[input - rule.outputs];
   if (grad && cannot_broadcast_to(b.shape(input), grad->shape)) {
     fail(rule.name, ".backward: returned a gradient of shape ", grad->shape,
@@ -183,6 +199,11 @@ std::vector<Hooks::Entry> hooks_of(const Tensor& tensor) {
                       : hooks_of(tensor->hooks);
 }
 
+bool retains_grad(const Tensor& tensor) {
+  return std::ranges::any_of(hooks_of(tensor),
+                             [](const auto& hook) { return hook.rule->kind == Rule::kRetain; });
+}
+
 uint64_t hooks_fingerprint(const Tensor& tensor) {
   uint64_t hash = 0;
   for (const auto& hook : hooks_of(tensor)) hash = hash * 0x9E3779B97F4A7C15 + hook.rule->state->id;
@@ -190,15 +211,21 @@ uint64_t hooks_fingerprint(const Tensor& tensor) {
 }
 
 void run_hooks(const std::vector<Hooks::Entry>& hooks, Gradient& grad) {
-  for (const auto& [rule, output] : hooks) {
-    if (!grad.value || rule->kind == Rule::kAccumulated) continue;
-    grad.value = unshared(grad);
-    const Tensor result = rule->code({}, {grad.value})[0];
-    if (!result) continue;
-    if (result->dtype != grad.value->dtype || known_different(result->shape, grad.value->shape)) {
-      fail("backward: the hook ", rule->name, " turned a ", grad.value, " gradient into ", result);
+  for (const Hooks::Entry& hook : hooks) {
+    const Rule& rule = *hook.rule;
+    if (!grad.value || rule.kind == Rule::kAccumulated) continue;
+    // The hook may also change the shape of its argument, in place.
+    const Dims shape = grad.value->shape;
+    const DType dtype = grad.value->dtype;
+    const Tensors results = call_code(rule, grad.present, [&] {
+      grad.value = unshared(grad);
+      return rule.code({}, {grad.value});
+    });
+    if (results[0]) grad.value = accepted(results[0]);
+    if (grad.value->dtype != dtype || known_different(grad.value->shape, shape)) {
+      fail("backward: the hook ", rule.name, " turned a ", dtype, " ", shape, " gradient into ",
+           grad.value);
     }
-    grad.value = accepted(result);
   }
 }
 

@@ -52,6 +52,7 @@ void add_hook(const Tensor& tensor, Rule rule);
 // Those that have not been removed, in the order in which they run.
 std::vector<Hooks::Entry> hooks_of(const Ref<Hooks>& hooks, uint32_t output = 0);
 std::vector<Hooks::Entry> hooks_of(const Tensor& tensor);
+bool retains_grad(const Tensor& tensor);
 // Changes when a hook is added or removed, and is zero if there is none.
 uint64_t hooks_fingerprint(const Tensor& tensor);
 // Passes a gradient through the hooks that see it.

@@ -28,6 +28,12 @@ void accumulate(Gradient& total, Gradient part) {
       "inside, pass it detached, or go backward outside");
 }
 
+void check_not_freed(const Node& node) {
+  if (!node.freed) return;
+  fail("backward: the tensors that ", name_of(node),
+       " saved are gone, since an earlier backward() freed them. Pass retain_graph=True there");
+}
+
 // One walk back through the tape, latest node first.
 class Pass {
  public:
@@ -171,10 +177,7 @@ class Pass {
       found->second = grads;
       if (std::ranges::count(needed, true) == 0) return;
     }
-    if (node->freed) {
-      fail("backward: the tensors that ", name_of(*node),
-           " saved are gone, since an earlier backward() freed them. Pass retain_graph=True there");
-    }
+    check_not_freed(*node);
     Backward rule{node, node->attrs, grads, needed};
     for (size_t i = 0; i < needed.size(); ++i) {
       if (!needed[i]) continue;
@@ -229,6 +232,7 @@ void add_to_grad(const Tensor& tensor, Gradient grad) {
 }  // namespace
 
 Tensor Backward::unpack(int slot) const {
+  check_not_freed(*node);  // by another thread, while a kernel of this rule ran
   const auto saved = std::ranges::find(node->saved, slot, &Node::Saved::slot);
   if (saved == node->saved.end()) return {};
   if (saved->is_stale()) {
@@ -278,15 +282,16 @@ void backward(const Tensors& roots, const Tensors& seeds, BackwardOptions option
   const Scoped mode(context().grad_enabled, options.create_graph);
   for (Pass::Found& found : pass.leaves) {
     if (!found.leaf->wants_grad) continue;
-    add_to_grad(found.leaf, std::move(found.grad));
+    // In a trace, a leaf may stand for a tensor whose retain_grad() has done this already.
+    if (!retains_grad(found.leaf)) add_to_grad(found.leaf, std::move(found.grad));
     for (const auto& [rule, output] : hooks_of(found.leaf->hooks)) {
       if (rule->kind == Rule::kAccumulated) rule->code({}, {found.leaf});
     }
   }
   for (size_t i = 0; i < goals.size(); ++i) {
-    const bool retained =
-        lifted(inputs[i])->hooks || std::ranges::find(inputs, inputs[i]) != &inputs[i];
-    if (goals[i].node && !retained) add_to_grad(inputs[i], pass.gradient_at(goals[i]));
+    const bool done =
+        retains_grad(lifted(inputs[i])) || std::ranges::find(inputs, inputs[i]) != &inputs[i];
+    if (goals[i].node && !done) add_to_grad(inputs[i], pass.gradient_at(goals[i]));
   }
 }
 

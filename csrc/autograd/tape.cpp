@@ -76,7 +76,8 @@ void set_history(const Tensor& tensor, Ref<Node> node, size_t index) {
 void detach_(const Tensor& tensor) {
   if (tensor->base) fail("detach_: a view cannot be detached in place; use detach()");
   const bool is_fixed = context().body && tensor->storage->body != context().body;
-  if (is_fixed || (!tensor->recorder && !tensor->node)) return requires_grad_(tensor, false);
+  const bool is_plain_leaf = !tensor->recorder && !tensor->node && !lifted(tensor)->node;
+  if (is_fixed || is_plain_leaf) return requires_grad_(tensor, false);
   apply(forget_op, {tensor});
 }
 

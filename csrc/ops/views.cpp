@@ -235,6 +235,7 @@ void infer_unfold(Inference& c) {
   length = floor_divide(length - size, step) + 1;
   shape.push_back(size);
   check_shape(c.op.name, shape);
+  if (c.has_strides) byte_size(shape, c.in[0]->dtype);
 }
 
 void restride_unfold(const Layout& from, Layout& to, const Attrs& attrs) {

@@ -52,8 +52,7 @@ void check_predicate(std::string_view op, const Tensors& predicate) {
 bool holds(std::string_view op, const Tensors& predicate) {
   check_predicate(op, predicate);
   if (predicate[0]->recorder) fail_stray_proxy(predicate[0]);
-  return dispatch(predicate[0]->dtype,
-                  [&]<class T>() { return *predicate[0]->data_as<T>() != T(); });
+  return *cast(predicate[0], DType::Bool)->data_as<bool>();
 }
 
 void check_alike(const Op& op, const Tensors& a, const Tensors& b) {

@@ -251,8 +251,13 @@ Gradients ExplicitBuilder::differentiate(const Tensors& targets, const Tensors& 
     const Tensor& input = inputs[found[i]];
     if (!input->recorder) hooks_.try_emplace(lift(input)->value, hooks_fingerprint(input));
     if (input->node || !input->hooks) continue;
-    run_hooks(hooks_of(input), grad);
-    grad.value = masked(grad);
+    // Without control flow the gradient is there in every run, so the hooks may have effects.
+    const bool branches = std::ranges::any_of(program.code, [](const Instruction& at) {
+      return at.op->name == "cond" || at.op->name == "while_loop";
+    });
+    Gradient hooked = {grad.value, branches ? grad.present : Tensor()};
+    run_hooks(hooks_of(input), hooked);
+    grad.value = masked({hooked.value, grad.present});
   }
   return grads;
 }

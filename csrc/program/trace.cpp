@@ -62,7 +62,8 @@ void Trace::record(const Op& op, const Inputs& inputs, const Attrs& attrs, const
     emit(attrs.integer(0) ? kSetRequiresGrad : kClearRequiresGrad, {inputs[0]});
   }
   if (&op == &forget_op && input_of_.contains(inputs[0]->value)) {
-    interpreted_ |= requires_grad(inputs[0]);
+    interpreted_ |= requires_grad(sources[input_of_.at(inputs[0]->value)]);
+    if (inputs[0]->wants_grad) emit(kClearRequiresGrad, {inputs[0]});
   }
   if (&op != &emit_op) return;
   Event& event = emitted_.emplace_back(Event{attrs.integer(0), {}});
@@ -93,7 +94,7 @@ void Trace::reading_hooks(const Tensor& proxy) {
   const Tensor& outside = sources[found->second];
   if (!hooks_.try_emplace(found->second, hooks_fingerprint(outside)).second) return;
   const std::vector<Hooks::Entry> earlier = hooks_of(outside);
-  if (earlier.empty()) return;
+  if (earlier.empty() || proxy->node) return;  // a leaf that gains a history loses its hooks
   auto& entries = made(proxy->hooks).entries;
   entries.insert(entries.begin(), earlier.begin(), earlier.end());
 }
@@ -247,7 +248,7 @@ void Trace::apply_events(std::vector<Event>& events) const {
     if (id == kSetGrad) {
       const bool present = !tensors[2] || *tensors[2]->data_as<bool>();
       tensors[0]->grad = {present ? tensors[1] : Tensor()};
-    } else if (id < 0) {
+    } else if (id < 0 && !tensors[0]->node) {  // an interpreted call may have given it a history
       set_requires_grad(tensors[0], id == kSetRequiresGrad);
     }
     for (auto [at, end] = spent_.equal_range(id); at != end; ++at) {

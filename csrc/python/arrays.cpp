@@ -1,8 +1,7 @@
-#include <unistd.h>
-
 #include "core/recorder.h"
 #include "python/binding.h"
 #include "python/dlpack.h"
+#include "python/gil.h"
 
 // Values in and out: Python numbers, and arrays through the buffer protocol and DLPack.
 namespace mg::python {
@@ -13,16 +12,7 @@ struct ReleaseBuffer {
   int64_t bytes = 0;  // from its first element to its last
 
   void operator()(Py_buffer* held) const {
-    try {
-      if (Py_IsInitialized()) {
-        const PyGILState_STATE state = PyGILState_Ensure();
-        PyBuffer_Release(held);
-        PyGILState_Release(state);
-      }
-    } catch (...) {
-      // At exit Python ends a daemon thread by unwinding it, which would abort in a destructor.
-      while (true) pause();
-    }
+    release_with_gil([&] { PyBuffer_Release(held); });
     delete held;
   }
 };

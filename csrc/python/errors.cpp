@@ -1,6 +1,7 @@
 #include "core/recorder.h"
 #include "program/control_flow.h"
 #include "python/binding.h"
+#include "python/gil.h"
 
 namespace mg::python {
 namespace {
@@ -48,9 +49,7 @@ void raise(const Error& error) {
   PyErr_SetObject(type.ptr(), exception.ptr());
 }
 
-}  // namespace
-
-void set_python_error() {
+void raise_current_exception() {
   try {
     try {
       throw;
@@ -67,6 +66,11 @@ void set_python_error() {
     PyErr_SetString(PyExc_RuntimeError, error.what());
   }
 }
+
+}  // namespace
+
+// Any call into Python may take the GIL, so what is caught may be the end of a daemon thread.
+void set_python_error() { outliving_exit(raise_current_exception); }
 
 void define_errors(py::module_& module) {
   trace_error = PyErr_NewExceptionWithDoc(

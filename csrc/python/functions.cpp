@@ -61,7 +61,10 @@ Tensor with_alpha(const Op& op, const Operand& input, const Operand& other, cons
     fail(op.name, ": alpha must be an integer for ", dtype, " operands, got ", alpha);
   }
   if (dtype == DType::Bool) return function(binary(mul_op, other, Scalar(alpha.to<bool>())));
-  if (other.tensor) return function(cast(*other.tensor, dtype) * alpha);
+  if (other.tensor) {
+    const Tensor result = function(cast(*other.tensor, widened(dtype)) * alpha);
+    return is_half(dtype) ? cast(result, dtype) : result;
+  }
   if (!is_floating(other.number.dtype()) && !is_floating(alpha.dtype())) {
     return function(Scalar(other.number.dim() * alpha.dim()));
   }

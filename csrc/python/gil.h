@@ -1,5 +1,6 @@
 #pragma once
 
+#include <Python.h>
 #include <unistd.h>
 
 namespace mg::python {
@@ -13,6 +14,17 @@ void outliving_exit(const Action& action) {
   } catch (...) {
     while (true) pause();
   }
+}
+
+// Lets go of Python objects from any thread, with or without the GIL. After exit they are left.
+template <class Release>
+void release_with_gil(const Release& release) {
+  if (!Py_IsInitialized()) return;
+  outliving_exit([&] {
+    const PyGILState_STATE state = PyGILState_Ensure();
+    release();
+    PyGILState_Release(state);
+  });
 }
 
 }  // namespace mg::python

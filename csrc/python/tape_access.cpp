@@ -12,12 +12,7 @@ struct PythonCode {
   explicit PythonCode(py::object callable) : function(callable.release().ptr(), release) {}
 
   static void release(PyObject* object) {
-    if (!Py_IsInitialized()) return;
-    outliving_exit([&] {
-      const PyGILState_STATE state = PyGILState_Ensure();
-      Py_DECREF(object);
-      PyGILState_Release(state);
-    });
+    release_with_gil([&] { Py_DECREF(object); });
   }
 
   Tensors operator()(const Tensors& saved, const Tensors& grads) const {
@@ -87,12 +82,8 @@ void define_tape_access(py::module_& module) {
                track(tensor);
                return py::cpp_function([state] { state->remove(); });
              });
-  module.def("_retains_grad", [](const Tensor& x) {
-    const Tensor tensor = strides_known() ? lifted(x) : x;
-    return std::ranges::any_of(hooks_of(tensor), [](const Hooks::Entry& hook) {
-      return hook.rule->kind == Rule::kRetain;
-    });
-  });
+  module.def("_retains_grad",
+             [](const Tensor& x) { return retains_grad(strides_known() ? lifted(x) : x); });
   module.def("_detach_", detach_);
 
   // describe() gives (identity, name, whether it is a Function, leaf, index of the output).

@@ -239,7 +239,7 @@ void write_data(const Tensor& x, py::handle value) {
   static_cast<Layout&>(*x) = *data;
   x->dtype = data->dtype;
   x->storage = data->storage;
-  x->base = {};
+  if (x->base != data->base) x->base = {};  // after unsqueeze_(), a view is still one
 }
 
 template <py::object (*read)(const Tensor&)>

@@ -147,7 +147,8 @@ class Function:
         if not all(_among(tensor, args) and _among(tensor, results) for tensor in ctx._dirty):
             raise RuntimeError("mark_dirty: expected tensors that are both arguments and results")
         for i, result in enumerate(results):
-            if _is_float(result) and result.requires_grad and not _among(result, ctx._dirty):
+            tracked = _is_float(result) and (might or result.requires_grad)
+            if tracked and not _among(result, ctx._dirty):
                 results[i] = result.detach()
         if _C.is_grad_enabled() and any(ctx.needs_input_grad):
             cls._join_tape(ctx, args, _as_tuple(output), results)

@@ -288,3 +288,42 @@ def test_a_trace_holds_none_of_the_code():
     model = weakref.ref(model)
     gc.collect()
     assert model() is None
+
+
+@pytest.mark.parametrize("mode", ["step", "program"])
+def test_a_hook_with_effects_needs_a_gradient_that_always_exists(mode):
+    def noisy(mode, f):
+        m.manual_seed(0)
+        w = weight()
+        w.register_hook(lambda g: g + m.rand_like(g))
+        return runner(mode, f, w)(BATCHES[0])
+
+    m.testing.assert_close(noisy(mode, m.exp), noisy("eager", m.exp))
+    with pytest.raises(m.TraceError, match="comes through control flow"):
+        noisy(mode, in_branch(m.exp))
+
+
+def test_a_backward_with_effects_needs_a_gradient_that_always_exists():
+    calls = m.zeros(())
+
+    class Counted(Reverse):
+        @staticmethod
+        def backward(ctx, g):
+            return g * calls.add_(1), None
+
+    run = runner("step", lambda x: in_branch(m.exp)(Counted.apply(x, 1)), weight())
+    with pytest.raises(m.TraceError, match="comes through control flow"):
+        run(BATCHES[0])
+    assert calls == 0
+
+
+def test_a_feed_that_a_function_returns_off_the_tape_has_no_gradient():
+    class Same(Reverse):
+        @staticmethod
+        def forward(ctx, x):
+            return x
+
+    with static.program_guard(main := static.Program()):
+        x = static.data("x", [], "float32")
+        fetches = static.gradients(m.no_grad(Same.apply)(x) * x, x)
+    assert static.Executor().run(main, {"x": m.tensor(3.0)}, fetches) == [3]

@@ -38,7 +38,13 @@ def test_a_hook_may_remove_itself():
 
 @pytest.mark.parametrize(
     ("hook", "error"),
-    [(m.sum, RuntimeError), (m.Tensor.double, RuntimeError), (len, TypeError)],
+    [
+        (m.sum, RuntimeError),
+        (m.Tensor.double, RuntimeError),
+        (len, TypeError),
+        (lambda g: g.unsqueeze_(0), RuntimeError),
+        (lambda g: setattr(g, "data", g[:1]), RuntimeError),
+    ],
 )
 def test_a_bad_hook_changes_no_gradient(hook, error):
     x, other = leaf(1, 2), leaf(1)
@@ -92,6 +98,50 @@ def test_detach_in_place(wrap):
     assert wrap(f)(x, state) == 24 and state.is_leaf and not state.requires_grad
     with pytest.raises(RuntimeError, match="view"):
         (x * 2)[:1].detach_()
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, m.compile])
+def test_detach_in_place_undoes_what_the_call_did(wrap):
+    w, total = leaf(2), m.zeros(1)
+
+    @wrap
+    def f(x):
+        total.add_(w * x.requires_grad_())
+        total.detach_(), x.detach_()
+        return grad(total * w, w)[0]
+
+    x = m.ones(1)
+    assert [f(x).item() for _ in range(2)] == [2, 4]
+    assert not total.requires_grad and not x.requires_grad
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, m.compile])
+def test_a_retained_input_gets_its_gradient_once(wrap):
+    y = leaf(1) * 1
+    y.retain_grad()
+    wrap(lambda y: (y * 2).backward(inputs=y))(y)
+    assert y.grad == 2
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, m.compile])
+def test_a_hooked_leaf_may_gain_a_history(wrap):
+    x, w = leaf(1), leaf(2)
+    x.register_hook(lambda g: -g)
+
+    def f(x):
+        y = x + 1
+        x.requires_grad_(False).add_(w)
+        y.backward()
+        x.add_(w)
+
+    wrap(f)(x)
+    assert x == 5 and grad(x, w) == (2,)
+
+
+def test_a_view_that_is_reshaped_in_place_stays_a_view():
+    base, w = m.zeros(2, 2), leaf(1, 2)
+    base[0].unsqueeze_(1).copy_(w[:, None])
+    assert grad((base.sum() + w.sum()), w)[0].tolist() == [2, 2]
 
 
 def test_grad_fn_shows_the_tape():
