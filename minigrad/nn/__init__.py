@@ -3,6 +3,7 @@
 # Each module lists its public names in its own __all__.
 from minigrad.nn import functional as functional
 from minigrad.nn import init as init
+from minigrad.nn import modules as modules
 from minigrad.nn import utils as utils
 from minigrad.nn._attention import *
 from minigrad.nn._clip import ClipGradByGlobalNorm as ClipGradByGlobalNorm

@@ -5,7 +5,7 @@ from __future__ import annotations
 import textwrap
 import weakref
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
 from typing import Any, TypeVar
 
 from minigrad import _C, _recording
@@ -50,6 +50,31 @@ class _Registry(dict[str, Any]):
         super().__setitem__(name, value)
         if (owner := self._owner()) is not None:
             vars(owner)[name] = value
+
+    def __delitem__(self, name: str) -> None:
+        super().__delitem__(name)
+        if (owner := self._owner()) is not None:
+            vars(owner).pop(name, None)
+
+    def pop(self, name: str, *default: Any) -> Any:
+        if name not in self:
+            return super().pop(name, *default)
+        value = self[name]
+        del self[name]
+        return value
+
+    def popitem(self) -> tuple[str, Any]:
+        name = next(reversed(self), "")
+        return name, self.pop(name)
+
+    def __ior__(self, entries: Any) -> _Registry:  # type: ignore[override,misc]
+        self.update(entries)
+        return self
+
+    # A dict's own would go past the methods above.
+    update: Any = MutableMapping.update
+    setdefault: Any = MutableMapping.setdefault
+    clear: Any = MutableMapping.clear
 
     def __reduce__(self) -> tuple[Any, ...]:
         return dict, (), None, None, iter(self.items())
@@ -160,13 +185,17 @@ class Module:
                     f"and cannot be assigned a {type(value).__name__}"
                 )
             _store(self, name, value, registry)
+        elif name in _REGISTRIES and name in own:
+            entries = dict(value)
+            own[name].clear()
+            own[name].update(entries)
         else:
             _store(self, name, value, None)
 
     def __delattr__(self, name: str) -> None:
+        object.__delattr__(self, name)
         for registry in _REGISTRIES:
             vars(self)[registry].pop(name, None)
-        object.__delattr__(self, name)
 
     def register_parameter(self, name: str, param: Parameter | None) -> None:
         """Add a parameter, or with None reserve its name."""

@@ -5,7 +5,7 @@ SIGNAL, IMAGE = (4, 7), (4, 6, 8)
 ACTIVATIONS = """
     ReLU(True) ReLU6() LeakyReLU(0.2,True) PReLU() PReLU(4) ELU(0.5) SELU(True) GELU() GELU('tanh')
     SiLU(True) Mish() Softplus(2,3) GLU(1) Hardtanh(-2,3,True) Hardsigmoid() Hardswish() Tanh()
-    Sigmoid() LogSigmoid() Softsign() Softmax(1) LogSoftmax(-1)
+    Sigmoid() LogSigmoid() Softsign() Softmax(1) LogSoftmax(-1) CELU(0.5)
 """
 ON_SIGNALS = """
     Identity() Linear(7,2) Flatten() Unflatten(1,(2,-1)) Conv1d(4,6,3,2,1,groups=2)
@@ -27,6 +27,7 @@ ON_IMAGES = """
     ReflectionPad2d(2) ReplicationPad2d(1) CircularPad2d((1,2,3,0)) BatchNorm2d(4)
     BatchNorm2d(4,bias=False,track_running_stats=False) GroupNorm(2,4) GroupNorm(1,4,affine=False)
     InstanceNorm2d(4,affine=True) InstanceNorm2d(4,track_running_stats=True)
+    UpsamplingNearest2d(scale_factor=2) UpsamplingBilinear2d((7,5))
 """
 
 # With the shape of one sample.

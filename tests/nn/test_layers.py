@@ -180,3 +180,36 @@ def test_bad_arguments(code, error, words):
     with pytest.raises(error) as caught:
         eval(code, {"m": m, "nn": nn, "F": F, "x": m.ones(1, 2, 3, 4)})
     assert words in str(caught.value)
+
+
+@pytest.mark.parametrize("code", [*MODULES, "Embedding(2,2)", "LSTM(2,2)", "GRUCell(2,2)"])
+def test_a_subclass_chooses_its_initial_values(code):
+    def reset_parameters(self):
+        for parameter in self.parameters():
+            nn.init.constant_(parameter, 7)
+
+    name = code.partition("(")[0]
+    layer = eval(code, {name: type(name, (getattr(nn, name),), locals())})
+    assert all((parameter == 7).all() for parameter in layer.parameters())
+
+
+def test_a_subclass_changes_the_weight_of_a_convolution():
+    class Doubled(nn.Conv1d):
+        def _conv_forward(self, input, weight, bias):
+            return super()._conv_forward(input, weight * 2, bias)
+
+    layer = Doubled(1, 1, 1, bias=False)
+    assert layer(m.ones(1, 1)).item() == 2 * layer.weight.item()
+
+
+def test_custom_layers_find_the_base_classes_and_their_tools():
+    class BatchNorm3d(nn.modules.batchnorm._BatchNorm):
+        def _check_input_dim(self, input):
+            assert input.ndim == 5
+
+    x = m.randn(3, 2, 2, 2, 2)
+    m.testing.assert_close(BatchNorm3d(2)(x).flatten(2), nn.BatchNorm1d(2)(x.flatten(2)))
+    assert nn.modules.loss._Loss().reduction == "mean"
+    assert nn.modules.module.Module is nn.modules.Module is nn.Module
+    assert (nn.modules.utils._single(3), nn.modules.utils._pair([1, 2])) == ((3,), (1, 2))
+    assert nn.init._calculate_correct_fan(m.empty(4, 3, 2), "fan_out") == 8

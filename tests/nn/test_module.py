@@ -211,6 +211,32 @@ def test_writing_to_a_registry_changes_the_attribute(duplicate):
     assert net.head is head
 
 
+@pytest.mark.parametrize(
+    ("edit", "expected"),
+    [
+        ("del net._modules['head']", {"body"}),
+        ("net._modules.pop('head')", {"body"}),
+        ("net._modules.popitem()", {"body"}),
+        ("net._modules.clear()", set()),
+        ("net._modules.update(head=new, tail=new)", {"body", "head", "tail"}),
+        ("net._modules.setdefault('tail', new)", {"body", "head", "tail"}),
+        ("net._modules |= {'head': new}", {"body", "head"}),
+        ("net._modules = {'head': new}", {"head"}),
+    ],
+)
+def test_the_attributes_follow_every_edit_of_a_registry(edit, expected):
+    net = Net()
+    exec(edit, {"net": net, "new": nn.Identity()})
+    attributes = {name: x for name, x in vars(net).items() if isinstance(x, nn.Module)}
+    assert attributes == net._modules and attributes.keys() == expected
+
+
+def test_a_parameter_taken_from_its_registry_frees_the_name():
+    layer = nn.Linear(2, 2)
+    layer.register_buffer("weight", layer._parameters.pop("weight").detach())
+    assert list(layer.state_dict()) == ["bias", "weight"]
+
+
 def test_a_model_is_freed_without_the_garbage_collector():
     net = Net()
     net.register_forward_hook(lambda *args: None)

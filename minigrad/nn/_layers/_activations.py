@@ -14,7 +14,7 @@ from minigrad.nn.init import constant_
 from minigrad.nn.parameter import Parameter
 
 __all__ = [
-    "ELU", "GELU", "GLU", "SELU", "AlphaDropout", "Dropout", "Dropout1d", "Dropout2d",
+    "CELU", "ELU", "GELU", "GLU", "SELU", "AlphaDropout", "Dropout", "Dropout1d", "Dropout2d",
     "Hardsigmoid", "Hardswish", "Hardtanh", "LeakyReLU", "LogSigmoid", "LogSoftmax", "Mish",
     "PReLU", "ReLU", "ReLU6", "SiLU", "Sigmoid", "Softmax", "Softplus", "Softsign", "Tanh",
 ]  # fmt: skip
@@ -130,6 +130,15 @@ class PReLU(Layer):
 
 class ELU(Unary, function=F.elu):
     """Each element, or `alpha * (exp(x) - 1)` if it is negative."""
+
+    _shown = "alpha={alpha}"
+
+    def __init__(self, alpha: float = 1.0, inplace: bool = False) -> None:
+        super().__init__(alpha=alpha, inplace=inplace)
+
+
+class CELU(Unary, function=F.celu):
+    """As `ELU`, with a slope that is continuous for every `alpha`."""
 
     _shown = "alpha={alpha}"
 

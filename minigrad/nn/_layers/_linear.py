@@ -108,14 +108,16 @@ class _Convolution(_Affine, Call):
         return [d * (k - 1) + 1 for k, d in zip(self.kernel_size, self.dilation, strict=True)]
 
     def forward(self, input: Tensor) -> Any:
+        return self._conv_forward(input, self.weight, self.bias)
+
+    def _conv_forward(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Any:
+        """It has PyTorch's name, since subclasses call and override it."""
         padding = self.padding
         if self.padding_mode != "zeros" and padding != "valid":
             same = [((span - 1) // 2, span // 2) for span in self._spans()]
             sides = same if padding == "same" else [(amount, amount) for amount in padding]
             input, padding = F.pad(input, sum(reversed(sides), ()), self.padding_mode), 0
-        return self._function(
-            input, self.weight, self.bias, self.stride, padding, self.dilation, self.groups
-        )
+        return self._function(input, weight, bias, self.stride, padding, self.dilation, self.groups)
 
     def extra_repr(self) -> str:
         zeros, ones = (0,) * self._rank, (1,) * self._rank

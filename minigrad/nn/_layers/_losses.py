@@ -18,7 +18,11 @@ __all__ = [
 
 class _Loss(Call):
     def __init__(
-        self, size_average: bool | None, reduce: bool | None, reduction: str, **settings: Any
+        self,
+        size_average: bool | None = None,
+        reduce: bool | None = None,
+        reduction: str = "mean",
+        **settings: Any,
     ) -> None:
         weights = {
             name: settings.pop(name) for name in ("weight", "pos_weight") if name in settings

@@ -58,6 +58,7 @@ class LayerNorm(_Norm):
         super().__init__(normalized_shape, wanted, device=device, dtype=dtype)
         self.normalized_shape = repeated(normalized_shape, 1)
         self.eps, self.elementwise_affine = eps, elementwise_affine
+        self.reset_parameters()
 
     def forward(self, input: Tensor) -> Tensor:
         return F.layer_norm(input, self.normalized_shape, self.weight, self.bias, self.eps)
@@ -81,6 +82,7 @@ class RMSNorm(_Norm):
         )
         self.normalized_shape = repeated(normalized_shape, 1)
         self.eps, self.elementwise_affine = eps, elementwise_affine
+        self.reset_parameters()
 
     def forward(self, x: Tensor) -> Tensor:
         return F.rms_norm(x, self.normalized_shape, self.weight, self.eps)
@@ -110,6 +112,7 @@ class GroupNorm(_Norm):
         super().__init__(num_channels, wanted, device=device, dtype=dtype)
         self.num_groups, self.num_channels = num_groups, num_channels
         self.eps, self.affine = eps, affine
+        self.reset_parameters()
 
     def forward(self, input: Tensor) -> Tensor:
         return F.group_norm(input, self.num_groups, self.weight, self.bias, self.eps)
@@ -148,6 +151,7 @@ class _TrackingNorm(_Norm):
             ("num_batches_tracked", zeros((), device=device, dtype=_C.int64)),
         ):
             self.register_buffer(name, values if track_running_stats else None)
+        self.reset_parameters()
 
     def reset_running_stats(self) -> None:
         """Forget all batches."""
@@ -160,7 +164,7 @@ class _TrackingNorm(_Norm):
         super().reset_parameters()
         self.reset_running_stats()
 
-    def _check_rank(self, input: Tensor) -> None:
+    def _check_input_dim(self, input: Tensor) -> None:
         if input.ndim not in self._ranks:
             ranks = " or ".join(map(str, self._ranks))
             raise ValueError(
@@ -170,7 +174,7 @@ class _TrackingNorm(_Norm):
 
 class _BatchNorm(_TrackingNorm):
     def forward(self, input: Tensor) -> Tensor:
-        self._check_rank(input)
+        self._check_input_dim(input)
         mean, variance, count = self.running_mean, self.running_var, self.num_batches_tracked
         if self._training and not self.track_running_stats:
             mean = variance = count = None
@@ -216,7 +220,7 @@ class _InstanceNorm(_TrackingNorm):
         super().__init__(num_features, *settings, device, dtype, bias=bias)
 
     def forward(self, input: Tensor) -> Tensor:
-        self._check_rank(input)
+        self._check_input_dim(input)
         batch = input if input.ndim == self._ranks[-1] else input.unsqueeze(0)
         if self.affine and differ(batch.shape[1:2], [self.num_features]):
             raise ValueError(

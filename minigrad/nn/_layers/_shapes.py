@@ -14,8 +14,11 @@ from minigrad.nn.functional._arguments import Sizes, repeated
 __all__ = [
     "CircularPad1d", "CircularPad2d", "ConstantPad1d", "ConstantPad2d", "Flatten", "Identity",
     "PixelShuffle", "PixelUnshuffle", "ReflectionPad1d", "ReflectionPad2d", "ReplicationPad1d",
-    "ReplicationPad2d", "Unflatten", "Unfold", "Upsample", "ZeroPad1d", "ZeroPad2d",
+    "ReplicationPad2d", "Unflatten", "Unfold", "Upsample", "UpsamplingBilinear2d",
+    "UpsamplingNearest2d", "ZeroPad1d", "ZeroPad2d",
 ]  # fmt: skip
+
+_Factors = float | Sequence[float]
 
 
 class Identity(Layer):
@@ -89,7 +92,7 @@ class Upsample(Unary, function=F.interpolate):
     def __init__(
         self,
         size: Sizes | None = None,
-        scale_factor: float | Sequence[float] | None = None,
+        scale_factor: _Factors | None = None,
         mode: str = "nearest",
         align_corners: bool | None = None,
         recompute_scale_factor: bool | None = None,
@@ -99,6 +102,20 @@ class Upsample(Unary, function=F.interpolate):
         super().__init__(size=size, scale_factor=factor, mode=mode, **options)
         given = "size={size}" if scale_factor is None else "scale_factor={scale_factor}"
         self._shown = given + ", mode={mode!r}"
+
+
+class UpsamplingNearest2d(Upsample):
+    """`Upsample` in the mode "nearest"."""
+
+    def __init__(self, size: Sizes | None = None, scale_factor: _Factors | None = None) -> None:
+        super().__init__(size, scale_factor)
+
+
+class UpsamplingBilinear2d(Upsample):
+    """`Upsample` in the mode "bilinear", with aligned corners."""
+
+    def __init__(self, size: Sizes | None = None, scale_factor: _Factors | None = None) -> None:
+        super().__init__(size, scale_factor, "bilinear", True)
 
 
 class _Pad(Layer):

@@ -16,9 +16,9 @@ from minigrad._ops.shapes import differ
 from minigrad.nn.functional._arguments import composed, function, is_half
 
 __all__ = [
-    "elu", "gelu", "glu", "gumbel_softmax", "hardsigmoid", "hardswish", "hardtanh", "leaky_relu",
-    "log_softmax", "logsigmoid", "mish", "prelu", "relu", "relu6", "selu", "sigmoid", "silu",
-    "softmax", "softplus", "softsign", "tanh",
+    "celu", "elu", "gelu", "glu", "gumbel_softmax", "hardsigmoid", "hardswish", "hardtanh",
+    "leaky_relu", "log_softmax", "logsigmoid", "mish", "prelu", "relu", "relu6", "selu", "sigmoid",
+    "silu", "softmax", "softplus", "softsign", "tanh",
 ]  # fmt: skip
 
 _SELU_ALPHA, _SELU_SCALE = 1.6732632423543772, 1.0507009873554805
@@ -94,15 +94,24 @@ def prelu(input: Tensor, weight: Tensor) -> Tensor:
     return input * where(input > 0, 1, slopes)
 
 
-def _elu(x: Tensor, alpha: float) -> Tensor:
+def _elu(x: Tensor, alpha: float, width: float = 1) -> Tensor:
     positive = x > 0
-    return where(positive, x, where(positive, 0, x).expm1() * alpha)
+    rest = where(positive, 0, x)
+    return where(positive, x, (rest if width == 1 else rest / width).expm1() * alpha)
 
 
 @function
 def elu(input: Tensor, alpha: float = 1.0, inplace: bool = False) -> Tensor:
     """Each element, or `alpha * (exp(x) - 1)` if it is negative."""
     return _activate("elu", lambda x: _elu(x, alpha), input, inplace)
+
+
+@function
+def celu(input: Tensor, alpha: float = 1.0, inplace: bool = False) -> Tensor:
+    """Each element, or `alpha * (exp(x / alpha) - 1)` if it is negative."""
+    if alpha == 0:
+        raise RuntimeError("celu: alpha cannot be 0")
+    return _activate("celu", lambda x: _elu(x, alpha, alpha), input, inplace)
 
 
 @function

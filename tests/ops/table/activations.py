@@ -35,6 +35,8 @@ ROWS = [
         X3, "k", "1"),
     Row("F.elu(a, 0.7), F.selu(a)",
         "elu(a, 0.7), 1.0507009873554805 * elu(a, 1.6732632423543772)", X),
+    # PyTorch rounds alpha to float32 for the gradient, which leaves this one as it is.
+    Row("F.celu(a), F.celu(a, 0.75)", "elu(a, 1), 0.75 * elu(a / 0.75, 1)", X),
     Row("F.gelu(a), F.gelu(a, approximate='tanh'), F.silu(a)",
         "gelu(a), gelu_tanh(a), a * logistic(a)", X),
     Row("F.softplus(a), F.softplus(a, 2, 1.5)",
