@@ -50,6 +50,8 @@ from minigrad.autograd import inference_mode as inference_mode
 from minigrad.autograd import is_grad_enabled as is_grad_enabled
 from minigrad.autograd import no_grad as no_grad
 from minigrad.autograd import set_grad_enabled as set_grad_enabled
+from minigrad.nn.functional import cosine_similarity as cosine_similarity
+from minigrad.nn.functional import pairwise_distance as pairwise_distance
 
 # These load on first use, to keep the import quick.
 _LAZY = (

@@ -274,7 +274,8 @@ def _copy_elements(self: Tensor, memo: dict[Any, Any]) -> Tensor:
     """The elements for a deep copy, in which tensors that share memory go on sharing it."""
     if _recording.state.recording is None:
         return _C._copy_with_storage(self, memo)
-    if memo.setdefault(("recorded storage", _C._storage_id(self)), self) is not self:
+    first: Tensor = memo.setdefault(("recorded storage", _C._storage_id(self)), self)
+    if first is not self:
         _recording.refuse("deepcopy: a program cannot keep the copies sharing memory; use clone()")
     return self.detach().clone()
 

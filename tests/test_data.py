@@ -358,3 +358,9 @@ class TestGathering:
                 return 3
 
         assert labels_of(DataLoader(Squares(), 2)) == [[0, 1], [4]]
+
+
+def test_a_pass_has_the_length_of_its_loader():
+    batches = iter(DataLoader(range(5), 2))
+    assert (len(batches), next(batches).tolist(), len(batches)) == (3, [0, 1], 3)
+    assert len(list(batches)) == 2

@@ -139,7 +139,7 @@ def round(input: Tensor, *, decimals: int = 0) -> Tensor:
     """Each element, rounded to so many decimal places. A half goes to the even neighbour."""
     if decimals:
         _require_floats("round", input)
-        scale = 10.0 ** math.fabs(decimals)
+        scale: float = 10.0 ** math.fabs(decimals)
         return round(input * scale) / scale if decimals > 0 else round(input / scale) * scale
     return _C._apply("round", [input])[0] if input.dtype.is_floating_point else floor(input)
 

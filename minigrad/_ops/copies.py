@@ -5,8 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from minigrad import _C
 from minigrad._C import Tensor
+from minigrad._data import DeviceLike, tensor
 from minigrad._formats import contiguous_format, memory_format, preserve_format
 from minigrad._ops.checks import checked
 from minigrad._ops.creation import Shape, arange, shape_of
@@ -16,7 +19,8 @@ from minigrad._ops.shapes import at_least, diagonal, distinct_dims
 
 __all__ = [
     "cat", "clone", "column_stack", "concat", "concatenate", "diag", "diag_embed", "dstack", "flip",
-    "hstack", "repeat_interleave", "roll", "stack", "tile", "tril", "triu", "vstack",
+    "hstack", "repeat_interleave", "roll", "stack", "tile", "tril", "tril_indices", "triu",
+    "triu_indices", "vstack",
 ]  # fmt: skip
 
 
@@ -201,6 +205,20 @@ def tril(input: Tensor, diagonal: int = 0) -> Tensor:
 def triu(input: Tensor, diagonal: int = 0) -> Tensor:
     """A copy of each matrix with zeros below this diagonal."""
     return input.masked_fill(_diagonal_numbers("triu", input) < diagonal, 0)
+
+
+def tril_indices(
+    row: int, col: int, offset: int = 0, *, dtype: _C.dtype = _C.int64, device: DeviceLike = None
+) -> Tensor:
+    """The rows and columns, as a (2, N) tensor, of the elements that `tril` keeps."""
+    return tensor(np.array(np.tril_indices(row, offset, col)), dtype=dtype, device=device)
+
+
+def triu_indices(
+    row: int, col: int, offset: int = 0, *, dtype: _C.dtype = _C.int64, device: DeviceLike = None
+) -> Tensor:
+    """The rows and columns, as a (2, N) tensor, of the elements that `triu` keeps."""
+    return tensor(np.array(np.triu_indices(row, offset, col)), dtype=dtype, device=device)
 
 
 @operation()

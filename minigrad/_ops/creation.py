@@ -34,7 +34,8 @@ def _dtype_of(*numbers: Any) -> _C.dtype:
         return _C.get_default_dtype()
     if any(isinstance(n, Tensor) and n.dtype.is_floating_point for n in numbers):
         return _C.get_default_dtype()
-    return _C.bool if all(isinstance(n, bool | np.bool_) for n in numbers) else _C.int64
+    truths = (isinstance(n, bool | np.bool_) or getattr(n, "dtype", 0) is _C.bool for n in numbers)
+    return _C.bool if all(truths) else _C.int64
 
 
 def _made(
@@ -63,7 +64,12 @@ def full(size: Shape, fill_value: Any, **options: Any) -> Tensor:
     The options are `dtype`, `device`, `requires_grad` and `out`, and without any effect
     `layout=strided` and `pin_memory`.
     """
-    make = functools.partial(_C._full, size, fill_value)
+
+    def make(dtype: _C.dtype, device: _C.device) -> Tensor:
+        if isinstance(fill_value, Tensor) and not fill_value.ndim:  # a program cannot read it
+            return _C._full(size, 0, dtype, device).copy_(fill_value.detach())
+        return _C._full(size, fill_value, dtype, device)
+
     return _made("full", make, _dtype_of(fill_value), **options)
 
 

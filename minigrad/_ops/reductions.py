@@ -169,17 +169,37 @@ def _is_along(dim: int | Tensor | None, keepdim: bool, name: str) -> TypeGuard[i
     return along
 
 
+def _either(dim: int | Tensor | None, other: Tensor | None, name: str) -> int | Tensor | None:
+    if other is not None and (dim is not None or not isinstance(other, Tensor)):
+        raise TypeError(f"{name}: expected either a dimension or another tensor")
+    return dim if other is None else other
+
+
 @operation()
-def max(input: Tensor, dim: int | Tensor | None = None, keepdim: bool = False) -> Any:
+def max(
+    input: Tensor,
+    dim: int | Tensor | None = None,
+    keepdim: bool = False,
+    *,
+    other: Tensor | None = None,
+) -> Any:
     """The largest element; or along `dim` values and indices; or with a tensor, `maximum`."""
+    dim = _either(dim, other, "max")
     if _is_along(dim, keepdim, "max"):
         return _along(input, input.argmax(dim, True), dim, keepdim)
     return input.amax() if dim is None else _C.maximum(input, dim)
 
 
 @operation()
-def min(input: Tensor, dim: int | Tensor | None = None, keepdim: bool = False) -> Any:
+def min(
+    input: Tensor,
+    dim: int | Tensor | None = None,
+    keepdim: bool = False,
+    *,
+    other: Tensor | None = None,
+) -> Any:
     """The smallest element; or along `dim` values and indices; or with a tensor, `minimum`."""
+    dim = _either(dim, other, "min")
     if _is_along(dim, keepdim, "min"):
         return _along(input, input.argmin(dim, True), dim, keepdim)
     return input.amin() if dim is None else _C.minimum(input, dim)

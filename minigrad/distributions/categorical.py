@@ -25,6 +25,8 @@ class Categorical(Distribution):
     A logit of -inf rules its position out.
     """
 
+    _num_events: int
+
     def __init__(
         self,
         probs: Tensor | None = None,

@@ -69,6 +69,25 @@ class _Reader(NamedTuple):
         return map(self.collate_fn, _batches(self.dataset, self.batch_size, self.drop_last))
 
 
+class _Pass(Iterator[Any]):
+    """One pass over a loader, whose length it has from start to end."""
+
+    def __init__(self, loader: Sized, batches: Iterator[Any]) -> None:
+        self._loader, self._batches = loader, batches
+
+    def __next__(self) -> Any:
+        try:
+            return next(self._batches)
+        finally:
+            del self  # or a kept traceback would keep the workers
+
+    def __len__(self) -> int:
+        return len(self._loader)
+
+    def __bool__(self) -> bool:
+        return True  # also when the length is unknown
+
+
 class DataLoader(Generic[_T_co]):
     """Iterate over `dataset` in batches, once per `for` loop.
 
@@ -186,7 +205,8 @@ class DataLoader(Generic[_T_co]):
         if not self.num_workers:
             if self.timeout:  # the exception type is PyTorch's
                 raise AssertionError("DataLoader: timeout needs num_workers > 0")
-            return self._reader().stream() if keys is None else map(self._reader().load, keys)
+            reader = self._reader()
+            return _Pass(self, reader.stream() if keys is None else map(reader.load, keys))
 
         from minigrad.utils.data._workers import unwrap
 
@@ -195,7 +215,7 @@ class DataLoader(Generic[_T_co]):
         answers = self._answers(itertools.repeat(None) if keys is None else iter(keys), seed)
         with _recording.using(None):
             next(answers)  # starts the workers
-        return map(unwrap, answers)
+        return _Pass(self, map(unwrap, answers))
 
     def __len__(self) -> int:
         if self.batch_sampler is not None:

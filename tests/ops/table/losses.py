@@ -53,6 +53,8 @@ ROWS = [
         X, positive(X), "k", positive("k"), fixed="cd"),
     Row("F.normalize(a), F.normalize(a, 1, -1)",
         "a / np.linalg.norm(a, axis=1, keepdims=True), a / abs(a).sum(-1, keepdims=True)", X3),
+    Row("m.cosine_similarity(a, b), m.pairwise_distance(a, b, 1, 0)",
+        "cosine(a, b, 0), abs(a - b).sum(1)", X, X),
     Row("F.cosine_similarity(a, b), F.pairwise_distance(a, b, 3)",
         "cosine(a, b), distance(a, b, 3)", X, "1 k"),
     Row("F.margin_ranking_loss(a, b, c.sign(), 0.5)",

@@ -76,6 +76,8 @@ ROWS = [
     Row("m.flip(a, (0, 2)), a.flip(1)", "a[::-1, :, ::-1], a[:, ::-1]", X3, dtypes=ALL),
     Row("m.roll(a, 5), a.roll((-1, 2), (0, 1))", "np.roll(a, 5), np.roll(a, (-1, 2), (0, 1))", X),
     Row("m.tril(a), m.triu(a, -1)", "np.tril(a), np.triu(a, -1)", "c n k", dtypes=ALL),
+    Row("m.tril_indices(3, 4), m.triu_indices(4, 3, -1)",
+        "np.array(np.tril_indices(3, 0, 4)), np.array(np.triu_indices(4, -1, 3))", X),
     Row("a.tril_(1), b.triu_()", "np.tril(a, 1), np.triu(b)", X, X),
     Row("m.diag(a, 1), m.diag(b, -1), m.diag_embed(a)",
         "np.diag(a, 1), np.diag(b, -1), a[..., None] * np.eye(4)", X, "n"),
