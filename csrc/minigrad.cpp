@@ -20,6 +20,7 @@ void initialize() {
   register_matmul_op();
   register_convolution_ops();
   register_normalization_ops();
+  register_attention_ops();
   register_indexing_ops();
   register_optimizer_ops();
   register_control_flow_ops();

@@ -63,6 +63,7 @@ _LAZY = (
     "distributions",
     "linalg",
     "mps",
+    "profiler",
     "random",
     "testing",
     "version",
@@ -77,6 +78,7 @@ if _typing.TYPE_CHECKING:
     from minigrad import distributions as distributions
     from minigrad import linalg as linalg
     from minigrad import mps as mps
+    from minigrad import profiler as profiler
     from minigrad import random as random
     from minigrad import testing as testing
     from minigrad import version as version

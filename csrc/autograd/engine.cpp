@@ -6,6 +6,7 @@
 
 #include "autograd/anomaly.h"
 #include "autograd/custom.h"
+#include "autograd/slices.h"
 #include "core/launch.h"
 #include "core/recorder.h"
 #include "ops/ops.h"
@@ -98,6 +99,7 @@ class Pass {
       Pending next = std::move(pending_.begin()->second);
       pending_.erase(pending_.begin());
       try {
+        if (next.slices) next.add(next.slices->output, next.slices->join());
         visit(next.node, next.grads);
       } catch (const Error& error) {
         if (!context().recorder || error.kind != ErrorKind::Runtime) throw;
@@ -123,6 +125,11 @@ class Pass {
   struct Pending {
     Ref<Node> node;
     Gradients grads;
+    std::unique_ptr<Slices> slices = {};  // not in `grads` yet
+
+    void add(uint32_t output, Tensor grad) {
+      if (grad) accumulate(grads[output], {std::move(grad)});
+    }
   };
 
   static const void* target(const Edge& edge) {
@@ -132,14 +139,26 @@ class Pass {
     return edge && (!restricted_ || wanted_.contains(target(edge)));
   }
 
+  Pending& pending_for(const Edge& edge) {
+    Pending& pending = pending_[edge.node->sequence];
+    if (!pending.node) pending = {edge.node, Gradients(edge.node->output_count)};
+    return pending;
+  }
+
+  void send_slice(const Node& slice, const Tensor& grad) {
+    const Edge& edge = slice.edges[0];
+    Pending& pending = pending_for(edge);
+    if (!pending.slices) pending.slices = std::make_unique<Slices>();
+    Slices& slices = *pending.slices;
+    if (slices.output != edge.index) pending.add(slices.output, slices.join());
+    slices.output = edge.index;
+    pending.add(edge.index, slices.add(slice, grad));
+  }
+
   void send(const Edge& edge, Gradient grad) {
     if (!known_equal(grad.value->shape, edge.shape)) grad.value = sum_to(grad.value, edge.shape);
     if (grad.value->dtype != edge.dtype) grad.value = cast(grad.value, edge.dtype);
-    if (edge.node) {
-      Pending& pending = pending_[edge.node->sequence];
-      if (!pending.node) pending = {edge.node, Gradients(edge.node->output_count)};
-      return accumulate(pending.grads[edge.index], std::move(grad));
-    }
+    if (edge.node) return accumulate(pending_for(edge).grads[edge.index], std::move(grad));
     if (edge.leaf->foreign && !restricted_) fail_foreign();
     const auto [position, added] = leaf_positions_.try_emplace(edge.leaf.get(), leaves.size());
     if (added) leaves.push_back({edge.leaf, {}});
@@ -178,6 +197,10 @@ class Pass {
       if (std::ranges::count(needed, true) == 0) return;
     }
     check_not_freed(*node);
+    if (Slices::is_slice(*node) && needed[0] && node->edges[0].node && !grads[0].present &&
+        !context().detects_anomalies) {
+      return send_slice(*node, grads[0].value);
+    }
     Backward rule{node, node->attrs, grads, needed};
     for (size_t i = 0; i < needed.size(); ++i) {
       if (!needed[i]) continue;

@@ -2,6 +2,8 @@
 
 #include <unordered_map>
 
+#include "core/profile.h"
+
 namespace mg {
 namespace {
 
@@ -31,18 +33,18 @@ std::shared_ptr<const Prepared> prepared_for(const Kernel& kernel, const Call& c
   return cache[std::move(key)] = std::move(prepared);
 }
 
-void run_kernel(const Op& op, std::span<const Array> arrays, size_t inputs, const Attrs& attrs,
-                Device device) {
+void prepare_and_run(const Op& op, std::span<const Array> arrays, size_t inputs, const Attrs& attrs,
+                     Device device) {
   const Kernel& kernel = kernel_of(op, device);
   Call call{arrays.first(inputs), arrays.subspan(inputs), attrs};
   if (is_idle(op, call.out)) return;
-  if (!kernel.prepare) return kernel.run(call);
+  if (!kernel.prepare) return run_kernel(op, kernel.run, call);
 
   const std::shared_ptr<const Prepared> prepared = prepared_for(kernel, call, device);
   const Block scratch(device, prepared ? prepared->scratch_bytes : 0);
   call.prepared = prepared.get();
   call.scratch = scratch.data();
-  kernel.run(call);
+  run_kernel(op, kernel.run, call);
 }
 
 }  // namespace
@@ -81,14 +83,15 @@ void launch(const Op& op, const Inputs& inputs, const Attrs& attrs, const Tensor
   for (const Tensor& input : inputs) arrays.push_back(input ? input->array() : Array());
   for (const Tensor& output : outputs) arrays.push_back(output->array());
   for (const Array& array : arrays) elements = std::max(elements, array.numel());
-  if (elements < kUnlockedElements) return run_kernel(op, arrays, inputs.size(), attrs, device);
+  if (elements < kUnlockedElements)
+    return prepare_and_run(op, arrays, inputs.size(), attrs, device);
 
   // Another thread may give a tensor other memory meanwhile, so the kernel gets handles of its own.
   Tensors held;
   for (const Tensor& input : inputs) held.push_back(input ? alias(input) : input);
   for (const Tensor& output : outputs) held.push_back(alias(output));
   for (size_t i = 0; i < held.size(); ++i) arrays[i] = held[i] ? held[i]->array() : Array();
-  run_unlocked([&] { run_kernel(op, arrays, inputs.size(), attrs, device); });
+  run_unlocked([&] { prepare_and_run(op, arrays, inputs.size(), attrs, device); });
 }
 
 }  // namespace mg

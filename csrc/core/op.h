@@ -55,6 +55,7 @@ enum Read : uint16_t {
   kIn0 = 1 << 0,
   kIn1 = 1 << 1,
   kIn2 = 1 << 2,
+  kIn3 = 1 << 3,
   kOut0 = 1 << 8,
   kOut1 = 1 << 9,
   kOut2 = 1 << 10,
@@ -78,13 +79,16 @@ struct Op {
   // The gradient for one input, through apply(). The engine sums out broadcast axes and casts.
   // Without a rule, results have no history.
   Tensor (*gradient)(Backward&, size_t input) = nullptr;
-  std::array<uint16_t, 3> reads = {};  // by the rule, for input 0, 1 and 2
+  std::array<uint16_t, 4> reads = {};  // by the rule, for each of the first inputs
 
   // Whether the kernel changes this input in place.
   bool (*writes)(size_t input) = nullptr;
 
   // May do the work through other operations instead, and then returns true.
   bool (*expand)(const Inputs&, const Attrs&, Tensors& results) = nullptr;
+
+  // The arithmetic of a call, for the profiler, which knows that of elementwise operations.
+  double (*flops)(const Call&) = nullptr;
 
   Kernel kernels[kDeviceTypeCount] = {};
 

@@ -43,6 +43,7 @@ void initialize() {
   register_softmax_kernels();
   register_loss_kernels();
   register_normalization_kernels();
+  register_attention_kernels();
   register_indexing_kernels();
   register_random_kernels();
   register_check_kernel();

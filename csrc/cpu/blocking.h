@@ -53,11 +53,7 @@ int64_t reserve(int64_t& size, int64_t count) {
 
 template <class T>
 const ProductLoops<T>& product_loops() {
-  if constexpr (std::is_same_v<T, float>) {
-    return product_table().f32;
-  } else {
-    return product_table().f64;
-  }
+  return loops_for<T>(product_table());
 }
 
 inline void copy_block(const BlockCopy<float>& copy) { block_copy_table().f32(copy); }

@@ -13,6 +13,16 @@ enum class Isa { Baseline, Avx2, Avx512 };
 // The best set that the processor has, or the one that MINIGRAD_CPU_ISA names. It never changes.
 Isa active_isa();
 
+// The half of a table that is for float or for double.
+template <class T, class Table>
+const auto& loops_for(const Table& table) {
+  if constexpr (sizeof(T) == 4) {
+    return table.f32;
+  } else {
+    return table.f64;
+  }
+}
+
 }  // namespace mg::cpu
 
 // Declares `const Table& name()` in the namespace of each set, for a file in cpu/simd/ to define,

@@ -21,11 +21,7 @@ constexpr int64_t kLeastPerPart = 64;
 
 template <class T>
 const ChannelLoops<T>& norm_loops() {
-  if constexpr (std::is_same_v<T, float>) {
-    return normalization_loops().float32;
-  } else {
-    return normalization_loops().float64;
-  }
+  return loops_for<T>(normalization_loops());
 }
 
 bool same_layout(const Array& a, const Array& b) {

@@ -57,11 +57,7 @@ uint64_t below(uint64_t bound, const uint32_t* words, int64_t i) {
 
 template <class T>
 const Distributions<T>& distributions() {
-  if constexpr (std::is_same_v<T, float>) {
-    return random_loops().float32;
-  } else {
-    return random_loops().float64;
-  }
+  return loops_for<T>(random_loops());
 }
 
 void random_tick(const Call& call) {

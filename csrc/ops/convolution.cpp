@@ -100,6 +100,10 @@ Tensor weight_grad(const Backward& b, const Tensor& grad, const Tensor& x, const
   return apply_one(conv2d_weight_grad_op, {grad, x}, with_shape(b.attrs, kConvolutionInts, shape));
 }
 
+double convolution_flops(const Array& result, const Array& weight) {
+  return 2.0 * result.numel() * weight.shape[1] * weight.shape[2] * weight.shape[3];
+}
+
 Op conv2d_op = {.name = "conv2d",
                 .infer = infer_conv2d,
                 .gradient =
@@ -108,15 +112,18 @@ Op conv2d_op = {.name = "conv2d",
                       return (i ? weight_grad : input_grad)(b, b.grad(), b.input(1 - i),
                                                             b.shape(i));
                     },
-                .reads = {kIn1, kIn0}};
-Op conv2d_input_grad_op = {.name = "conv2d_input_grad",
-                           .infer = infer_conv2d_input_grad,
-                           .gradient =
-                               [](Backward& b, size_t i) {
-                                 return i ? weight_grad(b, b.input(0), b.grad(), b.shape(1))
-                                          : convolve(b, b.grad(), b.input(1));
-                               },
-                           .reads = {kIn1, kIn0}};
+                .reads = {kIn1, kIn0},
+                .flops = [](const Call& c) { return convolution_flops(c.out[0], c.in[1]); }};
+Op conv2d_input_grad_op = {
+    .name = "conv2d_input_grad",
+    .infer = infer_conv2d_input_grad,
+    .gradient =
+        [](Backward& b, size_t i) {
+          return i ? weight_grad(b, b.input(0), b.grad(), b.shape(1))
+                   : convolve(b, b.grad(), b.input(1));
+        },
+    .reads = {kIn1, kIn0},
+    .flops = [](const Call& c) { return convolution_flops(c.in[0], c.in[1]); }};
 Op conv2d_weight_grad_op = {
     .name = "conv2d_weight_grad",
     .infer = [](Inference& c) { c.result(shape_in(c.attrs), c.in[0]->dtype); },
@@ -125,7 +132,8 @@ Op conv2d_weight_grad_op = {
           return i ? input_grad(b, b.input(0), b.grad(), b.shape(1))
                    : convolve(b, b.input(1), b.grad());
         },
-    .reads = {kIn1, kIn0}};
+    .reads = {kIn1, kIn0},
+    .flops = [](const Call& c) { return convolution_flops(c.in[0], c.out[0]); }};
 
 // ---- Pooling. ints: pairs for window, stride, padding and dilation, then ceil_mode. ----
 

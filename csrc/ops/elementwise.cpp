@@ -29,7 +29,7 @@ void infer_where(Inference& c) {
 using Rule = Tensor (*)(Backward&, size_t);
 
 constexpr Op elementwise(std::string_view name, uint32_t tags, Rule gradient = nullptr,
-                         std::array<uint16_t, 3> reads = {}) {
+                         std::array<uint16_t, 4> reads = {}) {
   return {.name = name,
           .tags = kElementwise | tags,
           .infer = infer_elementwise,

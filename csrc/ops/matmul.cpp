@@ -35,8 +35,14 @@ Tensor matmul_gradient(Backward& b, size_t input);
 
 // Takes a, b and an optional bias. ints: whether a, and b, have their last two dimensions
 // exchanged.
-Op matmul_op = {
-    .name = "matmul", .infer = infer_matmul, .gradient = matmul_gradient, .reads = {kIn1, kIn0}};
+Op matmul_op = {.name = "matmul",
+                .infer = infer_matmul,
+                .gradient = matmul_gradient,
+                .reads = {kIn1, kIn0},
+                .flops = [](const Call& c) {
+                  const Array& a = c.in[0];
+                  return 2.0 * c.out[0].numel() * a.shape[a.rank() - 1 - c.attrs.integer(0)];
+                }};
 
 Tensor multiply(const Tensor& a, bool transpose_a, const Tensor& b, bool transpose_b,
                 const Tensor& bias = {}) {

@@ -74,7 +74,7 @@ void in_place(const Op& op, const Tensor& target, const Operand& other);
 
 // ---- views.cpp ----
 
-extern Op as_strided_op, detach_op, requires_grad_op;
+extern Op slice_op, select_op, as_strided_op, detach_op, requires_grad_op;
 
 Tensor view(const Tensor& x, const Dims& shape);
 Tensor reshape(const Tensor& x, const Dims& shape);  // a view if it can be
@@ -218,6 +218,7 @@ void register_loss_ops();
 void register_matmul_op();
 void register_convolution_ops();
 void register_normalization_ops();
+void register_attention_ops();
 void register_indexing_ops();
 void register_optimizer_ops();
 

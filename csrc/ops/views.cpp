@@ -142,52 +142,6 @@ Tensor placed_in_zeros(Backward& b, size_t) {
   return grad;
 }
 
-// ints: dimension, start, length, step.
-Op slice_op = {.name = "slice",
-               .tags = kView,
-               .infer =
-                   [](Inference& c) {
-                     const Dim start = c.attrs.ints[1], length = c.attrs.ints[2];
-                     Dim& size = c.result(c.in[0]->shape, c.in[0]->dtype).shape[c.attrs.integer(0)];
-                     if (known_less(start, 0) || known_less(length, 0) || known_less(size, start) ||
-                         known_less(size - 1, start + (length - 1) * c.attrs.ints[3])) {
-                       c.fail(length, " elements from ", start, " on do not fit in dimension ",
-                              c.attrs.ints[0], " of ", c.in[0]->shape);
-                     }
-                     size = length;
-                   },
-               .restride =
-                   [](const Layout& from, Layout& to, const Attrs& attrs) {
-                     const int64_t dim = attrs.integer(0);
-                     to.strides = from.strides;
-                     to.offset += attrs.integer(1) * from.strides[dim];
-                     if (attrs.integer(2) > 1) to.strides[dim] *= attrs.integer(3);
-                   },
-               .gradient = placed_in_zeros};
-
-// ints: dimension, index (negative from the end).
-Op select_op = {.name = "select",
-                .tags = kView,
-                .infer =
-                    [](Inference& c) {
-                      const int64_t dim = c.attrs.integer(0);
-                      const Dim index = c.attrs.ints[1], size = c.in[0]->shape[dim];
-                      if (known_less(size - 1, index) || known_less(index + size, 0)) {
-                        c.fail<ErrorKind::Index>("index ", index, " is out of range for dimension ",
-                                                 dim, " of size ", size);
-                      }
-                      c.result(c.in[0]->shape, c.in[0]->dtype).shape.erase(dim);
-                    },
-                .restride =
-                    [](const Layout& from, Layout& to, const Attrs& attrs) {
-                      const int64_t dim = attrs.integer(0), index = attrs.integer(1);
-                      to.strides = from.strides;
-                      to.strides.erase(dim);
-                      to.offset +=
-                          (index < 0 ? index + from.sizes()[dim] : index) * from.strides[dim];
-                    },
-                .gradient = placed_in_zeros};
-
 // The first element of a diagonal, along the two dimensions.
 std::array<Dim, 2> diagonal_start(const Dims& shape, const Attrs& attrs) {
   const Dim offset = attrs.ints[2];
@@ -305,6 +259,52 @@ bool expand_requires_grad(const Inputs& in, const Attrs& attrs, Tensors&) {
 }
 
 }  // namespace
+
+// ints: dimension, start, length, step.
+Op slice_op = {.name = "slice",
+               .tags = kView,
+               .infer =
+                   [](Inference& c) {
+                     const Dim start = c.attrs.ints[1], length = c.attrs.ints[2];
+                     Dim& size = c.result(c.in[0]->shape, c.in[0]->dtype).shape[c.attrs.integer(0)];
+                     if (known_less(start, 0) || known_less(length, 0) || known_less(size, start) ||
+                         known_less(size - 1, start + (length - 1) * c.attrs.ints[3])) {
+                       c.fail(length, " elements from ", start, " on do not fit in dimension ",
+                              c.attrs.ints[0], " of ", c.in[0]->shape);
+                     }
+                     size = length;
+                   },
+               .restride =
+                   [](const Layout& from, Layout& to, const Attrs& attrs) {
+                     const int64_t dim = attrs.integer(0);
+                     to.strides = from.strides;
+                     to.offset += attrs.integer(1) * from.strides[dim];
+                     if (attrs.integer(2) > 1) to.strides[dim] *= attrs.integer(3);
+                   },
+               .gradient = placed_in_zeros};
+
+// ints: dimension, index (negative from the end).
+Op select_op = {.name = "select",
+                .tags = kView,
+                .infer =
+                    [](Inference& c) {
+                      const int64_t dim = c.attrs.integer(0);
+                      const Dim index = c.attrs.ints[1], size = c.in[0]->shape[dim];
+                      if (known_less(size - 1, index) || known_less(index + size, 0)) {
+                        c.fail<ErrorKind::Index>("index ", index, " is out of range for dimension ",
+                                                 dim, " of size ", size);
+                      }
+                      c.result(c.in[0]->shape, c.in[0]->dtype).shape.erase(dim);
+                    },
+                .restride =
+                    [](const Layout& from, Layout& to, const Attrs& attrs) {
+                      const int64_t dim = attrs.integer(0), index = attrs.integer(1);
+                      to.strides = from.strides;
+                      to.strides.erase(dim);
+                      to.offset +=
+                          (index < 0 ? index + from.sizes()[dim] : index) * from.strides[dim];
+                    },
+                .gradient = placed_in_zeros};
 
 // ints: see describe_view(). Only autograd uses it, and it stays within the extent of its input.
 Op as_strided_op = {

@@ -5,6 +5,7 @@
 #include <cstring>
 
 #include "core/launch.h"
+#include "core/profile.h"
 
 namespace mg {
 namespace {
@@ -186,11 +187,12 @@ void Plan::run_steps(std::span<std::byte* const> slots, const Step*& step) const
       arrays[i] = operands_[step->first_operand + i];
       if (arrays[i].defined) arrays[i].data = slots[address.slot] + address.offset;
     }
-    step->run({{arrays.data(), inputs},
-               {arrays.data() + inputs, outputs},
-               node.attrs,
-               step->prepared.get(),
-               slots[0] + arena_.scratch[n]});
+    run_kernel(*node.op, step->run,
+               {{arrays.data(), inputs},
+                {arrays.data() + inputs, outputs},
+                node.attrs,
+                step->prepared.get(),
+                slots[0] + arena_.scratch[n]});
     if (!poison_) continue;
     for (const Range& range : arena_.freed[n]) poison(slots[0], range);
   }

@@ -1,3 +1,4 @@
+#include "core/profile.h"
 #include "cpu/backend.h"
 #include "cpu/thread_pool.h"
 #include "minigrad.h"
@@ -32,6 +33,14 @@ PYBIND11_MODULE(_C, module) {
     py::list names;
     for (const Op* op : all_ops()) names.append(op->name);
     return names;
+  });
+  module.def("_profile_clock", profile_clock);
+  module.def("_start_profile", start_profile);
+  module.def("_stop_profile", [] {
+    py::list runs;
+    for (const KernelRun& r : stop_profile())
+      runs.append(py::make_tuple(r.name, r.operands, r.flops, r.start, r.duration, r.thread));
+    return runs;
   });
   module.def("_memory_use", [] {
     const MemoryUse use = memory_use({});

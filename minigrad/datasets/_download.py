@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import hashlib
 import http.client
-import os
 import urllib.error
 import urllib.request
 from collections.abc import Sequence
@@ -15,6 +14,7 @@ from pathlib import Path
 
 from tqdm import tqdm
 
+from minigrad._files import write_atomically
 from minigrad.datasets._idx import decompress
 
 _TIMEOUT_SECONDS = 30.0  # of silence, not for the whole transfer
@@ -36,7 +36,7 @@ def download(mirrors: Sequence[str], path: Path, sha256: str) -> None:
             failures += f"\n  {url}: {error}"
             continue
         if _is_intact(content, sha256):
-            _write_atomically(path, content)
+            write_atomically(path, content)
             return
         failures += f"\n  {url}: the {len(content)} bytes received fail the checksum"
     raise RuntimeError(
@@ -65,16 +65,3 @@ def _is_intact(content: bytes, sha256: str) -> bool:
         return hashlib.sha256(decompress(content)).hexdigest() == sha256
     except ValueError:
         return False
-
-
-def _write_atomically(path: Path, content: bytes) -> None:
-    # A name of its own lets several processes download into one folder at once.
-    partial = path.with_name(f".{path.name}.{os.urandom(8).hex()}.part")
-    try:
-        with partial.open("xb") as file:
-            file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import math
 
-from minigrad import _C
+from minigrad import _C, _recording
 from minigrad._C import Tensor
 from minigrad._ops.creation import arange, zeros
 from minigrad._ops.definition import operation
+from minigrad._ops.shapes import broadcast_shapes
 
 __all__ = ["scaled_dot_product_attention"]
 
@@ -22,6 +23,23 @@ def as_bias(forbidden: Tensor, dtype: _C.dtype) -> Tensor:
 def causal_bias(queries: int, keys: int, dtype: _C.dtype) -> Tensor:
     """The bias with which query i sees the keys up to i."""
     return as_bias(arange(keys) > arange(queries).unsqueeze(1), dtype)
+
+
+def _fused(
+    query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, is_causal: bool, scale: float
+) -> Tensor:
+    """The primitive, which takes exactly two dimensions for the batch and broadcasts none."""
+    operands = [query, key, value]
+    batch = query.shape[:-2]
+    if _recording.is_building() or not batch == key.shape[:-2] == value.shape[:-2]:
+        batch = broadcast_shapes(*(x.shape[:-2] for x in operands))
+        operands = [x.expand(*batch, -1, -1) for x in operands]
+    if bias is not None:
+        bias = bias.to(query.dtype).expand(*batch, query.shape[-2], key.shape[-2])
+    if len(batch) == 2:
+        return _C._apply("attention", [*operands, bias], (int(is_causal),), (scale,))[0]
+    query, key, value = (x.unsqueeze(0) for x in operands)
+    return _C._as_new(_fused(query, key, value, bias, is_causal, scale)[0])
 
 
 def attend(
@@ -40,6 +58,8 @@ def attend(
         query, key, value = query.float(), key.float(), value.float()
     if scale is None:
         scale = 1 / math.sqrt(max(1, int(query.shape[-1])))
+    if not dropout_p and not need_weights and max(query.ndim, key.ndim, value.ndim) <= 4:
+        return _fused(query, key, value, bias, is_causal, scale).to(dtype), None
     scores = (query * scale) @ key.transpose(-2, -1)
     causal = causal_bias(query.shape[-2], key.shape[-2], scores.dtype) if is_causal else None
     blind = None

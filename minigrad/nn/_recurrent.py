@@ -55,16 +55,6 @@ _MODES: dict[str, tuple[int, Callable[[Tensor, Tensor, _State], _State]]] = {
 }
 
 
-def _steps(x: Tensor, sizes: list[int] | None) -> tuple[Tensor, ...]:
-    """`unbind` or `split`, by halving. The gradient of a part is as large as what it is cut from,
-    so cutting all T at once would make the backward pass cost T² rather than T log T."""
-    half = (len(x) if sizes is None else len(sizes)) // 2
-    if half <= 2:
-        return x.unbind() if sizes is None else x.split(sizes)
-    cut = half if sizes is None else sum(sizes[:half])
-    return _steps(x[:cut], sizes and sizes[:half]) + _steps(x[cut:], sizes and sizes[half:])
-
-
 class _Cell(NamedTuple):
     """The weights of one layer in one direction."""
 
@@ -95,7 +85,8 @@ class _Cell(NamedTuple):
         self, input: Tensor, state: _State, batch_sizes: list[int] | None, reverse: bool
     ) -> tuple[Tensor, _State]:
         """The hidden state at each step, and the last state. `batch_sizes` is for packed input."""
-        steps, outputs = _steps(self.project(input), batch_sizes), []
+        projected, outputs = self.project(input), []
+        steps = projected.unbind() if batch_sizes is None else projected.split(batch_sizes)
         for x in reversed(steps) if reverse else steps:
             state = self.step(x, state) if batch_sizes is None else self.ragged_step(x, state)
             outputs.append(state[0] if batch_sizes is None else state[0][: len(x)])

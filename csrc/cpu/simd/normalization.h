@@ -38,8 +38,8 @@ struct ChannelLoops {
 };
 
 struct NormalizationLoops {
-  ChannelLoops<float> float32;
-  ChannelLoops<double> float64;
+  ChannelLoops<float> f32;
+  ChannelLoops<double> f64;
 };
 
 MINIGRAD_SIMD_TABLE(NormalizationLoops, normalization_loops)

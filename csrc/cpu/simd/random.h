@@ -22,8 +22,8 @@ struct RandomLoops {
   // The words of philox(seed, tick, block), philox(seed, tick, block + 1) and so on: `count` of
   // them, rounded up to what the loops below read.
   void (*draw)(uint32_t* words, int64_t count, uint64_t seed, uint64_t tick, uint64_t block);
-  Distributions<float> float32;
-  Distributions<double> float64;
+  Distributions<float> f32;
+  Distributions<double> f64;
 };
 
 MINIGRAD_SIMD_TABLE(RandomLoops, random_loops)

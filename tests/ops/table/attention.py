@@ -1,7 +1,7 @@
 """Attention."""
 
 import numpy as np
-from ops.rows import Row, mask
+from ops.rows import Row, mask, sweep
 
 
 def attention(query, key, value, allowed=True, bias=0, scale=None):
@@ -14,8 +14,20 @@ REFERENCES = {"attention": attention}
 SDPA = "F.scaled_dot_product_attention"
 HEADS = "n c j k", "n c h k", "n c h 3"
 
+# Queries go by vectors and by blocks of 64; widths by vectors.
+SIZES = sweep(
+    "n c j h k",
+    *[(1, 1, 1, 1, 1), (2, 3, 16, 17, 16), (1, 2, 17, 15, 33), (1, 1, 65, 130, 7)],
+    *[(1, 2, 130, 64, 32), (5, 4, 64, 64, 32)],
+)
+WIDE = "n c j k", "n c h k", "n c h k"
+
 # fmt: off
 ROWS = [
+    Row(f"{SDPA}(a, b, c, is_causal=True)", "attention(a, b, c, np.tri(a.shape[2], b.shape[2]))",
+        *WIDE, sizes=SIZES, without="strides"),
+    Row(f"{SDPA}(a, b, c, d)", "attention(a, b, c, d)", *WIDE, mask("n 1 j h"), sizes=SIZES,
+        without="strides"),
     Row(f"{SDPA}(a, b, c)", "attention(a, b, c)", "n k", "h k", "h 3"),
     Row(f"{SDPA}(a, b, c, is_causal=True)", "attention(a, b, c, np.tri(5, 6))", *HEADS,
         without="strides"),

@@ -1,0 +1,72 @@
+"""The profiler sees every kernel of both modes, and adds up and writes what it saw."""
+
+import json
+import threading
+
+import pytest
+from static.agreement import in_mode
+
+import minigrad as mg
+from minigrad.nn import functional as F
+from minigrad.profiler import ProfilerActivity, profile, record_function
+
+
+def by_name(taken):
+    return {row.key: row for row in taken.key_averages()}
+
+
+@pytest.mark.parametrize("mode", ["eager", "compile", "executor"])
+def test_kernels_are_counted_with_their_arithmetic(mode):
+    weight, filters, x = mg.ones(5, 7), mg.ones(4, 2, 3, 3), mg.ones(3, 2, 5, 5)
+    run = in_mode(mode, lambda x: (x @ weight, F.conv2d(x, filters)))
+    run(x)
+    with profile(activities=[ProfilerActivity.CPU], record_shapes=True) as taken:
+        run(x), run(x)
+    run(x)
+    rows = by_name(taken)
+    assert (rows["matmul"].count, rows["matmul"].flops) == (2, 2 * 2 * 30 * 5 * 7)
+    assert (rows["conv2d"].count, rows["conv2d"].flops) == (2, 2 * 2 * 108 * 18)
+    assert "conv2d (3, 2, 5, 5) (4, 2, 3, 3)" in taken.key_averages(True).table()
+
+
+def test_a_fused_kernel_names_its_steps():
+    with profile() as taken:
+        mg.compile(lambda x: (x * x).exp())(mg.ones(10))
+    assert by_name(taken)["fused(mul exp)"].flops == 20
+
+
+def test_a_block_owns_the_time_that_no_kernel_took():
+    x = mg.ones(3)
+    with profile() as taken, record_function("step"):
+        x + x, x * x
+    rows = by_name(taken)
+    kernels = rows["add"].cpu_time_total + rows["mul"].cpu_time_total
+    assert rows["step"].self_cpu_time_total == pytest.approx(rows["step"].cpu_time_total - kernels)
+    assert len(taken.key_averages().table(sort_by="count", row_limit=2).splitlines()) == 4
+
+
+def test_the_chrome_trace_has_a_track_per_thread(tmp_path):
+    x = mg.ones(3)
+    with profile() as taken:
+        x.exp()
+        thread = threading.Thread(target=x.log)
+        thread.start()
+        thread.join()
+    taken.export_chrome_trace(tmp_path / "trace.json")
+    first, second = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
+    assert [(e["name"], e["ph"], e["tid"]) for e in (first, second)] == [
+        ("exp", "X", 0),
+        ("log", "X", 1),
+    ]
+    assert second["ts"] >= first["ts"] + first["dur"]
+
+
+def test_misuse_is_refused_and_an_error_ends_the_profile():
+    with pytest.raises(RuntimeError, match="do not nest"), profile(), profile():
+        pass
+    with profile() as taken, pytest.raises(RuntimeError, match="after the `with` block"):
+        taken.events()
+    with pytest.raises(ValueError, match="cuda_time_total"):
+        taken.key_averages().table("cuda_time_total")
+    with pytest.raises(NotImplementedError, match="profile_memory"):
+        profile(profile_memory=True)
