@@ -60,6 +60,7 @@ void remove_dead_code(Graph& graph);
 void elide_copies(Graph& graph);
 void merge_common_subexpressions(Graph& graph);
 void fold_constants(Graph& graph);
+void pool_before_relu(Graph& graph);
 void fuse_elementwise(Graph& graph);
 extern Op fused_op;
 

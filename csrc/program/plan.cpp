@@ -14,11 +14,9 @@ struct Pass {
   std::string_view name;
   void (*run)(Graph&);
 };
-constexpr Pass kPasses[] = {{"dce", remove_dead_code},
-                            {"elide", elide_copies},
-                            {"cse", merge_common_subexpressions},
-                            {"fold", fold_constants},
-                            {"fuse", fuse_elementwise}};
+constexpr Pass kPasses[] = {
+    {"dce", remove_dead_code}, {"elide", elide_copies},       {"cse", merge_common_subexpressions},
+    {"fold", fold_constants},  {"reorder", pool_before_relu}, {"fuse", fuse_elementwise}};
 
 // The comma-separated words of MINIGRAD_DEBUG.
 class DebugOptions {
@@ -33,7 +31,7 @@ class DebugOptions {
           std::ranges::none_of(kPasses, disables)) {
         fail<ErrorKind::Value>(
             "MINIGRAD_DEBUG: expected dump, poison, no-dce, no-elide, no-cse, no-fold, "
-            "no-fuse or no-reuse, separated by commas; got '",
+            "no-reorder, no-fuse or no-reuse, separated by commas; got '",
             word, "'");
       }
       words_.emplace_back(word);

@@ -183,9 +183,9 @@ def test_an_elementwise_result_overwrites_an_input_that_dies(dump):
     assert (arena(mg.sin), arena(lambda y: y + y.T)) == (1, 2)
 
 
-@pytest.mark.parametrize("name", ["dce", "elide", "cse", "fold", "fuse"])
+@pytest.mark.parametrize("name", ["dce", "elide", "cse", "fold", "reorder", "fuse"])
 def test_each_pass_can_be_switched_off(dump, name):
-    stages = {"lowering", "dce", "elide", "cse", "fold", "fuse", "arena"}
+    stages = {"lowering", "dce", "elide", "cse", "fold", "reorder", "fuse", "arena"}
     assert set(dump(mg.sin, matrix(), options=f"no-{name}")) == stages - {name}
 
 
@@ -225,3 +225,43 @@ def test_plans_with_large_constants_are_bounded_in_bytes():
     for size in range(1, 31):
         static.Executor().run(main, {"x": mg.ones(size, 1)}, [y])
     assert _C._memory_use()[0] - live <= 64 << 20
+
+
+def pooled(finish, **options):
+    def f(x):
+        x = x.detach().requires_grad_()
+        hidden = (x - 0.4).relu()
+        y, where = mg.nn.functional.max_pool2d(hidden, 3, 2, return_indices=True, **options)
+        loss, other = finish(hidden, y, where)
+        return {"y": y.detach(), "other": other.detach(), "grad": mg.autograd.grad(loss, x)[0]}
+
+    return f
+
+
+def images():
+    x = (mg.arange(2 * 3 * 7 * 7, dtype=mg.float64) * 0.37).sin().view(2, 3, 7, 7)
+    x[0, 0] = 0  # windows that ReLU flattens
+    return x
+
+
+@pytest.mark.parametrize("layout", [mg.contiguous_format, mg.channels_last], ids=str)
+def test_relu_moves_behind_pooling_with_its_gradient(dump, layout):
+    f = pooled(lambda hidden, y, where: (y.exp().sum(), y), padding=1)
+    stages = dump(f, images().contiguous(layout))
+    order = [op for op in stages["reorder"] if "relu" in op or "pool" in op]
+    assert order == ["max_pool2d", "relu", "relu_backward", "max_pool2d_backward"]
+
+
+@pytest.mark.parametrize(
+    ("finish", "options"),
+    [
+        (lambda hidden, y, where: (y.sum(), where), {}),
+        (lambda hidden, y, where: (y.sum(), hidden), {}),
+        (lambda hidden, y, where: (y.sum() + hidden.sum(), y), {}),
+        (lambda hidden, y, where: (y.sub_(0.5).sum(), y), {}),
+        (lambda hidden, y, where: (y.sum(), y), {"dilation": 2}),
+    ],
+)
+def test_relu_stays_where_the_move_would_show(dump, finish, options):
+    stages = dump(pooled(finish, **options), images())
+    assert stages["reorder"] == stages["fold"]
