@@ -2,7 +2,6 @@
 
 import importlib.util as _util
 import typing as _typing
-from importlib import import_module as _import_module
 
 from minigrad._version import __version__ as __version__
 
@@ -15,19 +14,14 @@ if _util.find_spec("minigrad._C") is None:
 
 # Each module lists its public names in its own __all__.
 from minigrad import autograd as autograd
-from minigrad import lr as lr
-from minigrad import nn as nn
-from minigrad import optim as optim
-from minigrad import static as static
-from minigrad import utils as utils
 from minigrad._C import is_anomaly_enabled as is_anomaly_enabled
 from minigrad._C import is_inference_mode_enabled as is_inference_mode_enabled
-from minigrad._compile import compile as compile
 from minigrad._control_flow import cond as cond
 from minigrad._control_flow import while_loop as while_loop
 from minigrad._data import *
 from minigrad._formats import *
 from minigrad._interop import *
+from minigrad._lazy import load_lazily as _load_lazily
 from minigrad._limits import *
 from minigrad._ops.arithmetic import *
 from minigrad._ops.checks import *
@@ -53,22 +47,6 @@ from minigrad.autograd import set_grad_enabled as set_grad_enabled
 from minigrad.nn.functional import cosine_similarity as cosine_similarity
 from minigrad.nn.functional import pairwise_distance as pairwise_distance
 
-# These load on first use, to keep the import quick.
-_LAZY = (
-    "accelerator",
-    "backends",
-    "cuda",
-    "datasets",
-    "distributed",
-    "distributions",
-    "linalg",
-    "mps",
-    "profiler",
-    "random",
-    "testing",
-    "version",
-)
-
 if _typing.TYPE_CHECKING:
     from minigrad import accelerator as accelerator
     from minigrad import backends as backends
@@ -77,17 +55,21 @@ if _typing.TYPE_CHECKING:
     from minigrad import distributed as distributed
     from minigrad import distributions as distributions
     from minigrad import linalg as linalg
+    from minigrad import lr as lr
     from minigrad import mps as mps
+    from minigrad import nn as nn
+    from minigrad import optim as optim
     from minigrad import profiler as profiler
     from minigrad import random as random
+    from minigrad import static as static
     from minigrad import testing as testing
+    from minigrad import utils as utils
     from minigrad import version as version
-else:
+    from minigrad._compile import compile as compile
 
-    def __getattr__(name: str) -> object:
-        if name in _LAZY:
-            return _import_module(f"minigrad.{name}")
-        raise AttributeError(f"module 'minigrad' has no attribute {name!r}")
-
-    def __dir__() -> list[str]:
-        return sorted({*globals(), *_LAZY})
+_load_lazily(
+    __name__,
+    "accelerator backends cuda datasets distributed distributions linalg lr mps nn "
+    "optim profiler random static testing utils version",
+    compile="_compile",
+)

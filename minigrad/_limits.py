@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import dataclasses
 import math
 from math import e, inf, nan, pi
+from types import SimpleNamespace
 from typing import Any
 
 from minigrad import _C
@@ -17,8 +17,7 @@ newaxis = None
 _FRACTION_BITS = {_C.float16: 10, _C.bfloat16: 7, _C.float32: 23, _C.float64: 52}
 
 
-@dataclasses.dataclass(init=False)
-class finfo:
+class finfo(SimpleNamespace):
     """The limits of a floating-point dtype, or of the default one."""
 
     bits: int
@@ -43,8 +42,7 @@ class finfo:
         self.resolution = 10.0 ** math.ceil(math.log10(self.eps))
 
 
-@dataclasses.dataclass(init=False)
-class iinfo:
+class iinfo(SimpleNamespace):
     """The limits of an integer dtype."""
 
     bits: int

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import math
-import string
 from collections.abc import Sequence
 from typing import Any
 
@@ -195,7 +194,7 @@ def _contract(
 def _labels_of(term: str, hidden: int) -> _Labels:
     """The dimensions behind `...` are numbered from the end, which is how they broadcast."""
     before, dots, after = term.partition("...")
-    if not set(before + after) <= set(string.ascii_letters):
+    if not all(letter.isascii() and letter.isalpha() for letter in before + after):
         raise RuntimeError(f"einsum: expected letters and at most one '...', got {term!r}")
     return (*before, *range(-hidden if dots else 0, 0), *after)
 

@@ -1,9 +1,14 @@
 """Optimizers, and in `lr_scheduler` PyTorch's schedulers for them."""
 
-from minigrad.optim import lr_scheduler
+import typing as _typing
+
+from minigrad._lazy import load_lazily as _load_lazily
 from minigrad.optim._first_order import SGD, Adadelta, Adagrad, Adam, Adamax, AdamW, RMSprop
-from minigrad.optim._lbfgs import LBFGS
 from minigrad.optim.optimizer import Optimizer
+
+if _typing.TYPE_CHECKING:
+    from minigrad.optim import lr_scheduler
+    from minigrad.optim._lbfgs import LBFGS
 
 __all__ = [
     "LBFGS",
@@ -17,3 +22,5 @@ __all__ = [
     "RMSprop",
     "lr_scheduler",
 ]
+
+_load_lazily(__name__, "lr_scheduler", LBFGS="_lbfgs")

@@ -1,5 +1,12 @@
 """Modules that PyTorch keeps under this path."""
 
-from minigrad.utils import data, dlpack, hooks
+import typing as _typing
+
+from minigrad._lazy import load_lazily as _load_lazily
+
+if _typing.TYPE_CHECKING:
+    from minigrad.utils import data, dlpack, hooks
 
 __all__ = ["data", "dlpack", "hooks"]
+
+_load_lazily(__name__, "data dlpack hooks")

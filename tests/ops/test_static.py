@@ -97,7 +97,7 @@ NOT_OPERATIONS = {
 
 def test_every_public_function_and_method_has_a_row():
     code = " ".join(row.code for row in ROWS) + inspect.getsource(programs).replace("minigrad", "m")
-    functions = {n for n, f in vars(minigrad).items() if n[0] != "_" and inspect.isroutine(f)}
+    functions = {n for n, _ in inspect.getmembers(minigrad, inspect.isroutine) if n[0] != "_"}
     methods = {name for name in dir(minigrad.Tensor) if not name.startswith("_")}
     assert functions - NOT_OPERATIONS - set(re.findall(r"\bm\.(\w+)", code)) == set()
     assert methods - NOT_OPERATIONS - set(re.findall(r"\.(\w+)", code)) == set()

@@ -1,0 +1,23 @@
+"""Submodules that load on first use, so that a script pays only for those that it needs."""
+
+from __future__ import annotations
+
+import importlib
+import sys
+from typing import Any
+
+from minigrad import _recording
+
+
+def load_lazily(package: str, submodules: str, **homes: str) -> None:
+    """Give the package these submodules as attributes, and each keyword from the module named."""
+    members, names = vars(sys.modules[package]), submodules.split()
+
+    def find(name: str) -> Any:
+        if name not in names and name not in homes:
+            raise AttributeError(f"module {package!r} has no attribute {name!r}")
+        with _recording.using(None):  # the first use may come in the middle of a trace
+            module = importlib.import_module(f"{package}.{homes.get(name, name)}")
+        return members.setdefault(name, getattr(module, name) if name in homes else module)
+
+    members.update(__getattr__=find, __dir__=lambda: sorted({*members, *names, *homes}))
