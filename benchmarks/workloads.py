@@ -176,7 +176,7 @@ def rnn(fw: ModuleType, batch: int = 16, length: int = 28, hidden: int = 64) -> 
             self.head = nn.Linear(hidden, 10)
 
         def forward(self, x: Any) -> Any:
-            h = fw.zeros(batch, hidden, device=x.device)
+            h = fw.zeros(batch, hidden, dtype=x.dtype, device=x.device)
             for t in range(length):
                 xr, xz, xn = self.from_x(x[:, t]).chunk(3, dim=1)
                 hr, hz, hn = self.from_h(h).chunk(3, dim=1)

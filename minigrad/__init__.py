@@ -44,8 +44,6 @@ from minigrad.autograd import inference_mode as inference_mode
 from minigrad.autograd import is_grad_enabled as is_grad_enabled
 from minigrad.autograd import no_grad as no_grad
 from minigrad.autograd import set_grad_enabled as set_grad_enabled
-from minigrad.nn.functional import cosine_similarity as cosine_similarity
-from minigrad.nn.functional import pairwise_distance as pairwise_distance
 
 if _typing.TYPE_CHECKING:
     from minigrad import accelerator as accelerator
@@ -66,10 +64,14 @@ if _typing.TYPE_CHECKING:
     from minigrad import utils as utils
     from minigrad import version as version
     from minigrad._compile import compile as compile
+    from minigrad.nn.functional import cosine_similarity as cosine_similarity
+    from minigrad.nn.functional import pairwise_distance as pairwise_distance
 
 _load_lazily(
     __name__,
     "accelerator backends cuda datasets distributed distributions linalg lr mps nn "
     "optim profiler random static testing utils version",
     compile="_compile",
+    cosine_similarity="nn.functional",
+    pairwise_distance="nn.functional",
 )

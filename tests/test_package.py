@@ -87,3 +87,19 @@ def test_every_public_name_has_a_docstring():
                 yield from undocumented(member, f"{path}.{name}")
 
     assert list(undocumented(minigrad, "minigrad")) == []
+
+
+def test_the_larger_submodules_load_on_first_use_even_in_a_trace():
+    code = """
+import sys, minigrad as m
+assert not {"minigrad.nn", "minigrad.optim", "minigrad.utils.data"} & sys.modules.keys()
+assert "nn" in dir(m) and not hasattr(m, "abacus")
+print(m.compile(lambda x: m.distributions.Normal(x, 1).mean + m.linalg.norm(x))(m.ones(1)).item())
+"""
+    run = python("-c", code)
+    assert run.stdout == "2.0\n", run.stderr
+
+
+@pytest.mark.parametrize("name", ["compile", "lr", "nn", "optim.LBFGS", "static", "utils.data"])
+def test_any_submodule_can_be_the_first(name):
+    assert python("-c", f"import minigrad; minigrad.{name}").stderr == ""

@@ -8,7 +8,6 @@ code names, and notes what each place held before the trace.
 
 from __future__ import annotations
 
-import argparse
 import collections
 import functools
 import sys
@@ -25,7 +24,8 @@ from minigrad._tree import PLAIN
 from minigrad.nn import Module
 
 MISSING, ITEMS = object(), object()
-_OPEN_TYPES = (types.SimpleNamespace, argparse.Namespace)  # of the library, but only user data
+# Classes of the library that hold only user data. By name, which spares importing argparse.
+_OPEN_TYPES = {("types", "SimpleNamespace"), ("argparse", "Namespace")}
 _CONTAINERS = (dict, list, tuple, set, collections.deque)
 # Code calls these without naming them.
 _OPERATORS = "add sub mul matmul truediv floordiv mod pow and or xor lshift rshift"
@@ -74,6 +74,10 @@ def write(holder: Any, key: Any, value: Any) -> None:
         holder.__setitem__(key, value) if by_item else setattr(holder, key, value)
     elif read(holder, key) is not MISSING:
         holder.__delitem__(key) if by_item else delattr(holder, key)
+
+
+def _is_open(kind: type) -> bool:
+    return any((base.__module__, base.__name__) in _OPEN_TYPES for base in kind.__mro__)
 
 
 class Guards:
@@ -212,7 +216,7 @@ class Guards:
             if self._is_users(value.__module__ if isinstance(value, type) else value.__name__):
                 self._objects.append((value, label, set()))
                 self._pending.append((value.__init__, label, False))  # type: ignore[misc]
-        elif isinstance(value, _OPEN_TYPES) or self._is_users(type(value).__module__):
+        elif _is_open(type(value)) or self._is_users(type(value).__module__):
             self._objects.append((value, label, set()))
         else:
             self._pending += [(part, label, False) for part in _wrapped(value)]
