@@ -54,31 +54,15 @@ struct RowEnd {
   }
 };
 
-#if defined(__AVX512BW__)
+#if defined(__AVX2__)
 template <class T, int N>
-  requires(sizeof(T) * N == 64)
+  requires(sizeof(T) * N == kVectorBytes && (sizeof(T) >= 4 || kVectorBytes == 64))
 struct RowEnd<T, N> {
   static Vec<T> load(const void* from, int64_t count) {
     return load_first(static_cast<const T*>(from), count);
   }
   static void store(void* to, Vec<T> v, int64_t count) {
     store_first(static_cast<T*>(to), v, count);
-  }
-};
-#elif defined(__AVX2__)
-template <class T, int N>
-  requires(sizeof(T) * N == 32 && sizeof(T) >= 4)
-struct RowEnd<T, N> {
-  static __m256i mask(int64_t count) {
-    const int words = count * sizeof(T) / 4;
-    return reinterpret_cast<__m256i>(Vec<int>{0, 1, 2, 3, 4, 5, 6, 7} < words);
-  }
-  static Vec<T> load(const void* from, int64_t count) {
-    return reinterpret_cast<Vec<T>>(
-        _mm256_maskload_ps(static_cast<const float*>(from), mask(count)));
-  }
-  static void store(void* to, Vec<T> v, int64_t count) {
-    _mm256_maskstore_ps(static_cast<float*>(to), mask(count), reinterpret_cast<__m256>(v));
   }
 };
 #endif

@@ -46,6 +46,13 @@ inline void store(T* to, Vec<T> v) {
   __builtin_memcpy(to, &v, sizeof v);
 }
 
+#if defined(__AVX2__) && !defined(__AVX512BW__)
+// AVX2 masks whole words of 4 bytes.
+inline __m256i first_bytes(int bytes) {
+  return reinterpret_cast<__m256i>(Vec<int>{0, 4, 8, 12, 16, 20, 24, 28} < bytes);
+}
+#endif
+
 // The first `count` lanes, 0 <= count <= kLanes; the others are zero, and their memory is not read.
 template <class T>
 inline Vec<T> load_first(const T* from, int64_t count) {
@@ -53,6 +60,12 @@ inline Vec<T> load_first(const T* from, int64_t count) {
   const __mmask64 bytes = _bzhi_u64(~uint64_t{0}, count * sizeof(T));
   return reinterpret_cast<Vec<T>>(_mm512_maskz_loadu_epi8(bytes, from));
 #else
+#if defined(__AVX2__)
+  if constexpr (sizeof(T) >= 4) {
+    return reinterpret_cast<Vec<T>>(
+        _mm256_maskload_ps(reinterpret_cast<const float*>(from), first_bytes(count * sizeof(T))));
+  }
+#endif
   Vec<T> v{};
   for (int i = 0; i < kLanes<T>; ++i) {
     if (i < count) v[i] = from[i];
@@ -67,6 +80,12 @@ inline void store_first(T* to, Vec<T> v, int64_t count) {
   _mm512_mask_storeu_epi8(to, _bzhi_u64(~uint64_t{0}, count * sizeof(T)),
                           reinterpret_cast<__m512i>(v));
 #else
+#if defined(__AVX2__)
+  if constexpr (sizeof(T) >= 4) {
+    return _mm256_maskstore_ps(reinterpret_cast<float*>(to), first_bytes(count * sizeof(T)),
+                               reinterpret_cast<__m256>(v));
+  }
+#endif
   for (int i = 0; i < kLanes<T>; ++i) {
     if (i < count) to[i] = v[i];
   }
