@@ -168,6 +168,74 @@ Op silu_op = activation<silu_backward_op>("silu");
 Op gelu_op = activation<gelu_backward_op>("gelu");
 Op gelu_tanh_op = activation<gelu_tanh_backward_op>("gelu_tanh");
 
+Tensor square_curvature(Point x) { return full({}, 2, x->dtype, x->device()); }
+Tensor no_curvature(Point x) { return full({}, 0, x->dtype, x->device()); }
+Tensor hardswish_curvature(Point x) { return cast(less(unary(abs_op, x), 3), x->dtype) / 3; }
+
+Op square_backward_op = activation_backward<square_curvature>("square_backward");
+Op relu6_backward_op = activation_backward<no_curvature>("relu6_backward");
+Op hardsigmoid_backward_op = activation_backward<no_curvature>("hardsigmoid_backward");
+Op hardswish_backward_op = activation_backward<hardswish_curvature>("hardswish_backward");
+Op square_op = activation<square_backward_op>("square");
+Op relu6_op = activation<relu6_backward_op>("relu6");
+Op hardsigmoid_op = activation<hardsigmoid_backward_op>("hardsigmoid");
+Op hardswish_op = activation<hardswish_backward_op>("hardswish");
+
+// The same for functions of x and a parameter. That has no gradient, unless it is a target: then
+// the function has the term -x * target.
+template <Tensor (*curvature)(Point, Point), bool kTarget = false>
+constexpr Op family_backward(std::string_view name) {
+  return elementwise(name, kFloating,
+                     [](Backward& b, size_t i) {
+                       if (i == 0) return apply_one(b.node->op, {b.grad(), b.input(1), b.input(2)});
+                       if (i == 2) return kTarget ? -b.grad() * b.input(0) : Tensor();
+                       return b.grad() * b.input(0) * curvature(b.input(1), b.input(2));
+                     },
+                     {kIn1 | kIn2, kBoth | kIn2, kIn0});
+}
+
+template <Op& derivative, bool kTarget = false>
+constexpr Op family(std::string_view name) {
+  return elementwise(name, kFloating,
+                     [](Backward& b, size_t i) {
+                       if (i == 0) return apply_one(derivative, {b.grad(), b.input(0), b.input(1)});
+                       return kTarget ? -b.grad() * b.input(0) : Tensor();
+                     },
+                     {kBoth, kIn0});
+}
+
+Tensor elu_curvature(Point x, Point alpha) {
+  return alpha * unary(exp_op, where(less(0, x), -INFINITY, x));
+}
+Tensor logistic_curvature(Point x, Point) { return unary(sigmoid_op, x) * unary(sigmoid_op, -x); }
+Tensor softplus_curvature(Point x, Point threshold) {
+  return where(less(threshold, x), 0, logistic_curvature(x, threshold));
+}
+
+Op elu_backward_op = family_backward<elu_curvature>("elu_backward");
+Op softplus_backward_op = family_backward<softplus_curvature>("softplus_backward");
+Op logistic_loss_backward_op = family_backward<logistic_curvature, true>("logistic_loss_backward");
+Op elu_op = family<elu_backward_op>("elu");
+Op softplus_op = family<softplus_backward_op>("softplus");
+Op logistic_loss_op = family<logistic_loss_backward_op, true>("logistic_loss");
+
+// g where x is positive, and otherwise g * slope. With x for g it is a leaky ReLU.
+Op leak_op =
+    elementwise("leak", kFloating,
+                [](Backward& b, size_t i) {
+                  if (i == 0) return apply_one(b.node->op, {b.grad(), b.input(1), b.input(2)});
+                  return i == 1 ? Tensor() : where(less(0, b.input(1)), 0, b.grad() * b.input(0));
+                },
+                {kIn1 | kIn2, 0, kBoth});
+
+// Takes the two ends and the weight.
+Op lerp_op = elementwise("lerp", kFloating,
+                         [](Backward& b, size_t i) {
+                           if (i == 2) return b.grad() * (b.input(1) - b.input(0));
+                           return b.grad() * (i ? b.input(2) : 1 - b.input(2));
+                         },
+                         {kIn2, kIn2, kBoth});
+
 // Takes x and two bounds, which get no gradient.
 Op clamp_op = elementwise("clamp", kFloating,
                           [](Backward& b, size_t i) {
@@ -178,6 +246,14 @@ Op clamp_op = elementwise("clamp", kFloating,
                             return where(inside, b.grad(), 0);
                           },
                           {kBoth | kIn2});
+// Takes a difference and delta, which gets no gradient.
+Op huber_op =
+    elementwise("huber", kFloating,
+                [](Backward& b, size_t i) {
+                  if (i > 0) return Tensor();
+                  return b.grad() * apply_one(clamp_op, {b.input(0), -b.input(1), b.input(1)});
+                },
+                {kBoth});
 Op round_op = elementwise("round", kFloating, zero_gradient);
 Op fmod_op =
     elementwise("fmod", kBinary | kNumeric | kCanFail,
@@ -198,8 +274,9 @@ Op atan2_op =
 }  // namespace
 
 Op add_op = elementwise("add", kBinary, [](Backward& b, size_t) { return b.grad(); });
-Op sub_op = elementwise("sub", kBinary | kNumeric,
-                        [](Backward& b, size_t i) { return i ? -b.grad() : b.grad(); });
+Op sub_op = elementwise("sub", kBinary | kNumeric, [](Backward& b, size_t i) {
+  return i ? -sum_to(b.grad(), b.shape(1)) : b.grad();
+});
 Op mul_op = elementwise(
     "mul", kBinary, [](Backward& b, size_t i) { return b.grad() * b.input(1 - i); }, {kIn1, kIn0});
 Op div_op =
@@ -258,6 +335,10 @@ void register_elementwise_ops() {
   for (Op& op : smooth_ops) register_ops({&op});
   register_ops({&relu_op, &tanh_op, &sigmoid_op, &silu_op, &gelu_op, &gelu_tanh_op});
   register_ops({&silu_backward_op, &gelu_backward_op, &gelu_tanh_backward_op});
+  register_ops({&square_op, &relu6_op, &hardsigmoid_op, &hardswish_op, &square_backward_op});
+  register_ops({&relu6_backward_op, &hardsigmoid_backward_op, &hardswish_backward_op});
+  register_ops({&elu_op, &softplus_op, &logistic_loss_op, &leak_op, &lerp_op, &huber_op});
+  register_ops({&elu_backward_op, &softplus_backward_op, &logistic_loss_backward_op});
   register_ops({&relu_backward_op, &tanh_backward_op, &sigmoid_backward_op});
 }
 

@@ -79,7 +79,8 @@ Tensor pow(const Operand& base, const Operand& exponent) {
     const double power = exponent.number.to<double>();
     check_exponent(x->dtype, exponent);
     if (x->dtype == DType::Bool) return power ? clone(x) : full_like(x, true);
-    if (power == 2) return x * x;
+    static const Op& square_op = find_op("square");
+    if (power == 2) return is_floating(x->dtype) ? apply_one(square_op, {x}) : x * x;
     if (power == 3 && !is_half(x->dtype)) return x * x * x;
     if (power == 0.5) return unary(sqrt_op, x);
   }

@@ -239,7 +239,7 @@ def var_mean(
     offsets = input - rough
     rest = _C.mean(offsets, dim, True)
     deviations = offsets - rest
-    squares = _C.sum(deviations * deviations, dim, keepdim)
+    squares = _C.sum(deviations**2, dim, keepdim)
     freedom = _C.relu(_number_like(input, _count("var", input, dim)) - float(correction))
     center = _C.where(isinf(rough), rough, rough + rest)
     return squares / freedom, center if keepdim else _C._as_new(center.reshape(squares.shape))
@@ -290,7 +290,7 @@ def std(
 
 def _norm(x: Tensor, order: float, dim: Dims, keepdim: bool) -> Tensor:
     if order == 2:
-        return _off_zero(_C.sqrt, (x * x).sum(dim, keepdim))
+        return _off_zero(_C.sqrt, (x**2).sum(dim, keepdim))
     if order == 0:
         return _C.where(isnan(x), 1, x).sign().abs().sum(dim, keepdim)
     sizes = x.abs()

@@ -43,7 +43,9 @@ constexpr bool kIsFloat = __is_same(T, float) || __is_same(T, double);
 template <unsigned kFlags, class Function, class T>
 constexpr Loop make_loop() {
   constexpr unsigned kCategory = kIsFloat<T> ? kFloats : __is_same(T, bool) ? kBool : kIntegers;
-  constexpr bool kHot = kIsFloat<T> && !(kFlags & kScalar);
+  // SSE2 cannot compare 64-bit integers, which labels and indices are.
+  constexpr bool kHot =
+      kIsFloat<T> ? !(kFlags & kScalar) : __is_same(T, int64_t) && (kFlags & kCompares);
   using Out = typename Choose<(kFlags & kCompares) != 0, bool, T>::type;
   using Argument = typename Choose<(kFlags & kScalar) != 0, T, Vec<Stored<T>>>::type;
 
@@ -113,19 +115,45 @@ bool raise_cheaply(V& x, T y) {
   return true;
 }
 
-// The formula depends on the exponent's value alone, so layout and fusion cannot change the bits.
-template <class V>
-[[gnu::noinline]] V power_by_lane(V x, V y) {
-  for (int i = 0; i < kLanes<LaneOf<V>>; ++i) {
-    V base = splat(x[i]);
-    x[i] = raise_cheaply(base, y[i]) ? base[0] : MINIGRAD_LIBM(pow, x[i], y[i]);
+// exp(y log x) in float64, which leaves a float32 result only its own rounding. It is NaN wherever
+// pow() has a special rule, and always for float64.
+template <class V, class T = LaneOf<V>>
+V power_by_logarithm(V x, V y) {
+  const V nan = splat(T(__builtin_nan("")));
+  if constexpr (sizeof(T) == 4) {
+    using Half = Lanes<float, kLanes<double>>;
+    Half bases[2], exponents[2];
+    __builtin_memcpy(bases, &x, sizeof x);
+    __builtin_memcpy(exponents, &y, sizeof y);
+    for (int i = 0; i < 2; ++i) {
+      bases[i] =
+          convert<float>(exp(convert<double>(exponents[i]) * log(convert<double>(bases[i]))));
+    }
+    V result;
+    __builtin_memcpy(&result, bases, sizeof result);
+    const V size = abs(y);
+    const auto maybe_cheap = (size == 0.5f) | (size == 1) | (size == 2) | (size == 3);
+    return ((copysign(splat(1.0f), x) < 0) | maybe_cheap) ? nan : result;
   }
-  return x;
+  return nan;
+}
+
+// A lane's formula depends on its own values alone, so layout and fusion cannot change the bits.
+template <class V>
+[[gnu::noinline]] V general_power(V x, V y) {
+  V result = power_by_logarithm(x, y);
+  if (!any(result != result)) return result;
+  for (int i = 0; i < kLanes<LaneOf<V>>; ++i) {
+    if (result[i] == result[i]) continue;
+    V base = splat(x[i]);
+    result[i] = raise_cheaply(base, y[i]) ? base[0] : MINIGRAD_LIBM(pow, x[i], y[i]);
+  }
+  return result;
 }
 
 template <class V>
 V power(V x, V y) {
-  return !any(y != y[0]) && raise_cheaply(x, y[0]) ? x : power_by_lane(x, y);
+  return !any(y != y[0]) && raise_cheaply(x, y[0]) ? x : general_power(x, y);
 }
 
 template <class T>
@@ -216,15 +244,36 @@ V clamp(V x, V low, V high) {
   return ((x > high) | (high != high)) ? high : x;
 }
 
-// gelu(x) is x times the normal distribution function.
-template <class V, class T = LaneOf<V>>
-V normal_cdf(V x) {
-  return erf(x * T(M_SQRT1_2)) * T(0.5) + T(0.5);
-}
+// The normal distribution has exp(-a^2 / 2) * (1/2 + u P(u)) beyond a, where u = a / (a + 4). P is
+// a weighted fit up to a = kReach, past which the tail counts as zero.
+template <class T>
+struct Tail;
+template <>
+struct Tail<float> {
+  static constexpr float kReach = 8;
+  static constexpr float kP[] = {-1.59576827f, 2.40418548f,   -2.10571344f, 0.864810977f,
+                                 0.138086481f, -0.293177524f, 0.0867377933f};
+};
+template <>
+struct Tail<double> {
+  static constexpr double kReach = 12;
+  static constexpr double kP[] = {
+      -1.5957691216057426,  2.404230878396686,     -2.106537770343863,    0.8719249390917623,
+      0.10515917169471616,  -0.2090853166536093,   -0.024407275804054624, 0.05411853832394569,
+      0.017382533384024523, -0.008639560958750627, -0.017621936447513992, 0.015723291079055925,
+      -0.0205736175105984,  0.026019750121349317,  -0.015190689570234216, 0.0032659078163749986};
+};
 
-template <class V, class T = LaneOf<V>>
-V gelu_slope(V x) {
-  return normal_cdf(x) + x * exp(x * x * T(-0.5)) * T(M_2_SQRTPI * M_SQRT1_2 / 2);
+// gelu(x) is x times the normal distribution function. This is that function, or gelu's derivative.
+template <bool kSlope, class V, class T = LaneOf<V>>
+V normal_cdf(V x) {
+  const auto far = abs(x) > Tail<T>::kReach;
+  const V a = far ? splat(Tail<T>::kReach) : abs(x), u = a / (a + 4);
+  const Exponential<T> e(a * a * T(-0.5));
+  V ratio = u * polynomial(u, Tail<T>::kP) + T(0.5);
+  if constexpr (kSlope) ratio -= abs(x) * T(M_2_SQRTPI * M_SQRT1_2 / 2);
+  const V scaled = ratio * (far ? V{} : power_of_two(e.rounded)), tail = scaled * e.excess + scaled;
+  return x < 0 ? tail : 1 - tail;
 }
 
 // Its tanh form is x * sigmoid(x * gelu_gate(x * x)).
@@ -238,6 +287,18 @@ template <class V>
 V gated_slope(V v, V scaled_slope) {
   const V gate = sigmoid(v);
   return gate * ((1 - gate) * scaled_slope + 1);
+}
+
+// log(1 + exp(-|x|)), which a softplus has beyond its straight lines.
+template <class V>
+V logistic_tail(V x) {
+  return log1p(exp(-abs(x)));
+}
+
+template <class V, class T = LaneOf<V>>
+V relu6(V x) {
+  x = x <= 0 ? V{} : x;
+  return x > 6 ? splat(T(6)) : x;
 }
 
 constexpr ElementwiseTable make_table() {
@@ -288,9 +349,29 @@ constexpr ElementwiseTable make_table() {
   row<kFloats>(t, "cos", [](auto x) { return sine<true>(x); });
   row<kFloats>(t, "floor", [](auto x) { return floor(x); });
   row<kFloats>(t, "round", [](auto x) { return round(x); });
-  row<kFloats>(t, "gelu", [](auto x) { return x * normal_cdf(x); });
+  row<kFloats>(t, "gelu", [](auto x) { return x * normal_cdf<false>(x); });
   row<kFloats>(t, "gelu_tanh", [](auto x) { return x * sigmoid(x * gelu_gate(x * x)); });
   row<kFloats>(t, "silu", [](auto x) { return x * sigmoid(x); });
+  row<kFloats>(t, "square", [](auto x) { return x * x; });
+  row<kFloats>(t, "relu6", [](auto x) { return relu6(x); });
+  row<kFloats>(t, "hardsigmoid", [](auto x) { return relu6(x + 3) / 6; });
+  row<kFloats>(t, "hardswish", [](auto x) { return x * (relu6(x + 3) / 6); });
+  row<kFloats>(t, "leak", [](auto g, auto x, auto slope) { return x > 0 ? g : g * slope; });
+  row<kFloats>(t, "elu", [](auto x, auto alpha) { return x > 0 ? x : expm1(x) * alpha; });
+  row<kFloats>(t, "softplus", [](auto x, auto threshold) {
+    return x > threshold ? x : (x > 0 ? x : decltype(x){}) + logistic_tail(x);
+  });
+  row<kFloats>(t, "logistic_loss", [](auto x, auto target) {
+    return x * (x < 0 ? -target : 1 - target) + logistic_tail(x);
+  });
+  row<kFloats>(t, "huber", [](auto x, auto delta) {
+    const auto near = clamp(x, -delta, delta);
+    return near * (x - near / 2);
+  });
+  row<kFloats>(t, "lerp", [](auto from, auto to, auto weight) {
+    const auto near = weight + weight < 1;  // starting at the nearer end makes 0 and 1 exact
+    return (near ? weight : weight - 1) * (to - from) + (near ? from : to);
+  });
 
   row<kRare>(t, "log2", [](auto x) { return MINIGRAD_LIBM(log2, x); });
   row<kRare>(t, "log10", [](auto x) { return MINIGRAD_LIBM(log10, x); });
@@ -312,10 +393,30 @@ constexpr ElementwiseTable make_table() {
   row<kFloats>(t, "tanh_backward", [](auto g, auto y) { return g * (1 - y * y); });
   row<kFloats>(t, "sigmoid_backward", [](auto g, auto y) { return g * (1 - y) * y; });
   row<kFloats>(t, "relu_backward", [](auto g, auto y) { return y <= 0 ? decltype(g){} : g; });
-  row<kFloats>(t, "gelu_backward", [](auto g, auto x) { return g * gelu_slope(x); });
+  row<kFloats>(t, "gelu_backward", [](auto g, auto x) { return g * normal_cdf<true>(x); });
   row<kFloats>(t, "silu_backward", [](auto g, auto x) { return g * gated_slope(x, x); });
   row<kFloats>(t, "gelu_tanh_backward", [](auto g, auto x) {
     return g * gated_slope(x * gelu_gate(x * x), x * gelu_gate(3 * x * x));
+  });
+  row<kFloats>(t, "square_backward", [](auto g, auto x) { return g * x * 2; });
+  row<kFloats>(t, "relu6_backward", [](auto g, auto x) {
+    return x <= 0 ? decltype(g){} : x >= 6 ? decltype(g){} : g;
+  });
+  row<kFloats>(t, "hardsigmoid_backward", [](auto g, auto x) {
+    return abs(x) >= 3 ? decltype(g){} : g / 6;
+  });
+  row<kFloats>(t, "hardswish_backward", [](auto g, auto x) {
+    return x <= -3 ? decltype(g){} : x >= 3 ? g : g * ((x + x + 3) / 6);
+  });
+  row<kFloats>(t, "elu_backward", [](auto g, auto x, auto alpha) {
+    return x > 0 ? g : g * alpha * exp(x);
+  });
+  row<kFloats>(t, "softplus_backward", [](auto g, auto x, auto threshold) {
+    return x > threshold ? g : g * sigmoid(x);
+  });
+  row<kFloats>(t, "logistic_loss_backward", [](auto g, auto x, auto target) {
+    const auto tail = sigmoid(-abs(x));
+    return g * (x < 0 ? tail - target : (1 - target) - tail);
   });
   // clang-format on
 
@@ -326,6 +427,7 @@ constexpr ElementwiseTable make_table() {
   cast(DType::Float32, DType::UInt8) = vector_loop<Same, float, uint8_t>(Indices<1>{});
   cast(DType::Float32, DType::Float64) = vector_loop<Same, float, double>(Indices<1>{});
   cast(DType::Float64, DType::Float32) = vector_loop<Same, double, float>(Indices<1>{});
+  cast(DType::Int64, DType::Bool) = vector_loop<Same, int64_t, uint8_t>(Indices<1>{});
   return t;
 }
 

@@ -6,6 +6,7 @@ infinite slope times a zero gradient is NaN.
 
 from __future__ import annotations
 
+import math
 import warnings
 from collections.abc import Callable
 
@@ -36,6 +37,14 @@ def _activate(
     return input.copy_(result) if inplace else result
 
 
+def primitive(name: str, x: Tensor, *parameters: Tensor | float) -> Tensor:
+    """Apply an elementwise primitive. Numbers take the dtype of `x`."""
+    others = (
+        p if isinstance(p, Tensor) else _C._full((), p, x.dtype, x.device) for p in parameters
+    )
+    return _C._apply(name, [x, *others])[0]
+
+
 def relu(input: Tensor, inplace: bool = False) -> Tensor:
     """Each element, or zero if it is negative."""
     return input.relu_() if inplace else _C.relu(input)
@@ -56,19 +65,21 @@ def hardtanh(
 @function
 def relu6(input: Tensor, inplace: bool = False) -> Tensor:
     """Each element, moved into the range from 0 to 6."""
-    return hardtanh(input, 0, 6, inplace)
+    if not input.dtype.is_floating_point:
+        return hardtanh(input, 0, 6, inplace)
+    return _activate("relu6", lambda x: primitive("relu6", x), input, inplace)
 
 
 @function
 def hardsigmoid(input: Tensor, inplace: bool = False) -> Tensor:
     """A straight line from 0 at -3 to 1 at 3, and flat beyond."""
-    return _activate("hardsigmoid", lambda x: relu6(x + 3) / 6, input, inplace)
+    return _activate("hardsigmoid", lambda x: primitive("hardsigmoid", x), input, inplace)
 
 
 @function
 def hardswish(input: Tensor, inplace: bool = False) -> Tensor:
     """`x * hardsigmoid(x)`."""
-    return _activate("hardswish", lambda x: x * hardsigmoid(x), input, inplace)
+    return _activate("hardswish", lambda x: primitive("hardswish", x), input, inplace)
 
 
 @function
@@ -76,7 +87,7 @@ def leaky_relu(input: Tensor, negative_slope: float = 0.01, inplace: bool = Fals
     """Each element, times `negative_slope` if it is negative."""
 
     def formula(x: Tensor) -> Tensor:
-        return x * where(x > 0, 1, _C._full((), negative_slope, x.dtype, x.device))
+        return primitive("leak", x, x.detach(), negative_slope)
 
     return _activate("leaky_relu", formula, input, inplace)
 
@@ -91,13 +102,14 @@ def prelu(input: Tensor, weight: Tensor) -> Tensor:
             f"got {weight.dtype} of shape {tuple(weight.shape)}"
         )
     slopes = weight.reshape((-1, *[1] * (input.ndim - 2)) if shape else ())
-    return input * where(input > 0, 1, slopes)
+    return primitive("leak", input, input.detach(), slopes)
 
 
 def _elu(x: Tensor, alpha: float, width: float = 1) -> Tensor:
+    if width == 1:
+        return primitive("elu", x, alpha)
     positive = x > 0
-    rest = where(positive, 0, x)
-    return where(positive, x, (rest if width == 1 else rest / width).expm1() * alpha)
+    return where(positive, x, (where(positive, 0, x) / width).expm1() * alpha)
 
 
 @function
@@ -131,7 +143,7 @@ def gelu(input: Tensor, *, approximate: str = "none") -> Tensor:
 @function
 def silu(input: Tensor, inplace: bool = False) -> Tensor:
     """`x * sigmoid(x)`."""
-    return _activate("silu", lambda x: _C._apply("silu", [x])[0], input, inplace)
+    return _activate("silu", lambda x: primitive("silu", x), input, inplace)
 
 
 @function
@@ -139,10 +151,10 @@ def softplus(input: Tensor, beta: float = 1.0, threshold: float = 20.0) -> Tenso
     """`log(1 + exp(beta * x)) / beta`, or just `x` where `beta * x` exceeds the threshold."""
 
     def formula(x: Tensor) -> Tensor:
-        scaled = x if beta == 1 else x * beta
-        large = scaled > threshold
-        curve = where(large, 0, scaled).exp().log1p()
-        return where(large, x, curve if beta == 1 else curve / beta)
+        if beta == 1:
+            return primitive("softplus", x, threshold)
+        scaled = x * beta
+        return where(scaled > threshold, x, primitive("softplus", scaled, threshold) / beta)
 
     return _activate("softplus", formula, input)
 
@@ -153,20 +165,10 @@ def mish(input: Tensor, inplace: bool = False) -> Tensor:
     return _activate("mish", lambda x: x * softplus(x).tanh(), input, inplace)
 
 
-def logistic_tail(x: Tensor, negative: Tensor) -> Tensor:
-    """`log(1 + exp(-|x|))`. Unlike `abs`, this has every derivative of the positive side at 0."""
-    return where(negative, x, -x).exp().log1p()
-
-
 @function
 def logsigmoid(input: Tensor) -> Tensor:
     """The logarithm of `sigmoid`, computed stably."""
-
-    def formula(x: Tensor) -> Tensor:
-        negative = x < 0
-        return where(negative, x, 0) - logistic_tail(x, negative)
-
-    return _activate("logsigmoid", formula, input)
+    return _activate("logsigmoid", lambda x: -primitive("softplus", -x, math.inf), input)
 
 
 @composed

@@ -9,7 +9,7 @@ from minigrad import _C
 from minigrad._C import Tensor, where
 from minigrad._ops.checks import checked
 from minigrad._ops.shapes import differ
-from minigrad.nn.functional._activations import logistic_tail
+from minigrad.nn.functional._activations import primitive
 from minigrad.nn.functional._arguments import composed, function
 from minigrad.nn.functional._distances import pairwise_distance
 
@@ -163,8 +163,7 @@ def l1_loss(
 
 
 def _huber(error: Tensor, delta: float) -> Tensor:
-    near = error.clamp(-delta, delta)
-    return near * (error - near / 2)
+    return primitive("huber", error if error.dtype.is_floating_point else error * 1.0, delta)
 
 
 @composed
@@ -195,7 +194,8 @@ def smooth_l1_loss(
     if not beta >= 0:
         raise RuntimeError(f"smooth_l1_loss: expected beta >= 0, got {beta}")
     error = _error("smooth_l1_loss", input, target)
-    losses = _huber(error, beta) / beta if beta else error.abs()
+    losses = _huber(error, beta) if beta else error.abs()
+    losses = losses if beta in (0, 1) else losses / beta
     return _reduced(losses, chosen_reduction(size_average, reduce, reduction))
 
 
@@ -268,9 +268,13 @@ def binary_cross_entropy_with_logits(
     _require_shape(name, "target", target, input)
     if not target.dtype.is_floating_point:
         raise RuntimeError(f"{name}: expected a floating-point target, got {target.dtype}")
-    negative = input < 0
-    yes, no, tail = _weighted_by(pos_weight, target), 1 - target, logistic_tail(input, negative)
-    losses = input * where(negative, -yes, no) + (tail if pos_weight is None else tail * (yes + no))
+    dtype = _C.promote_types(input.dtype, target.dtype)
+    x = input.to(dtype)
+    if pos_weight is None:
+        losses = primitive("logistic_loss", x, target.to(dtype))
+    else:
+        yes, no = (primitive("logistic_loss", x, label) for label in (1, 0))
+        losses = _weighted_by(pos_weight, target) * yes + (1 - target) * no
     losses = _weighted_by(weight, losses.to(target.dtype))
     return _reduced(losses, chosen_reduction(size_average, reduce, reduction))
 
