@@ -43,6 +43,8 @@ void normalize(const Call& call) {
 void register_softmax_kernels() {
   register_kernel("softmax", DeviceType::CPU, {normalize<&SoftmaxLoops::softmax>});
   register_kernel("log_softmax", DeviceType::CPU, {normalize<&SoftmaxLoops::log_softmax>});
+  register_kernel("softmax_backward", DeviceType::CPU,
+                  {normalize<&SoftmaxLoops::softmax_backward>});
   register_kernel("log_softmax_backward", DeviceType::CPU,
                   {normalize<&SoftmaxLoops::log_softmax_backward>});
 }

@@ -7,25 +7,29 @@ namespace {
 
 void infer_softmax(Inference& c) { c.result(c.in[0]->shape, c.floats({0})); }
 
-// All three have one int: the dimension.
+// All four have one int: the dimension. The derivatives take the gradient and the result, and are
+// fastest when the two have one layout.
+Op softmax_backward_op = {.name = "softmax_backward", .infer = infer_softmax};
+Op log_softmax_backward_op = {.name = "log_softmax_backward", .infer = infer_softmax};
+
+template <bool kLog>
+Tensor softmax_gradient(Backward& b, size_t) {
+  const Tensor &g = b.grad(), y = b.output();
+  if (!context().grad_enabled) {
+    return apply_one(kLog ? log_softmax_backward_op : softmax_backward_op, {contiguous(g), y},
+                     b.attrs);
+  }
+  const Tensor total = sum(kLog ? g : g * y, {b.attrs.integer(0)}, true);
+  return kLog ? g - unary(exp_op, y) * total : y * (g - total);
+}
+
 Op softmax_op = {.name = "softmax",
                  .infer = infer_softmax,
-                 .gradient =
-                     [](Backward& b, size_t) {
-                       const Tensor y = b.output();
-                       return y * (b.grad() - sum(b.grad() * y, {b.attrs.integer(0)}, true));
-                     },
+                 .gradient = softmax_gradient<false>,
                  .reads = {kOut0}};
-Op log_softmax_backward_op = {.name = "log_softmax_backward", .infer = infer_softmax};
 Op log_softmax_op = {.name = "log_softmax",
                      .infer = infer_softmax,
-                     .gradient =
-                         [](Backward& b, size_t) {
-                           const Tensor &g = b.grad(), y = b.output();
-                           if (!context().grad_enabled)
-                             return apply_one(log_softmax_backward_op, {g, y}, b.attrs);
-                           return g - unary(exp_op, y) * sum(g, {b.attrs.integer(0)}, true);
-                         },
+                     .gradient = softmax_gradient<true>,
                      .reads = {kOut0}};
 
 Tensor along(const Op& op, const Tensor& x, int64_t dim) {
@@ -115,7 +119,7 @@ Tensor nll_loss(const Tensor& x, const Tensor& target, const Tensor& weight, Red
 }
 
 void register_loss_ops() {
-  register_ops({&softmax_op, &log_softmax_op, &log_softmax_backward_op});
+  register_ops({&softmax_op, &log_softmax_op, &softmax_backward_op, &log_softmax_backward_op});
   register_ops({&nll_loss_op, &nll_loss_backward_op});
 }
 

@@ -56,7 +56,7 @@ struct Across {
 constexpr auto kAdd = [](auto a, auto b) { return a + b; };
 constexpr auto kLarger = [](auto a, auto b) { return a > b ? a : b; };
 
-enum class Formula { Softmax, LogSoftmax, LogSoftmaxBackward };
+enum class Formula { Softmax, LogSoftmax, SoftmaxBackward, LogSoftmaxBackward };
 
 template <Formula formula, class T, class Line>
 [[gnu::always_inline]] inline void evaluate(Line out, Line x, Line grad) {
@@ -64,7 +64,11 @@ template <Formula formula, class T, class Line>
     for (int64_t j = 0; j < out.length; j += Line::kAdvance) body(j);
   };
   Vec<T> sum{};
-  if constexpr (formula == Formula::LogSoftmaxBackward) {
+  if constexpr (formula == Formula::SoftmaxBackward) {
+    for_each([&](int64_t j) { sum += grad.get(j) * x.get(j); });
+    sum = Line::finish(sum, kAdd);
+    for_each([&](int64_t j) { out.set(j, x.get(j) * (grad.get(j) - sum)); });
+  } else if constexpr (formula == Formula::LogSoftmaxBackward) {
     for_each([&](int64_t j) { sum += grad.get(j); });
     sum = Line::finish(sum, kAdd);
     for_each([&](int64_t j) { out.set(j, grad.get(j) - exp(x.get(j)) * sum); });
@@ -152,7 +156,7 @@ template <Formula formula, class T>
         return ShortLines<T>{start(a), length, a.stride, count - i};
       };
       next(x).load_transposed(xs);
-      if constexpr (formula == Formula::LogSoftmaxBackward) next(grad).load_transposed(grads);
+      if constexpr (formula >= Formula::SoftmaxBackward) next(grad).load_transposed(grads);
       evaluate<formula, T, Across<T>>({xs, length}, {xs, length}, {grads, length});
       next(out).store_transposed(xs);
     }
@@ -166,6 +170,7 @@ const SoftmaxLoops& softmax_loops() {
   static constexpr SoftmaxLoops loops = {
       {normalize<Softmax, float>, normalize<Softmax, double>},
       {normalize<LogSoftmax, float>, normalize<LogSoftmax, double>},
+      {normalize<SoftmaxBackward, float>, normalize<SoftmaxBackward, double>},
       {normalize<LogSoftmaxBackward, float>, normalize<LogSoftmaxBackward, double>}};
   return loops;
 }

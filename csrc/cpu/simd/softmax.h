@@ -12,13 +12,13 @@ struct Lines {
   int64_t stride, step;
 };
 
-// Normalizes `count` lines of x. Only the backward loop reads `grad`; its x is the forward result.
+// Normalizes `count` lines of x. Only backward loops read `grad`; their x is the forward result.
 using SoftmaxLoop = void (*)(const Lines& out, const Lines& x, const Lines& grad, int64_t count,
                              int64_t length);
 
 // Float32, then float64.
 struct SoftmaxLoops {
-  SoftmaxLoop softmax[2], log_softmax[2], log_softmax_backward[2];
+  SoftmaxLoop softmax[2], log_softmax[2], softmax_backward[2], log_softmax_backward[2];
 };
 
 MINIGRAD_SIMD_TABLE(SoftmaxLoops, softmax_loops)
