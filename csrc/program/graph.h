@@ -61,6 +61,7 @@ void elide_copies(Graph& graph);
 void merge_common_subexpressions(Graph& graph);
 void fold_constants(Graph& graph);
 void pool_before_relu(Graph& graph);
+void batch_shared_weights(Graph& graph);
 void fuse_elementwise(Graph& graph);
 extern Op fused_op;
 

@@ -16,7 +16,8 @@ struct Pass {
 };
 constexpr Pass kPasses[] = {
     {"dce", remove_dead_code}, {"elide", elide_copies},       {"cse", merge_common_subexpressions},
-    {"fold", fold_constants},  {"reorder", pool_before_relu}, {"fuse", fuse_elementwise}};
+    {"fold", fold_constants},  {"reorder", pool_before_relu}, {"batch", batch_shared_weights},
+    {"fuse", fuse_elementwise}};
 
 // The comma-separated words of MINIGRAD_DEBUG.
 class DebugOptions {
@@ -31,7 +32,7 @@ class DebugOptions {
           std::ranges::none_of(kPasses, disables)) {
         fail<ErrorKind::Value>(
             "MINIGRAD_DEBUG: expected dump, poison, no-dce, no-elide, no-cse, no-fold, "
-            "no-reorder, no-fuse or no-reuse, separated by commas; got '",
+            "no-reorder, no-batch, no-fuse or no-reuse, separated by commas; got '",
             word, "'");
       }
       words_.emplace_back(word);

@@ -149,6 +149,20 @@ std::vector<Edge> Trace::find_live_history() {
   return live;
 }
 
+// A .grad that every run replaces unread, before anything can fail, is freed before the run. The
+// new one then gets its memory, which is still in the cache.
+void Trace::find_cleared_grads() {
+  std::unordered_set<int> read;
+  for (const Origin& origin : origins_) read.insert(origin.grad_of);
+  for (const Instruction& instruction : program.code) {
+    if (instruction.op->is(kCanFail)) return;
+    if (instruction.op != &emit_op || instruction.attrs.integer(0) != kSetGrad) continue;
+    const auto found = input_of_.find(instruction.inputs[0]);
+    if (found != input_of_.end() && !read.contains(found->second))
+      cleared_.push_back(found->second);
+  }
+}
+
 void Trace::settle() {
   drop_overwritten_grads();
   std::vector<Edge> live = find_live_history();
@@ -176,6 +190,7 @@ void Trace::settle() {
 }
 
 void Trace::finish() {
+  find_cleared_grads();
   guarded_ = inputs_used_outside_updates(program);
   for (size_t i = 0; i < sources.size(); ++i)
     guarded_[i] = guarded_[i] || requires_grad(sources[i]);
@@ -232,6 +247,7 @@ void Trace::run(const Bound& call, std::vector<Event>& events, PlanRunner runner
   try {
     if (const auto plan =
             interpreted_ ? nullptr : executable_->plan(call.inputs, {}, call.signature)) {
+      for (int input : cleared_) call.inputs[input]->grad = {};
       runner(*plan, call.inputs, events);
     } else {
       executable_->interpret(call.inputs, {}, events);

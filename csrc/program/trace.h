@@ -56,6 +56,7 @@ class Trace : public Builder {
 
   Tensor add(const Tensor& outside, Origin origin);
   void drop_overwritten_grads();
+  void find_cleared_grads();
   std::vector<Edge> find_live_history();
   void apply_events(std::vector<Event>& events) const;
 
@@ -63,6 +64,7 @@ class Trace : public Builder {
   std::unordered_map<int, int> input_of_;  // by value
   std::unordered_set<int> grad_settled_;   // by input: its .grad was read or assigned
   std::vector<int> without_grad_;          // inputs whose .grad was read, and was None
+  std::vector<int> cleared_;               // inputs whose .grad is freed before a run
   std::map<int, uint64_t> hooks_;          // by input that backward reached: their fingerprint
   std::unordered_set<const TensorImpl*> captured_;
   int argument_count_ = 0;

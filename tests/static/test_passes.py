@@ -183,9 +183,9 @@ def test_an_elementwise_result_overwrites_an_input_that_dies(dump):
     assert (arena(mg.sin), arena(lambda y: y + y.T)) == (1, 2)
 
 
-@pytest.mark.parametrize("name", ["dce", "elide", "cse", "fold", "reorder", "fuse"])
+@pytest.mark.parametrize("name", ["dce", "elide", "cse", "fold", "reorder", "batch", "fuse"])
 def test_each_pass_can_be_switched_off(dump, name):
-    stages = {"lowering", "dce", "elide", "cse", "fold", "reorder", "fuse", "arena"}
+    stages = {"lowering", "dce", "elide", "cse", "fold", "reorder", "batch", "fuse", "arena"}
     assert set(dump(mg.sin, matrix(), options=f"no-{name}")) == stages - {name}
 
 
@@ -265,3 +265,63 @@ def test_relu_moves_behind_pooling_with_its_gradient(dump, layout):
 def test_relu_stays_where_the_move_would_show(dump, finish, options):
     stages = dump(pooled(finish, **options), images())
     assert stages["reorder"] == stages["fold"]
+
+
+def unrolled(steps):
+    def f(x, weight, bias):
+        leaves = weight.detach().requires_grad_(), bias.detach().requires_grad_()
+        h = x[0]
+        for t in range(steps):
+            h = (mg.nn.functional.linear(h, *leaves) + x[t]).tanh()
+        grads = mg.autograd.grad(h.square().sum(), leaves)
+        return {"weight": grads[0], "bias": grads[1]}
+
+    return f
+
+
+def loop_inputs(batch=2):
+    return [mg.randn(shape, dtype=mg.float64) for shape in ((5, batch, 6), (6, 6), (6,))]
+
+
+def test_a_weight_in_a_loop_is_transposed_once_and_gets_one_product(dump):
+    stages = dump(unrolled(5), *loop_inputs())
+    counts = [
+        [stages[s].count(op) for op in ("matmul", "sum", "cat", "cast")] for s in ("fold", "batch")
+    ]
+    assert counts == [[14, 5, 0, 0], [10, 1, 2, 1]]
+
+
+def test_short_loops_and_thick_products_stay(dump):
+    stages = dump(unrolled(2), *loop_inputs())
+    assert stages["batch"] == stages["fold"]
+    assert dump(unrolled(5), *loop_inputs(batch=7))["batch"].count("matmul") == 14
+
+
+def test_batching_reads_no_operand_after_it_was_overwritten(dump):
+    def f(x, weight, bias):
+        y = x[0].clone()
+        parts = []
+        for _ in range(4):
+            parts += [y.sum(0), mg.nn.functional.linear(y, weight)]
+            y.mul_(2), weight.add_(1)
+        return {"sums": parts[0] + parts[2] + parts[4] + parts[6], "products": mg.cat(parts[1::2])}
+
+    stages = dump(f, *loop_inputs())
+    assert stages["batch"] == stages["fold"]
+
+
+def test_a_step_frees_its_old_gradients_first():
+    weight = mg.ones(1 << 16, requires_grad=True)
+
+    @mg.compile
+    def step():
+        weight.grad = None
+        weight.square().sum().backward()
+
+    step()
+    address = weight.grad.data_ptr()
+    step()
+    kept = weight.grad
+    step()
+    assert kept.data_ptr() == address != weight.grad.data_ptr()
+    assert kept.equal(weight.grad)
