@@ -6,7 +6,7 @@
 #   make sanitize  run the kernels and passes under ASan and UBSan, and the pool under TSan
 #   make lint      check style and types
 #   make format    fix the style
-#   make bench     compare speed with PyTorch's
+#   make bench     compare speed with PyTorch's and JAX's
 #   make           build the module into minigrad/, for use from .venv/bin/python
 #   make clean     remove what was built, but keep .venv
 
@@ -24,6 +24,7 @@ CXX_FILES = $(shell find csrc -name '*.h' -o -name '*.cpp')
 build_packages := 'cmake>=3.25' ninja 'pybind11>=2.13' 'numpy>=1.24' tqdm
 test_packages := pytest hypothesis matplotlib
 torch_packages := torch==2.13.0 expecttest
+bench_packages := jax optax matplotlib
 # Pinned, because each release formats and warns a little differently.
 lint_packages := ruff==0.17.8 clang-format==23.1.5 mypy==2.5.0
 
@@ -79,9 +80,12 @@ format: .venv/has-lint
 	$(BIN)/ruff format .
 	@$(BIN)/clang-format -i $(CXX_FILES)
 
-bench: module .venv/has-torch
+bench: module .venv/has-torch .venv/has-bench
+	$(BIN)/python benchmarks/compare.py --chart build/speed.svg
 	$(BIN)/python benchmarks/overhead.py
-	$(BIN)/python benchmarks/compare.py -e minigrad-eager minigrad-static
+	$(BIN)/python benchmarks/costs.py
+	$(BIN)/python benchmarks/products.py
+	$(BIN)/python benchmarks/cliffs.py
 
 clean:
 	rm -rf build dist minigrad.egg-info minigrad/_C.*so

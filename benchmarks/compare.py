@@ -213,6 +213,7 @@ def main() -> None:
     parser.add_argument("--shape", nargs="+", default=[], metavar="NAME=VALUE")
     parser.add_argument("--seconds", type=float, default=2.0)
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--chart", metavar="FILE", help="also draw the results; needs matplotlib")
     parser.add_argument("--worker", help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.worker:
@@ -225,12 +226,16 @@ def main() -> None:
         f"{'workload':9}{'engine':17}{'step ms':>9}{'x torch':>9}"
         f"{'GFLOP/s':>9}{'warm-up s':>11}{'peak MB':>9}"
     )
-    failed = False
+    failed, speedups = False, {}
     for name in args.workloads:
         results = compare(name, args.engines, shape, args.seconds, args.rounds)
         for engine, result in results.items():
             print(f"{name:9}{engine:17}{row(result, results[REFERENCE])}", flush=True)
             failed |= "error" in result
+        times = {engine: r["step_ms"] for engine, r in results.items() if "error" not in r}
+        speedups[name] = {engine: times[REFERENCE] / ms for engine, ms in times.items()}
+    if args.chart:
+        importlib.import_module("chart").draw(speedups, args.chart)
     sys.exit(failed)
 
 
