@@ -2,6 +2,7 @@
 
 #include "cpu/backend.h"
 #include "ops/ops.h"
+#include "ops/recurrent.h"
 #include "program/control_flow.h"
 #include "program/explicit.h"
 
@@ -21,6 +22,7 @@ void initialize() {
   register_convolution_ops();
   register_normalization_ops();
   register_attention_ops();
+  register_recurrent_ops();
   register_indexing_ops();
   register_optimizer_ops();
   register_control_flow_ops();

@@ -44,6 +44,7 @@ void initialize() {
   register_loss_kernels();
   register_normalization_kernels();
   register_attention_kernels();
+  register_recurrent_kernels();
   register_indexing_kernels();
   register_random_kernels();
   register_check_kernel();

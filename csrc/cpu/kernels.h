@@ -16,6 +16,7 @@ void register_softmax_kernels();
 void register_loss_kernels();
 void register_normalization_kernels();
 void register_attention_kernels();
+void register_recurrent_kernels();
 void register_indexing_kernels();
 void register_random_kernels();
 void register_check_kernel();

@@ -40,10 +40,8 @@ def _gru_step(x: Tensor, hidden: Tensor, state: _State) -> _State:
 
 
 def _lstm_step(x: Tensor, hidden: Tensor, state: _State) -> _State:
-    gates, size = x + hidden, state[1].shape[1]
-    admit, keep, new, emit = (gates.narrow(1, i * size, size) for i in range(4))
-    cell = _C.sigmoid(keep) * state[1] + _C.sigmoid(admit) * _C.tanh(new)
-    return _C.sigmoid(emit) * _C.tanh(cell), cell
+    both = _C._apply("lstm_cell", [x, hidden, state[1]])[0]
+    return _C._as_new(both[0]), _C._as_new(both[1])
 
 
 # The number of gates, and the next state from the projections of the input and the hidden state.

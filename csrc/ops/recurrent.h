@@ -1,0 +1,7 @@
+#pragma once
+
+namespace mg {
+
+void register_recurrent_ops();
+
+}  // namespace mg
