@@ -1,3 +1,4 @@
+#include <atomic>
 #include <cstring>
 
 #include "core/error.h"
@@ -13,7 +14,8 @@ namespace {
 // Elements per task: 5 us if whole rows are copied, and several times that if not.
 constexpr int64_t kGrain = 1 << 15;
 
-// Raises unless every index is in [least, size). Broadcast copies of an index are read once.
+// Raises unless every index is in [least, size). Kernels only note a stray index as they go, which
+// saves a pass, and then call this to name the first.
 template <ErrorKind kind>
 void check_indices(std::string_view prefix, const Array& index, int64_t least, int64_t size,
                    int64_t dim) {
@@ -59,8 +61,11 @@ struct Indexing {
   const Array &index, &table, &values;
   int64_t dim, last;
   Axes<3> axes;
+  Axes<3>::Offsets origin = {};
 
-  Indexing(const Array& index, const Array& table, const Array& values, int64_t dim)
+  // With `cut`, it covers only the positions from `begin` to `end` along that dimension.
+  Indexing(const Array& index, const Array& table, const Array& values, int64_t dim, int cut = -1,
+           int64_t begin = 0, int64_t end = 0)
       : index(index),
         table(table),
         values(values),
@@ -68,44 +73,56 @@ struct Indexing {
         last(dim + table.rank() - index.rank()) {
     for (int d = index.rank() - 1; d >= 0; --d) {
       const int64_t stride = d == dim ? 0 : table.strides[d < dim ? d : d + last - dim];
-      axes.add(index.shape[d], {index.strides[d], stride, values.strides[d]});
+      axes.add(d == cut ? end - begin : index.shape[d],
+               {index.strides[d], stride, values.strides[d]});
+      if (d == cut) origin = {begin * index.strides[d], begin * stride, begin * values.strides[d]};
     }
   }
 
+  // Returns whether all indices were in range. It skips the others.
   template <Transfer transfer, class T>
-  void run(int64_t begin, int64_t end) const {
+  bool run(int64_t begin, int64_t end) const {
     const Axes<3>::Offsets steps = axes.inner().strides;
     const int64_t stride = table.strides[dim];
-    const auto locate = [&](int64_t position) {
+    uint64_t size = 1;
+    for (int64_t d = dim; d <= last; ++d) size *= table.shape[d];
+    bool valid = true;
+    const auto locate = [this, stride, merged = last > dim](int64_t position) {
+      if (transfer != Transfer::Scatter || !merged) return position * stride;
       int64_t offset = 0;
-      for (int64_t d = last; transfer == Transfer::Scatter && d > dim; position /= table.shape[d--])
+      for (int64_t d = last; d > dim; position /= table.shape[d--])
         offset += position % table.shape[d] * table.strides[d];
       return offset + position * stride;
     };
     const bool whole_rows = steps[0] == 0 && steps[1] == 1 && steps[2] == 1;
-    axes.for_each_run(begin, end, [&](const auto& offsets, int64_t count) {
-      const int64_t* indices = index.as<int64_t>() + offsets[0];
-      T *base = table.as<T>() + offsets[1], *items = values.as<T>() + offsets[2];
+    axes.for_each_run(begin, end, [&, size](const auto& offsets, int64_t count) {
+      const int64_t* indices = index.as<int64_t>() + origin[0] + offsets[0];
+      T *base = table.as<T>() + origin[1] + offsets[1],
+        *items = values.as<T>() + origin[2] + offsets[2];
       if (whole_rows) {
+        if (uint64_t(*indices) >= size) return void(valid = false);
         T* row = base + locate(*indices);
         if constexpr (transfer == Transfer::Gather) std::memcpy(items, row, count * sizeof(T));
         if constexpr (transfer == Transfer::Scatter) std::memcpy(row, items, count * sizeof(T));
         if constexpr (transfer == Transfer::ScatterAdd) add_row(row, items, count);
         return;
       }
-      for (int64_t i = 0; i < count; ++i) {
-        T &entry = base[locate(indices[i * steps[0]]) + i * steps[1]], &item = items[i * steps[2]];
+      const auto [index_step, table_step, item_step] = steps;
+      for (; count > 0; --count, indices += index_step, base += table_step, items += item_step) {
+        if (uint64_t(*indices) >= size) return void(valid = false);
+        T &entry = base[locate(*indices)], &item = *items;
         if constexpr (transfer == Transfer::Gather) item = entry;
         if constexpr (transfer == Transfer::Scatter) entry = item;
         if constexpr (transfer == Transfer::ScatterAdd) entry = add(entry, item);
       }
     });
+    return valid;
   }
 
   template <Transfer transfer>
-  void run(int64_t begin, int64_t end) const {
+  bool run(int64_t begin, int64_t end) const {
     const DType stored = is_half(table.dtype) ? DType::Int16 : table.dtype;  // only ever moved
-    dispatch(stored, [&]<class T>() { run<transfer, T>(begin, end); });
+    return dispatch(stored, [&]<class T>() { return run<transfer, T>(begin, end); });
   }
 };
 
@@ -113,26 +130,42 @@ void gather(const Call& call) {
   const Array &x = call.in[0], &index = call.in[1];
   const int64_t dim = call.attrs.integer(0);
   if (index.numel() == 0) return;
+  const Indexing indexing(index, x, call.out[0], dim);
+  std::atomic<bool> stray = false;
+  parallel_for(index.numel(), kGrain, [&](int64_t begin, int64_t end) {
+    if (!indexing.run<Transfer::Gather>(begin, end)) stray = true;
+  });
+  if (!stray) return;
   if (call.attrs.integer(1)) {
     check_indices<ErrorKind::Index>("index_select: ", index, 0, x.shape[dim], dim);
   } else {
     check_indices<ErrorKind::Runtime>("gather: ", index, 0, x.shape[dim], dim);
   }
-  const Indexing indexing(index, x, call.out[0], dim);
-  parallel_for(index.numel(), kGrain,
-               [&](int64_t begin, int64_t end) { indexing.run<Transfer::Gather>(begin, end); });
 }
 
-// One thread writes, in row-major order, since indices may repeat.
+// Indices may repeat, so the elements of a line along `dim` are written in order, by one thread.
+// Threads share out the first other dimension, in pieces of several cache lines.
 void scatter(const Call& call) {
   const Array &index = call.in[1], &out = call.out[0];
   const int64_t dim = call.attrs.integer(0), count = index.numel();
-  if (count > 0) check_indices<ErrorKind::Runtime>("scatter: ", index, 0, out.shape[dim], dim);
   if (out.numel() > 0) copy(out, call.in[0]);
   if (count == 0) return;
-  const Indexing indexing(index, out, call.in[2], dim);
-  call.attrs.integer(1) ? indexing.run<Transfer::ScatterAdd>(0, count)
-                        : indexing.run<Transfer::Scatter>(0, count);
+  int cut = index.rank() - 1;
+  for (int d = cut; d >= 0; --d) {
+    if (d != dim && index.shape[d] > 1) cut = d;
+  }
+  const int64_t size = index.shape[cut];
+  const int64_t most =
+      cut == dim ? 1 : std::min({size, size * out.strides[cut] / 64, count / kGrain});
+  const int64_t pieces = std::clamp<int64_t>(most, 1, num_threads());
+  std::atomic<bool> stray = false;
+  parallel_for(size, ceil_div(size, pieces), [&](int64_t begin, int64_t end) {
+    const Indexing part(index, out, call.in[2], dim, cut, begin, end);
+    const bool valid = call.attrs.integer(1) ? part.run<Transfer::ScatterAdd>(0, part.axes.count())
+                                             : part.run<Transfer::Scatter>(0, part.axes.count());
+    if (!valid) stray = true;
+  });
+  if (stray) check_indices<ErrorKind::Runtime>("scatter: ", index, 0, out.shape[dim], dim);
 }
 
 void put(const Call& call) {
@@ -146,10 +179,17 @@ void wrap_index(const Call& call) {
   const Array &index = call.in[0], &out = call.out[0];
   const int64_t size = call.attrs.integer(0), count = index.numel();
   if (count == 0) return;
-  check_indices<ErrorKind::Index>("", index, call.attrs.integer(2) ? -size : 0, size,
-                                  call.attrs.integer(1));
   copy(out, index);
-  for (int64_t& value : std::span(out.as<int64_t>(), count)) value += value < 0 ? size : 0;
+  const int64_t least = call.attrs.integer(2) ? -size : 0;
+  std::atomic<bool> stray = false;
+  parallel_for(count, kGrain,
+               [&stray, size, least, values = out.as<int64_t>()](int64_t begin, int64_t end) {
+                 for (int64_t i = begin; i < end; ++i) {
+                   if (values[i] < least || values[i] >= size) return void(stray = true);
+                   values[i] += values[i] < 0 ? size : 0;
+                 }
+               });
+  if (stray) check_indices<ErrorKind::Index>("", index, least, size, call.attrs.integer(1));
 }
 
 }  // namespace

@@ -20,6 +20,7 @@ void check_index(Inference& c) {
 }
 
 // Takes x and the index. ints: the dimension, and whether errors speak of index_select().
+// A third says that the index reverses its lines, as the gradient then does.
 Op gather_op = {.name = "gather",
                 .tags = kCanFail | kStoresHalves,
                 .infer =
@@ -29,6 +30,8 @@ Op gather_op = {.name = "gather",
                     },
                 .gradient =
                     [](Backward& b, size_t) {
+                      if (b.attrs.ints.size() > 2)
+                        return apply_one(b.node->op, {b.grad(), b.input(1)}, b.attrs);
                       const Tensor zeros =
                           expand(full({}, 0, b.grad()->dtype, b.grad()->device()), b.shape(0));
                       return scatter(zeros, b.attrs.integer(0), b.input(1), b.grad(), true);
@@ -214,15 +217,26 @@ Tensor nonzero(const Tensor& x) {
         "the shape of nonzero() and of x[mask] depends on values, which a program "
         "cannot replay. Keep the shape with where() or masked_fill()");
   }
-  const Tensor mask = contiguous(binary(ne_op, x, 0));
-  const std::span<const bool> flags(mask->data_as<bool>(), mask->numel().value());
-  const Tensor rows = allocate_tensor({std::ranges::count(flags, true), x->rank()}, DType::Int64);
-  int64_t* row = rows->data_as<int64_t>();
-  for (size_t i = 0; i < flags.size(); ++i) {
-    if (!flags[i]) continue;
-    for (int64_t d = x->rank(), rest = i; d-- > 0; rest /= x->sizes()[d])
-      row[d] = rest % x->sizes()[d];
-    row += x->rank();
+  const Tensor mask = contiguous(cast(x, DType::Bool));
+  const uint8_t* flags = mask->data_as<uint8_t>();
+  const int64_t size = mask->numel().value(), rank = x->rank();
+  const int64_t count = size - std::count(flags, flags + size, 0);
+  const Tensor rows = allocate_tensor({count, rank}, DType::Int64);
+  if (count == 0 || rank == 0) return rows;
+  const auto sizes = x->sizes();
+  const int64_t length = sizes[rank - 1];
+  int64_t *row = rows->data_as<int64_t>(), *const end = row + count * rank;
+  for (int64_t line = 0; row != end; ++line, flags += length) {
+    // Each column is written and only then kept or not, since a branch would be unpredictable.
+    int64_t* const first = row;
+    for (int64_t column = 0; column < length && row != end; ++column) {
+      row[rank - 1] = column;
+      row += rank * (flags[column] != 0);
+    }
+    for (int64_t d = rank - 2, rest = line; d >= 0 && row != first; rest /= sizes[d--]) {
+      const int64_t position = rest % sizes[d];
+      for (int64_t* at = first; at != row; at += rank) at[d] = position;
+    }
   }
   return rows;
 }

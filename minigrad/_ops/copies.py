@@ -164,7 +164,9 @@ def flip(input: Tensor, *axes: Any, dims: Shape | None = None) -> Tensor:
     """A copy with the elements in reverse along these dimensions."""
     result = input
     for dim in distinct_dims("flip", shape_of(axes, dims), input.ndim)[: input.ndim]:
-        result = result.index_select(dim, arange(input.shape[dim] - 1, -1, -1, device=input.device))
+        places = arange(input.shape[dim] - 1, -1, -1, device=input.device)
+        index = places[(..., *[None] * (input.ndim - 1 - dim))].expand(input.shape)
+        result = _C._apply("gather", [result, index], (dim, 0, 1))[0]
     return clone(input) if result is input else _C._arranged_like(result, input)
 
 
@@ -181,7 +183,11 @@ def roll(input: Tensor, shifts: int | Shape, dims: int | Shape | None = None) ->
         raise RuntimeError(f"roll: expected a shift for each of the dims {dims}, got {shifts}")
     for shift, dim in zip(shifts, dims, strict=True):
         size = input.size(dim)
-        input = input.index_select(dim, (arange(size, device=input.device) - shift) % size)
+        if isinstance(size, int) and isinstance(shift, int) and size > 0:
+            kept = size - shift % size
+            input = cat([input.narrow(dim, kept, size - kept), input.narrow(dim, 0, kept)], dim)
+        else:
+            input = input.index_select(dim, (arange(size, device=input.device) - shift) % size)
     return input
 
 

@@ -62,7 +62,7 @@ def one_hot(tensor: Tensor, num_classes: int = -1) -> Tensor:
         if tensor.numel() == 0:
             raise RuntimeError("one_hot: an empty tensor needs num_classes")
         num_classes = int(tensor.max()) + 1
-    zeros = _C._full((*tensor.shape, num_classes), 0, _C.int64, tensor.device)
+    zeros = _C._full((), 0, _C.int64, tensor.device).expand(*tensor.shape, num_classes)
     return zeros.scatter(-1, tensor.unsqueeze(-1), 1)
 
 

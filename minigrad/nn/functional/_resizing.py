@@ -37,6 +37,8 @@ _MODES = {
 def _cropped(x: Tensor, dim: int, before: int, after: int) -> tuple[Tensor, int, int]:
     """Cuts off what negative amounts say, and gives the amounts that are left to add."""
     first, last = (max(-amount, 0) if are_known(amount) else 0 for amount in (before, after))
+    if not first and not last:
+        return x, before, after
     return x.narrow(dim, first, x.shape[dim] - first - last), before + first, after + last
 
 

@@ -1,7 +1,7 @@
 """Indexing."""
 
 import numpy as np
-from ops.rows import NUMBERS, Row, index, mask
+from ops.rows import NUMBERS, Row, index, mask, sweep
 from ops.sizes import ALL, GATHERS, X3, X
 
 
@@ -37,7 +37,9 @@ ROWS = [
     Row("F.embedding(a, b)", "b[a]", index("n 2", "k"), "k j", sizes=GATHERS),
     Row("m.scatter_add(a, 1, b, c)", "scatter(a, 1, b, c, True)",
         X, index("n j", "k"), "n j", sizes=GATHERS, dtypes=NUMBERS),
-    Row("a.scatter_add_(0, b, c)", "scatter(a, 0, b, c, True)", "j k", index(X, "j"), X),
+    # Threads share a scatter from 65536 indices, if each gets 64 columns.
+    Row("a.scatter_add_(0, b, c)", "scatter(a, 0, b, c, True)", "j k", index(X, "j"), X,
+        sizes=sweep("n k", (500, 129), (520, 127), (520, 129))),
     Row("m.scatter(a, 1, b, c)", "scatter(a, 1, b, c)", X, index("n 1", "k"), "n 1", sizes=GATHERS),
     Row("a.scatter(1, b, c)", "scatter(a, 1, b, c)",
         X, index("2 1", "k"), "n j", without="empty torch_gradients"),
@@ -46,6 +48,7 @@ ROWS = [
     picking("a[:, b, c], a[:, b, None, c]", "a[:, b, c], a[:, b, None, c]",
         X3, index("2 1", "k"), index("3", "j")),
     picking("a[b], a[:, c]", "a[b], a[:, c]", X, mask(X), mask("k"), without="static"),
+    picking("a.nonzero()", "np.argwhere(a)", mask(X3), without="static"),
     picking("m.nonzero(a)", "np.argwhere(a)", mask(X), without="static"),
     Row("a[:, [3, 0]] = b; a", "a[:, [3, 0]] = b; a", X, "n 2"),
     Row("a[b] = c; a", "a[b] = c; a", X, mask(X), ""),
