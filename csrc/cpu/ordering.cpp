@@ -35,14 +35,16 @@ void scan_as(const Call& call) {
   const auto across = lines.inner().strides;
 
   const auto advance = [&](const Axes<3>::Offsets& at, int64_t line, int64_t from, Total total) {
-    T* y = out.as<T>() + at[0] + line * across[0];
-    const T* a = factors.as<T>() + at[1] + line * across[1];
-    const T* b = terms.as<T>() + at[2] + line * across[2];
-    for (int64_t step = from; step < std::min(from + kDepth, length); ++step) {
-      const int64_t j = reverse ? length - 1 - step : step;
-      if (multiplies) total *= a[j * factors.strides[dim]];
-      if (adds) total += b[j * terms.strides[dim]];
-      y[j * out.strides[dim]] = static_cast<T>(total);
+    const int64_t first = reverse ? length - 1 - from : from, sign = reverse ? -1 : 1;
+    const int64_t y_step = out.strides[dim], a_step = factors.strides[dim],
+                  b_step = terms.strides[dim];
+    T* y = out.as<T>() + at[0] + line * across[0] + first * y_step;
+    const T* a = factors.as<T>() + at[1] + line * across[1] + first * a_step;
+    const T* b = terms.as<T>() + at[2] + line * across[2] + first * b_step;
+    for (int64_t j = 0, end = sign * std::min(kDepth, length - from); j != end; j += sign) {
+      if (multiplies) total *= a[j * a_step];
+      if (adds) total += b[j * b_step];
+      y[j * y_step] = static_cast<T>(total);
     }
     return total;
   };
@@ -94,6 +96,21 @@ void load_entries(Entry* to, const Array& x, int64_t offset, int64_t dim, bool d
   for (int64_t j = 0; j < length; ++j) to[j] = {key_of(line[j * stride]) ^ flip, j};
 }
 
+// Up to this length, comparing all pairs without a branch beats sorting with mispredicted ones.
+constexpr int64_t kShortLine = 32;
+
+void order_by_counting(int64_t* to, int64_t stride, int64_t count, const Entry* entries,
+                       int64_t length) {
+  int64_t order[kShortLine];
+  for (int64_t j = 0; j < length; ++j) {
+    int64_t rank = 0;
+    for (int64_t k = 0; k < j; ++k) rank += entries[k].key <= entries[j].key;
+    for (int64_t k = j + 1; k < length; ++k) rank += entries[k].key < entries[j].key;
+    order[rank] = j;
+  }
+  for (int64_t j = 0; j < count; ++j) to[j * stride] = order[j];
+}
+
 // Each worker has scratch for one line.
 struct Sorting : Prepared {
   int64_t lines_per_task = 1, tasks = 0;
@@ -127,6 +144,11 @@ void argsort(const Call& call) {
     lines.for_each_run(begin, end, [&](const auto& at, int64_t run) {
       for (int64_t i = 0; i < run; ++i) {
         load(entries, x, at[1] + i * lines.inner().strides[1], dim, call.attrs.integer(1));
+        int64_t* to = out.as<int64_t>() + at[0] + i * lines.inner().strides[0];
+        if (length <= kShortLine) {
+          order_by_counting(to, out.strides[dim], count, entries, length);
+          continue;
+        }
         // A heap is quickest while it rejects most elements at a glance.
         if (count <= length / 64) {
           std::partial_sort(entries, entries + count, entries + length);
@@ -134,7 +156,6 @@ void argsort(const Call& call) {
           std::nth_element(entries, entries + count, entries + length);
           std::sort(entries, entries + count);
         }
-        int64_t* to = out.as<int64_t>() + at[0] + i * lines.inner().strides[0];
         for (int64_t j = 0; j < count; ++j) to[j * out.strides[dim]] = entries[j].position;
       }
     });

@@ -123,13 +123,14 @@ std::shared_ptr<const Prepared> prepare(const Call& call) {
     s->combine = reduce_plainly<kind, Total<T>>;
     s->store = store_totals<T>;
   });
-  if (is_floating(x.dtype)) {
+  if (is_floating(x.dtype) || (kind == Kind::Sum && x.dtype == DType::Int64)) {
+    const int wide = is_floating(x.dtype) ? 1 : 2;
     const ReductionLoops& all = reduction_loops();
     const ReduceTile* loops = kind == Kind::Sum ? all.sum : kind == Kind::Max ? all.max : all.min;
     if (s->reduced.inner().strides[0] == 1 || s->kept.inner().strides[0] == 1) {
-      s->reduce = loops[x.dtype == DType::Float64];
+      s->reduce = loops[x.dtype == DType::Float32 ? 0 : wide];
     }
-    s->combine = loops[1];
+    s->combine = loops[wide];
   }
   return s;
 }

@@ -43,8 +43,8 @@ template <class Op, class T>
   return a;
 }
 
-template <class Op, class T>
-void reduce_rows(double* totals, const T* x, ReductionTile tile) {
+template <class Op, class T, class Total>
+void reduce_rows(Total* totals, const T* x, ReductionTile tile) {
   constexpr Op op;
   constexpr int64_t kBlock = kRowDepth * kLanes<T>;
   for (int64_t i = 0; i < tile.outputs; ++i) {
@@ -56,20 +56,20 @@ void reduce_rows(double* totals, const T* x, ReductionTile tile) {
         const Vec<T> last = load_first(block + count - rest, rest);
         v = op(v, keep_first<T>(last, rest, splat<T>(Op::kIdentity)));
       }
-      totals[i] = op(totals[i], double{combine_lanes<T>(v, op)[0]});
+      totals[i] = op(totals[i], Total{combine_lanes<T>(v, op)[0]});
     }
   }
 }
 
-template <class Op, class T>
-void reduce_columns(double* totals, const T* x, ReductionTile tile) {
+template <class Op, class T, class Total>
+void reduce_columns(Total* totals, const T* x, ReductionTile tile) {
   for (int64_t j = 0; j < tile.count; j += kColumnDepth) {
     const int64_t count = tile.count - j < kColumnDepth ? tile.count - j : kColumnDepth;
     const auto add = [&](int64_t i, int64_t lanes) __attribute__((always_inline)) {
       T block[kLanes<T>];
       store(block, combine_vectors<Op>(x + j * tile.stride + i, count, tile.stride, lanes));
 #pragma GCC unroll 1  // so that it is vectorized instead
-      for (int64_t l = 0; l < lanes; ++l) totals[i + l] = Op()(totals[i + l], double{block[l]});
+      for (int64_t l = 0; l < lanes; ++l) totals[i + l] = Op()(totals[i + l], Total{block[l]});
     };
     int64_t i = 0;
     for (; i + kLanes<T> <= tile.outputs; i += kLanes<T>) add(i, kLanes<T>);
@@ -77,18 +77,19 @@ void reduce_columns(double* totals, const T* x, ReductionTile tile) {
   }
 }
 
-template <class Op, class T>
+template <class Op, class T, class Total = double>
 void reduce(void* totals, const void* x, const ReductionTile& tile) {
-  const auto loop = tile.stride == 1 ? reduce_rows<Op, T> : reduce_columns<Op, T>;
-  loop(static_cast<double*>(totals), static_cast<const T*>(x), tile);
+  const auto loop = tile.stride == 1 ? reduce_rows<Op, T, Total> : reduce_columns<Op, T, Total>;
+  loop(static_cast<Total*>(totals), static_cast<const T*>(x), tile);
 }
 
 }  // namespace
 
 const ReductionLoops& reduction_loops() {
-  static constexpr ReductionLoops loops = {{reduce<Sum, float>, reduce<Sum, double>},
-                                           {reduce<Max, float>, reduce<Max, double>},
-                                           {reduce<Min, float>, reduce<Min, double>}};
+  static constexpr ReductionLoops loops = {
+      {reduce<Sum, float>, reduce<Sum, double>, reduce<Sum, uint64_t, uint64_t>},
+      {reduce<Max, float>, reduce<Max, double>},
+      {reduce<Min, float>, reduce<Min, double>}};
   return loops;
 }
 

@@ -14,9 +14,9 @@ struct ReductionTile {
 // Combines a tile into totals[0, outputs), which are double for floats and otherwise int64_t.
 using ReduceTile = void (*)(void* totals, const void* x, const ReductionTile& tile);
 
-// Float32, then float64. One of the tile's two strides must be 1.
+// Float32, float64, then int64. One of the tile's two strides must be 1.
 struct ReductionLoops {
-  ReduceTile sum[2], max[2], min[2];
+  ReduceTile sum[3], max[2], min[2];
 };
 
 MINIGRAD_SIMD_TABLE(ReductionLoops, reduction_loops)

@@ -7,6 +7,7 @@ from ops.sizes import ALL, BITS, BLOCKS, GATHERS, SUMS, X3, X
 ROWS = [
     Row("m.sum(a), a.sum(0), a.sum(1)", "a.sum(), a.sum(0), a.sum(1)", positive(X), sizes=SUMS),
     Row("a.sum(), a.sum(0)", "a.sum(dtype=int), a.sum(0, dtype=int)", X, sizes=BLOCKS, dtypes=BITS),
+    Row("a.sum(0), a.sum(1)", "a.sum(0), a.sum(1)", X, sizes=SUMS, dtypes=("int64", "bool")),
     Row("a.sum((0, 2), True), a.sum(1)", "a.sum((0, 2), keepdims=True), a.sum(1)",
         X3, sizes=GATHERS),
     Row("m.mean(a), a.mean(0), a.mean(-1, True)", "mean(a), mean(a, 0), mean(a, -1, True)", X),
