@@ -23,12 +23,12 @@ INPUTS = {
 }
 
 
-def differentiated(m: ModuleType, forward: Callable[[], Any], leaves: list[Any]) -> Timed:
+def differentiated(m: ModuleType, forward: Callable[[], Any], sources: list[Any]) -> Timed:
     output = forward()
     if not output.requires_grad:
         return forward
     grad = m.randn(output.shape, dtype=output.dtype)
-    return lambda: m.autograd.grad(forward(), leaves, grad, allow_unused=True)
+    return lambda: m.autograd.grad(forward(), sources, grad, allow_unused=True)
 
 
 def add(kinds: str, *expressions: str) -> None:
@@ -40,11 +40,12 @@ def add(kinds: str, *expressions: str) -> None:
             x, y = (eval(INPUTS[kind], names) for _ in range(2))
             rows, columns = x.shape[:2]
             row, column = (m.randn(shape, dtype=x.dtype) for shape in (columns, (rows, 1)))
+            x = x.requires_grad_().view_as(x)  # like an activation, it has a history
             names |= {"x": x, "y": y, "row": row, "column": column, "mask": y > 0}
             names |= {"p": y.sigmoid(), "labels": m.randint(columns, (rows,))}
             names |= {"picks": m.randint(rows, (rows,)), "index": m.randint(columns, x.shape)}
-            leaves = [leaf.requires_grad_() for leaf in (x, row, column)]
-            return differentiated(m, eval(f"lambda: {expression}", names), leaves)
+            sources = [x, row.requires_grad_(), column.requires_grad_()]
+            return differentiated(m, eval(f"lambda: {expression}", names), sources)
 
         return prepare
 
@@ -67,6 +68,7 @@ add(
     *("F.prelu(x, row)", "x.clamp(-1, 1)", "maximum(x, y)", "x.sin()", "x.abs().log()"),
     *("x.abs().rsqrt()", "x.masked_fill(mask, 0)", "lerp(x, y, 0.3)", "x.double()", "x % 2"),
     *("x.atan()", "x.abs().log2()", "x.isnan()", "index + index", "index == 3", "index.float()"),
+    *("F.relu6(x + y, inplace=True)", "F.leaky_relu(x + y, inplace=True)", "F.hardtanh(x)"),
 )
 
 add("odd classes narrow float64", "F.cross_entropy(x, labels)")

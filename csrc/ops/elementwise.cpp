@@ -177,7 +177,7 @@ Op relu6_backward_op = activation_backward<no_curvature>("relu6_backward");
 Op hardsigmoid_backward_op = activation_backward<no_curvature>("hardsigmoid_backward");
 Op hardswish_backward_op = activation_backward<hardswish_curvature>("hardswish_backward");
 Op square_op = activation<square_backward_op>("square");
-Op relu6_op = activation<relu6_backward_op>("relu6");
+Op relu6_op = elementwise("relu6", kFloating, fused_gradient<relu6_backward_op>, {kOut0});
 Op hardsigmoid_op = activation<hardsigmoid_backward_op>("hardsigmoid");
 Op hardswish_op = activation<hardswish_backward_op>("hardswish");
 

@@ -399,8 +399,8 @@ constexpr ElementwiseTable make_table() {
     return g * gated_slope(x * gelu_gate(x * x), x * gelu_gate(3 * x * x));
   });
   row<kFloats>(t, "square_backward", [](auto g, auto x) { return g * x * 2; });
-  row<kFloats>(t, "relu6_backward", [](auto g, auto x) {
-    return x <= 0 ? decltype(g){} : x >= 6 ? decltype(g){} : g;
+  row<kFloats>(t, "relu6_backward", [](auto g, auto y) {
+    return y <= 0 ? decltype(g){} : y >= 6 ? decltype(g){} : g;
   });
   row<kFloats>(t, "hardsigmoid_backward", [](auto g, auto x) {
     return abs(x) >= 3 ? decltype(g){} : g / 6;

@@ -14,7 +14,7 @@ from minigrad import _C
 from minigrad._C import Tensor, sigmoid, tanh, where
 from minigrad._ops.random import rand
 from minigrad._ops.shapes import differ
-from minigrad.nn.functional._arguments import composed, function, is_half
+from minigrad.nn.functional._arguments import composed, delivered, function, is_half
 
 __all__ = [
     "celu", "elu", "gelu", "glu", "gumbel_softmax", "hardsigmoid", "hardswish", "hardtanh",
@@ -34,7 +34,7 @@ def _activate(
         result = formula(input.float()).to(input.dtype)
     else:  # the backward pass needs the elements that are about to be overwritten
         result = formula(input.clone() if inplace and input.requires_grad else input)
-    return input.copy_(result) if inplace else result
+    return delivered(result, input, inplace)
 
 
 def primitive(name: str, x: Tensor, *parameters: Tensor | float) -> Tensor:
@@ -59,15 +59,14 @@ def hardtanh(
         raise ValueError(f"hardtanh: min_val={min_val} exceeds max_val={max_val}")
     low, high = (_C._full((), bound, input.dtype, input.device) for bound in (min_val, max_val))
     result = where(input <= low, low, where(input >= high, high, input))
-    return input.copy_(result) if inplace else result
+    return delivered(result, input, inplace)
 
 
 @function
 def relu6(input: Tensor, inplace: bool = False) -> Tensor:
     """Each element, moved into the range from 0 to 6."""
-    if not input.dtype.is_floating_point:
-        return hardtanh(input, 0, 6, inplace)
-    return _activate("relu6", lambda x: primitive("relu6", x), input, inplace)
+    result = primitive("relu6", input) if input.dtype.is_floating_point else hardtanh(input, 0, 6)
+    return delivered(result, input, inplace)
 
 
 @function

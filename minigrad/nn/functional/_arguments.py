@@ -47,6 +47,14 @@ def is_half(input: Tensor) -> bool:
     return input.dtype is _C.float16 or input.dtype is _C.bfloat16
 
 
+def delivered(result: Tensor, input: Tensor, inplace: bool) -> Tensor:
+    """A result that was computed from `input`, or with `inplace` that tensor, overwritten by it."""
+    if not inplace or result is input:
+        return result
+    _C._apply("copy_", [input, result], (1,))  # unlike `copy_()`, this sends back no zeros
+    return input
+
+
 def takes_training_flag() -> None:
     """`training=self.training` in this very call is no branch: a test program can switch it."""
     if _recording.active and (recording := _recording.state.recording) and recording.training_reads:

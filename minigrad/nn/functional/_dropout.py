@@ -5,13 +5,9 @@ from __future__ import annotations
 from minigrad import _C
 from minigrad._C import Tensor
 from minigrad.nn.functional._activations import _SELU_ALPHA, _SELU_SCALE
-from minigrad.nn.functional._arguments import function, spatial_dims, takes_training_flag
+from minigrad.nn.functional._arguments import delivered, function, spatial_dims, takes_training_flag
 
 __all__ = ["alpha_dropout", "dropout", "dropout1d", "dropout2d"]
-
-
-def _delivered(result: Tensor, input: Tensor, inplace: bool) -> Tensor:
-    return input.copy_(result) if inplace and result is not input else result
 
 
 def _factors(input: Tensor, dims: int, p: float, training: bool) -> Tensor | None:
@@ -26,7 +22,7 @@ def _factors(input: Tensor, dims: int, p: float, training: bool) -> Tensor | Non
 def dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
     """While training, zero each element with probability `p`, and scale the rest to make up."""
     takes_training_flag()
-    return _delivered(_C._dropout(input, p, training), input, inplace)
+    return delivered(_C._dropout(input, p, training), input, inplace)
 
 
 @function
@@ -35,7 +31,7 @@ def dropout1d(
 ) -> Tensor:
     """As `dropout`, for whole channels of an (N, C, L) or (C, L) input."""
     factors = _factors(input, spatial_dims("dropout1d", input, 1).start, p, training)
-    return input if factors is None else _delivered(input * factors, input, inplace)
+    return input if factors is None else delivered(input * factors, input, inplace)
 
 
 @function
@@ -46,7 +42,7 @@ def dropout2d(
     if input.ndim < 2:
         raise RuntimeError(f"dropout2d: expected shape (N, C, ...), got {tuple(input.shape)}")
     factors = _factors(input, 2, p, training)
-    return input if factors is None else _delivered(input * factors, input, inplace)
+    return input if factors is None else delivered(input * factors, input, inplace)
 
 
 @function
@@ -60,4 +56,4 @@ def alpha_dropout(
     floor = -_SELU_ALPHA * _SELU_SCALE
     scale = ((1 - p) * (1 + p * floor**2)) ** -0.5 if p < 1 else 0
     result = (_C.where(factors == 0, floor, input) - p * floor) * scale
-    return _delivered(_C.where(factors == 1, input, result), input, inplace)
+    return delivered(_C.where(factors == 1, input, result), input, inplace)
