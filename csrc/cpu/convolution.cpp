@@ -2,14 +2,15 @@
 // (a row per filter) and G the output's gradient, each pass is one Product per block:
 //   forward  Y = W X        input gradient  dX += W' G        weight gradient  dW += G X'
 
+#include "cpu/convolution.h"
+
 #include "cpu/kernels.h"
 #include "cpu/patches.h"
+#include "cpu/strided.h"
 #include "cpu/thread_pool.h"
 
 namespace mg::cpu {
 namespace {
-
-enum class Pass { Forward, InputGrad, WeightGrad };
 
 // Work is cut further until there are this many pieces, whatever the number of threads.
 constexpr int64_t kEnoughPieces = 16;
@@ -19,98 +20,66 @@ constexpr int64_t kRunsBytes = 256 << 10;
 // Weights beyond this size do not stay in L2 beside them.
 constexpr int64_t kCachedWeightBytes = 256 << 10;
 // Pixels in a block: enough to reuse the weights, and few enough for a strip of runs to stay in L1.
-constexpr int64_t kFewestPixels = 128, kMostPixels = 640;
+constexpr int64_t kFewestPixels = 256, kMostPixels = 640;
+// An image up to this size may be one block, which spares it unfolding the rows at a cut twice.
+constexpr int64_t kWholeImagePixels = 1024;
+// Output pixels in all, from which a rearranged copy of the weights costs little beside its use.
+constexpr int64_t kManyPixels = 512;
 
-struct Plan : Prepared {
+struct Plan : ConvolutionPlan {
   explicit Plan(Patches patches) : patches(std::move(patches)) {}
 
   Patches patches;
   int64_t groups, channels, filters, taps;  // channels and filters of one group
-  Split channel_blocks;
+  Split channel_blocks, filter_blocks;
   std::vector<int64_t> offsets;  // of the runs of one block of channels
   int64_t run_stride;            // of output-side runs in scratch
+  bool mirrored;                 // an input gradient that runs as a forward pass
   bool packs_weights;            // in the input gradient, to the end of the run buffer
 
-  // Pieces of work write disjoint results. A piece is one group, one share, and
-  //   forward: one pixel block; shares divide the filters
-  //   input gradient: all pixel blocks of some images; shares divide the channel blocks
-  //   weight gradient: one channel block; shares divide the pixel blocks
+  // Pieces of work write disjoint results. A piece is one group, one block of filters, and
+  //   forward: one pixel block
+  //   input gradient: all pixel blocks of some images, and one share of the channel blocks
+  //   weight gradient: one channel block, and one share of the pixel blocks
   Split shares;
   Split tasks;  // of pieces
   int workers;
 
   // Scratch, in elements: the shared part, then one part per worker.
   int64_t shared_size = 0, weights = 0, bias = 0;
-  int64_t worker_size = 0, patch_buffer = 0, run_buffer = 0;
+  int64_t worker_size = 0, patch_buffer = 0, staging_buffer = 0, run_buffer = 0;
 
   int64_t filter_size() const { return channels * taps; }
   int64_t weight_size() const { return groups * filters * filter_size(); }
 };
 
+// The scratch of one worker. It starts with the outline that the patches were last cleared for.
 template <class T>
-std::shared_ptr<const Prepared> make_plan(Pass pass, const Call& call) {
-  const Array& x = pass == Pass::InputGrad ? call.out[0] : call.in[pass == Pass::WeightGrad];
-  const Array& w = pass == Pass::WeightGrad ? call.out[0] : call.in[1];
-  const Array& y = pass == Pass::Forward ? call.out[0] : call.in[0];
-  const auto axis = [&](int d) {
-    const Attrs& attrs = call.attrs;
-    return ConvAxis{x.shape[2 + d],   y.shape[2 + d],       w.shape[2 + d],
-                    attrs.integer(d), attrs.integer(2 + d), attrs.integer(4 + d)};
-  };
-  const ProductLoops<T>& loops = product_loops<T>();
-  const int64_t groups = call.attrs.integer(6), filters = w.shape[0] / groups;
-  const int64_t pixels =
-      std::clamp<int64_t>(kRunsBytes / sizeof(T) / (filters + 1), kFewestPixels, kMostPixels);
-  // An image that fills whole panels is worked on in place. Inner products want long runs.
-  const bool merge = pass == Pass::WeightGrad || y.shape[2] * y.shape[3] % loops.panel != 0;
+struct Workspace {
+  Workspace(const Plan& p, const Call& call, int worker)
+      : p(p), start(reinterpret_cast<T*>(call.scratch) + p.shared_size + worker * p.worker_size) {}
 
-  auto plan = std::make_shared<Plan>(Patches(x.shape[0], axis(0), axis(1), pixels, merge));
-  Plan& p = *plan;
-  p.groups = groups;
-  p.channels = w.shape[1];
-  p.filters = filters;
-  p.taps = w.shape[2] * w.shape[3];
-  p.channel_blocks =
-      Split::at_most(p.channels, kPatchBytes / sizeof(T) / (p.patches.channel_size() + 1));
-  p.offsets = p.patches.run_offsets(p.channel_blocks.size);
-  // An odd number of cache lines, so that the runs fall in different sets.
-  p.run_stride = round_up(p.patches.longest_run(), kMostLanes) | kMostLanes;
+  void unfold(const PixelBlock& block, Images<const T> x) const {
+    if (std::exchange(outline, p.patches.outline(block)) != p.patches.outline(block) &&
+        (p.patches.is_padded() || p.patches.has_gaps(block))) {
+      std::fill_n(patches, p.patches.size(p.channel_blocks.size), T{});
+    }
+    p.patches.unfold(block, x, patches, start + p.staging_buffer);
+  }
 
-  p.packs_weights =
-      pass == Pass::InputGrad && filters * p.filter_size() * sizeof(T) > kCachedWeightBytes;
+  const Plan& p;
+  T *start, *patches = start + p.patch_buffer, *runs = start + p.run_buffer;
+  int64_t& outline = *reinterpret_cast<int64_t*>(start);
+};
 
-  const double work = 1.0 * y.numel() * (p.filter_size() + 1);
-  const int64_t worthwhile = std::clamp<double>(work / kTaskWork, 1, 1 << 20);
-  const int64_t blocks = p.patches.block_count();
-  const int64_t pieces = groups * (pass == Pass::Forward     ? blocks
-                                   : pass == Pass::InputGrad ? blocks / p.patches.blocks_per_image()
-                                                             : p.channel_blocks.count);
-  const int64_t shares = ceil_div(std::min(worthwhile, kEnoughPieces), pieces);
-  // Each share of the filters unfolds the input again, so it must not be small.
-  p.shares = pass == Pass::Forward     ? Split::into(filters, std::min(shares, filters / 48))
-             : pass == Pass::InputGrad ? Split::into(p.channel_blocks.count, shares)
-                                       : Split::into(blocks, shares);
-  p.tasks = Split::into(pieces * p.shares.count, std::min<int64_t>(worthwhile, 16 * num_threads()));
-  p.workers = std::min<int64_t>(p.tasks.count, num_threads());
-
-  const int64_t copies = pass == Pass::WeightGrad ? p.shares.count - 1 : !w.is_contiguous();
-  p.weights = reserve<T>(p.shared_size, copies * p.weight_size());
-  p.bias = reserve<T>(p.shared_size, w.shape[0]);
-  p.patch_buffer = reserve<T>(p.worker_size, p.patches.size(p.channel_blocks.size));
-  p.run_buffer =
-      reserve<T>(p.worker_size, filters * (p.run_stride + p.packs_weights * kPackedRows));
-  p.scratch_bytes = (p.shared_size + p.workers * p.worker_size) * sizeof(T);
-  return plan;
-}
-
-// Calls body(piece, patch buffer, run buffer).
+// Calls body(piece, workspace).
 template <class T, class Body>
 void for_each_piece(const Plan& p, const Call& call, const Body& body) {
+  for (int worker = 0; worker < p.workers; ++worker) Workspace<T>(p, call, worker).outline = -1;
   parallel_tasks(p.tasks.count, p.workers, [&](int64_t task, int worker) {
-    T* scratch = reinterpret_cast<T*>(call.scratch) + p.shared_size + worker * p.worker_size;
-    for (int64_t piece = p.tasks.begin(task); piece < p.tasks.end(task); ++piece) {
-      body(piece, scratch + p.patch_buffer, scratch + p.run_buffer);
-    }
+    const Workspace<T> space(p, call, worker);
+    for (int64_t piece = p.tasks.begin(task); piece < p.tasks.end(task); ++piece)
+      body(piece, space);
   });
 }
 
@@ -119,17 +88,15 @@ Images<T> channels_of(const Array& array, int64_t first, int64_t count) {
   return {array.as<T>() + first * array.strides[1], array.strides.data(), count};
 }
 
+// As [group][filter][channel][tap]. A mirrored pass exchanges the filters and the channels.
 template <class T>
-const T* dense_weights(const Array& w, T* spare) {
-  if (w.is_contiguous()) return w.as<T>();
-  const int64_t taps = w.shape[2] * w.shape[3];
-  for (int64_t filter = 0; filter < w.shape[0]; ++filter) {
-    copy_block(BlockCopy<T>{spare + filter * w.shape[1] * taps,
-                            w.as<T>() + filter * w.strides[0],
-                            {w.shape[1], taps, w.strides[1]},
-                            {w.shape[2], w.shape[3], w.strides[2]},
-                            {w.shape[3], 1, w.strides[3]}});
-  }
+const T* dense_weights(const Plan& p, const Array& w, T* spare) {
+  if (w.is_contiguous() && !p.mirrored) return w.as<T>();
+  const int64_t shape[] = {p.groups, p.filters, p.channels, w.shape[2], w.shape[3]};
+  const int64_t to[] = {p.filters * p.filter_size(), p.filter_size(), p.taps, w.shape[3], 1};
+  const int64_t from[] = {w.shape[0] / p.groups * w.strides[0], w.strides[p.mirrored],
+                          w.strides[!p.mirrored], w.strides[2], w.strides[3]};
+  copy({spare, w.dtype, true, shape, to}, {w.data, w.dtype, true, shape, from});
   return spare;
 }
 
@@ -137,31 +104,30 @@ template <class T>
 void forward(const Call& call) {
   const Plan& p = call.prepared_as<Plan>();
   T* shared = reinterpret_cast<T*>(call.scratch);
-  const T* weights = dense_weights(call.in[1], shared + p.weights);
-  const T* bias = dense_bias(call.in[2], shared + p.bias);
-  for_each_piece<T>(p, call, [&](int64_t piece, T* patches, T* runs) {
-    const int64_t share = take_digit(piece, p.shares.count), group = take_digit(piece, p.groups);
+  const T* weights = dense_weights(p, call.in[1], shared + p.weights);
+  const T* bias = p.mirrored ? nullptr : dense_bias(call.in[2], shared + p.bias);
+  for_each_piece<T>(p, call, [&](int64_t piece, const Workspace<T>& space) {
+    const int64_t j = take_digit(piece, p.filter_blocks.count), group = take_digit(piece, p.groups);
     const PixelBlock block = p.patches.block(piece);
-    const int64_t filter = group * p.filters + p.shares.begin(share);
-    const Images<T> y = channels_of<T>(call.out[0], filter, p.shares.length(share));
+    const int64_t filter = group * p.filters + p.filter_blocks.begin(j);
+    const Images<T> y = channels_of<T>(call.out[0], filter, p.filter_blocks.length(j));
     const bool in_place = p.patches.is_run(block, y.strides);
     for (int64_t i = 0; i < p.channel_blocks.count; ++i) {
       const int64_t channel = p.channel_blocks.begin(i), count = p.channel_blocks.length(i);
-      p.patches.unfold(block, channels_of<const T>(call.in[0], group * p.channels + channel, count),
-                       patches);
+      space.unfold(block, channels_of<const T>(call.in[0], group * p.channels + channel, count));
       product_loops<T>().outer({.rows = y.channels,
                                 .columns = p.patches.run_length(block),
                                 .depth = count * p.taps,
                                 .a = weights + filter * p.filter_size() + channel * p.taps,
                                 .a_stride = p.filter_size(),
-                                .b = patches,
+                                .b = space.patches,
                                 .b_offsets = p.offsets.data(),
-                                .c = in_place ? y.data + block.offset(y.strides) : runs,
+                                .c = in_place ? y.data + block.offset(y.strides) : space.runs,
                                 .c_stride = in_place ? y.strides[1] : p.run_stride,
                                 .accumulate = i > 0,
                                 .row_bias = bias && i == 0 ? bias + filter : nullptr});
     }
-    if (!in_place) p.patches.scatter(block, runs, p.run_stride, y);
+    if (!in_place) p.patches.scatter(block, space.runs, p.run_stride, y);
   });
 }
 
@@ -183,13 +149,14 @@ template <class T>
 void input_grad(const Call& call) {
   const Plan& p = call.prepared_as<Plan>();
   const Array& dx = call.out[0];
-  const T* weights = dense_weights(call.in[1], reinterpret_cast<T*>(call.scratch) + p.weights);
+  const T* weights = dense_weights(p, call.in[1], reinterpret_cast<T*>(call.scratch) + p.weights);
   // Neighbouring blocks of an image add to the same input pixels, so one piece has them all.
-  for_each_piece<T>(p, call, [&](int64_t piece, T* patches, T* runs) {
+  for_each_piece<T>(p, call, [&](int64_t piece, const Workspace<T>& space) {
+    T *const patches = space.patches, *const runs = space.runs;
     const int64_t share = take_digit(piece, p.shares.count), group = take_digit(piece, p.groups);
     const auto grad = channels_of<const T>(call.in[0], group * p.filters, p.filters);
     for (int64_t b = 0; b < p.patches.blocks_per_image(); ++b) {
-      const PixelBlock block = p.patches.block(piece * p.patches.blocks_per_image() + b);
+      const PixelBlock block = p.patches.block(b * p.patches.image_blocks() + piece);
       p.patches.gather(block, grad, runs, p.run_stride);
       for (int64_t i = p.shares.begin(share); i < p.shares.end(share); ++i) {
         const int64_t channel = p.channel_blocks.begin(i), count = p.channel_blocks.length(i);
@@ -223,11 +190,13 @@ void weight_grad(const Call& call) {
   if (call.in[0].numel() == 0) return void(std::fill_n(result, p.weight_size(), T{}));
   // The first share of the pixels sums into the result, and each other one into scratch.
   T* partial_sums = reinterpret_cast<T*>(call.scratch) + p.weights;
-  for_each_piece<T>(p, call, [&](int64_t piece, T* patches, T* runs) {
+  for_each_piece<T>(p, call, [&](int64_t piece, const Workspace<T>& space) {
     const int64_t i = take_digit(piece, p.channel_blocks.count);
+    const int64_t j = take_digit(piece, p.filter_blocks.count);
     const int64_t group = take_digit(piece, p.groups), share = piece;
     const int64_t channel = p.channel_blocks.begin(i), count = p.channel_blocks.length(i);
-    const auto grad = channels_of<const T>(call.in[0], group * p.filters, p.filters);
+    const int64_t filter = group * p.filters + p.filter_blocks.begin(j);
+    const auto grad = channels_of<const T>(call.in[0], filter, p.filter_blocks.length(j));
     const auto x = channels_of<const T>(call.in[1], group * p.channels + channel, count);
     T* sums = share == 0 ? result : partial_sums + (share - 1) * p.weight_size();
     for (int64_t b = p.shares.begin(share); b < p.shares.end(share); ++b) {
@@ -235,16 +204,16 @@ void weight_grad(const Call& call) {
       const int64_t length = p.patches.run_length(block);
       const bool in_place =
           p.patches.is_run(block, grad.strides) && length >= product_loops<T>().lanes;
-      if (!in_place) p.patches.gather(block, grad, runs, p.run_stride);
-      p.patches.unfold(block, x, patches);
-      product_loops<T>().inner({.rows = p.filters,
+      if (!in_place) p.patches.gather(block, grad, space.runs, p.run_stride);
+      space.unfold(block, x);
+      product_loops<T>().inner({.rows = grad.channels,
                                 .columns = count * p.taps,
                                 .depth = length,
-                                .a = in_place ? grad.data + block.offset(grad.strides) : runs,
+                                .a = in_place ? grad.data + block.offset(grad.strides) : space.runs,
                                 .a_stride = in_place ? grad.strides[1] : p.run_stride,
-                                .b = patches,
+                                .b = space.patches,
                                 .b_offsets = p.offsets.data(),
-                                .c = sums + group * p.filters * p.filter_size() + channel * p.taps,
+                                .c = sums + filter * p.filter_size() + channel * p.taps,
                                 .c_stride = p.filter_size(),
                                 .accumulate = b > p.shares.begin(share)});
     }
@@ -260,23 +229,107 @@ void weight_grad(const Call& call) {
   });
 }
 
-template <Pass pass, void (*run_float)(const Call&), void (*run_double)(const Call&)>
+template <class T>
+std::shared_ptr<const Prepared> make_plan(const Convolution& c) {
+  ConvAxis height = c.axis(0), width = c.axis(1);
+  // With stride 1, the input gradient convolves G with the mirrored filters, which needs neither
+  // sums in memory nor folding. Without padding to match, that would be more arithmetic.
+  const auto keeps_size = [](const ConvAxis& axis) {
+    return axis.stride == 1 && axis.output == axis.input;
+  };
+  const bool same = keeps_size(height) && keeps_size(width);
+  const bool mirrored = c.pass == Pass::InputGrad && same &&
+                        c.y.shape[0] * height.output * width.output >= kManyPixels;
+  const Pass pass = mirrored ? Pass::Forward : c.pass;
+  const Array &x = mirrored ? c.y : c.x, &y = mirrored ? c.x : c.y, &w = c.w;
+  // A 1 x 1 filter takes each image as one long row.
+  const auto flat = [](const Array& a) { return a.strides[2] == a.shape[3] * a.strides[3]; };
+  if (same && height.kernel * width.kernel == 1 && width.input > 1 && flat(x) && flat(y)) {
+    width.input = width.output *= height.output;
+    height.input = height.output = 1;
+  }
+  const int64_t groups = c.groups(), filters = y.shape[1] / groups;
+  const int64_t image = height.output * width.output;
+  // The input gradient holds the runs of all filters at once, and inner products want long runs.
+  const int64_t fewest = pass == Pass::Forward     ? kFewestPixels
+                         : pass == Pass::InputGrad ? kFewestPixels / 2
+                                                   : kMostPixels;
+  const int64_t most = image <= kWholeImagePixels ? std::max(image, kMostPixels) : kMostPixels;
+  const int64_t pixels = std::clamp<int64_t>(kRunsBytes / sizeof(T) / filters, fewest, most);
+  // An image that fills whole panels is worked on in place.
+  const bool merge = pass == Pass::WeightGrad || image % product_loops<T>().panel != 0;
+
+  auto plan = std::make_shared<Plan>(Patches(x.shape[0], height, width, pixels, merge));
+  Plan& p = *plan;
+  p.run = pass == Pass::Forward     ? forward<T>
+          : pass == Pass::InputGrad ? input_grad<T>
+                                    : weight_grad<T>;
+  p.groups = groups;
+  p.channels = x.shape[1] / groups;
+  p.filters = filters;
+  p.taps = w.shape[2] * w.shape[3];
+  p.channel_blocks =
+      Split::at_most(p.channels, kPatchBytes / sizeof(T) / (p.patches.channel_size() + 1));
+  p.offsets = p.patches.run_offsets(p.channel_blocks.size);
+  p.mirrored = mirrored;
+  for (auto taps = p.offsets.begin(); mirrored && taps != p.offsets.end(); taps += p.taps) {
+    std::reverse(taps, taps + p.taps);
+  }
+  // An odd number of cache lines, so that the runs fall in different sets.
+  p.run_stride = round_up(p.patches.longest_run(), kMostLanes) | kMostLanes;
+
+  p.packs_weights =
+      pass == Pass::InputGrad && filters * p.filter_size() * sizeof(T) > kCachedWeightBytes;
+
+  const double work = 1.0 * y.numel() * (p.filter_size() + 1);
+  const int64_t worthwhile = std::clamp<double>(work / kTaskWork, 1, 1 << 20);
+  const int64_t wanted = std::min(worthwhile, kEnoughPieces), blocks = p.patches.block_count();
+  int64_t pieces = groups * (pass == Pass::Forward     ? blocks
+                             : pass == Pass::InputGrad ? p.patches.image_blocks()
+                                                       : p.channel_blocks.count);
+  // Each block of filters unfolds the input again, so it must not be small.
+  const int64_t to_fit = std::max<int64_t>(filters * p.run_stride * sizeof(T) / kRunsBytes, 1);
+  const int64_t to_share = std::min(ceil_div(wanted, pieces), filters / 48);
+  p.filter_blocks = Split::into(filters, pass == Pass::Forward      ? std::max(to_fit, to_share)
+                                         : pass == Pass::WeightGrad ? to_fit
+                                                                    : 1);
+  pieces *= p.filter_blocks.count;
+  p.shares = Split::into(pass == Pass::Forward     ? 1
+                         : pass == Pass::InputGrad ? p.channel_blocks.count
+                                                   : blocks,
+                         ceil_div(wanted, pieces));
+  p.tasks = Split::into(pieces * p.shares.count, std::min<int64_t>(worthwhile, 16 * num_threads()));
+  p.workers = std::min<int64_t>(p.tasks.count, num_threads());
+
+  const int64_t copies =
+      pass == Pass::WeightGrad ? p.shares.count - 1 : mirrored || !w.is_contiguous();
+  p.weights = reserve<T>(p.shared_size, copies * p.weight_size());
+  p.bias = reserve<T>(p.shared_size, w.shape[0]);
+  reserve<T>(p.worker_size, sizeof(int64_t));
+  p.patch_buffer = reserve<T>(p.worker_size, p.patches.size(p.channel_blocks.size));
+  p.staging_buffer =
+      reserve<T>(p.worker_size, p.patches.staging_size(p.channel_blocks.size, x.strides.data()));
+  p.run_buffer = reserve<T>(p.worker_size,
+                            p.filter_blocks.size * (p.run_stride + p.packs_weights * kPackedRows));
+  p.scratch_bytes = (p.shared_size + p.workers * p.worker_size) * sizeof(T);
+  return plan;
+}
+
+template <Pass pass>
 constexpr Kernel kKernel = {
-    [](const Call& call) { (call.out[0].dtype == DType::Float32 ? run_float : run_double)(call); },
+    [](const Call& call) { call.prepared_as<ConvolutionPlan>().run(call); },
     [](const Call& call) {
-      const bool single = call.out[0].dtype == DType::Float32;
-      return (single ? make_plan<float> : make_plan<double>)(pass, call);
+      const Convolution c(pass, call);
+      if (auto plan = plan_depthwise(c)) return plan;
+      return (c.w.dtype == DType::Float32 ? make_plan<float> : make_plan<double>)(c);
     }};
 
 }  // namespace
 
 void register_convolution_kernels() {
-  register_kernel("conv2d", DeviceType::CPU,
-                  kKernel<Pass::Forward, forward<float>, forward<double>>);
-  register_kernel("conv2d_input_grad", DeviceType::CPU,
-                  kKernel<Pass::InputGrad, input_grad<float>, input_grad<double>>);
-  register_kernel("conv2d_weight_grad", DeviceType::CPU,
-                  kKernel<Pass::WeightGrad, weight_grad<float>, weight_grad<double>>);
+  register_kernel("conv2d", DeviceType::CPU, kKernel<Pass::Forward>);
+  register_kernel("conv2d_input_grad", DeviceType::CPU, kKernel<Pass::InputGrad>);
+  register_kernel("conv2d_weight_grad", DeviceType::CPU, kKernel<Pass::WeightGrad>);
 }
 
 }  // namespace mg::cpu

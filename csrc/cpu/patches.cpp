@@ -23,7 +23,10 @@ struct Box {
   CopyAxis channels, rows, images, columns;
 };
 
-CopyAxis reversed(CopyAxis axis) { return {axis.size, axis.from, axis.to}; }
+// How much of the input lies under `outputs` neighbours, at most.
+int64_t extent(const ConvAxis& axis, int64_t outputs) {
+  return std::min((outputs - 1) * axis.stride + axis.span(), axis.input);
+}
 
 // Calls body(scratch offset, operand offset, planes, rows, columns) on three-dimensional slices.
 // They keep scratch sequential, unless the channels must be transposed.
@@ -65,7 +68,8 @@ Box output_box(const PixelBlock& block, const int64_t* strides, CopyAxis channel
 Patches::Patches(int64_t batch, ConvAxis height, ConvAxis width, int64_t pixels, bool merge_images)
     : height_(height), width_(width) {
   // Rows are cut only if they are very long, since a block of one row shares no input rows.
-  columns_ = Split::at_most(width.output, 2 * pixels, width.output > 2 * pixels ? kMostLanes : 1);
+  const int64_t longest = height.output > 1 ? 2 * pixels : pixels;
+  columns_ = Split::at_most(width.output, longest, width.output > longest ? kMostLanes : 1);
   const bool whole_rows = columns_.count == 1;
   rows_ = Split::at_most(height.output, whole_rows ? pixels / columns_.size : 1);
   const bool merges = merge_images && whole_rows && rows_.count == 1;
@@ -93,8 +97,9 @@ Patches::Patches(int64_t batch, ConvAxis height, ConvAxis width, int64_t pixels,
 }
 
 PixelBlock Patches::block(int64_t index) const {
-  const int64_t column = take_digit(index, columns_.count), row = take_digit(index, rows_.count);
-  return {images_.begin(index), images_.length(index),  rows_.begin(row),
+  const int64_t image = take_digit(index, images_.count);
+  const int64_t column = take_digit(index, columns_.count), row = index;
+  return {images_.begin(image), images_.length(image),  rows_.begin(row),
           rows_.length(row),    columns_.begin(column), columns_.length(column)};
 }
 
@@ -117,6 +122,20 @@ void Patches::for_each_box(const PixelBlock& block, const int64_t* strides, int6
   for (const Band& band : bands_) {
     const int64_t top = block.row * height_.stride + band.first;
     const Range rows = inside(height_, top, block.rows + band.extra_rows);
+    // With long strides a row is a matrix of pixels by kernel columns, to be transposed.
+    if (width_.stride > 2 && width_.kernel > 3 && !is_padded() && width_.dilation == 1 &&
+        strides[3] == 1) {
+      for (int64_t channel = 0; channel < channels; ++channel) {
+        body(Box{channel * channel_size() + band.offset,
+                 block.image * strides[0] + channel * strides[1] + top * strides[2] +
+                     block.column * width_.stride,
+                 {width_.kernel, plane_size_, 1},
+                 {rows.size, pitch_, height_.stride * strides[2]},
+                 {block.images, block.columns, strides[0]},
+                 {block.columns, 1, width_.stride}});
+      }
+      continue;
+    }
     for (int64_t tap = 0; tap < width_.kernel && rows.size > 0; ++tap) {
       const int64_t left = block.column * width_.stride + tap * width_.dilation - width_.padding;
       const Range columns = inside(width_, left, block.columns);
@@ -132,12 +151,38 @@ void Patches::for_each_box(const PixelBlock& block, const int64_t* strides, int6
   }
 }
 
+int64_t Patches::staging_size(int64_t channels, const int64_t* strides) const {
+  const int64_t size = images_.size * extent(height_, rows_.size) * extent(width_, columns_.size);
+  const bool pays = strides[1] == 1 && strides[3] > 1 && width_.kernel > 1 && size < channel_size();
+  return pays * channels * size;
+}
+
 template <class T>
-void Patches::unfold(const PixelBlock& block, Images<const T> x, T* patches) const {
-  if (height_.padding > 0 || width_.padding > 0 || has_gaps(block)) {
-    std::fill_n(patches, size(x.channels), T{});
+void Patches::unfold(const PixelBlock& block, Images<const T> x, T* patches, T* staging) const {
+  int64_t origin = 0, strides[4];
+  if (staging_size(x.channels, x.strides) > 0) {
+    const auto first = [](const ConvAxis& axis, int64_t output, int64_t size) {
+      return std::clamp<int64_t>(output * axis.stride - axis.padding, 0, axis.input - size);
+    };
+    const int64_t rows = extent(height_, block.rows), top = first(height_, block.row, rows);
+    const int64_t columns = extent(width_, block.columns),
+                  left = first(width_, block.column, columns);
+    strides[3] = 1, strides[2] = columns, strides[0] = rows * columns;
+    strides[1] = block.images * strides[0];
+    read(Box{0,
+             block.image * x.strides[0] + top * x.strides[2] + left * x.strides[3],
+             {x.channels, strides[1], 1},
+             {rows, columns, x.strides[2]},
+             {block.images, strides[0], x.strides[0]},
+             {columns, 1, x.strides[3]}},
+         x.data, staging);
+    origin = block.image * strides[0] + top * columns + left;
+    x = {staging, strides, x.channels};
   }
-  for_each_box(block, x.strides, x.channels, [&](const Box& box) { read(box, x.data, patches); });
+  for_each_box(block, x.strides, x.channels, [&](Box box) {
+    box.operand_offset -= origin;
+    read(box, x.data, patches);
+  });
 }
 
 template <class T>
@@ -163,8 +208,8 @@ void Patches::scatter(const PixelBlock& block, const T* runs, int64_t stride, Im
         false);
 }
 
-template void Patches::unfold(const PixelBlock&, Images<const float>, float*) const;
-template void Patches::unfold(const PixelBlock&, Images<const double>, double*) const;
+template void Patches::unfold(const PixelBlock&, Images<const float>, float*, float*) const;
+template void Patches::unfold(const PixelBlock&, Images<const double>, double*, double*) const;
 template void Patches::fold(const PixelBlock&, const float*, Images<float>) const;
 template void Patches::fold(const PixelBlock&, const double*, Images<double>) const;
 template void Patches::gather(const PixelBlock&, Images<const float>, float*, int64_t) const;

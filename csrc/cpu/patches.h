@@ -3,16 +3,12 @@
 #include <vector>
 
 #include "cpu/blocking.h"
+#include "cpu/convolution.h"
 
 namespace mg::cpu {
 
 // Of the widest vector on any instruction set.
 inline constexpr int64_t kMostLanes = 16;
-
-// One spatial dimension of a convolution.
-struct ConvAxis {
-  int64_t input, output, kernel, stride, padding, dilation;
-};
 
 // Some channels of an NCHW operand with any strides.
 template <class T>
@@ -43,8 +39,9 @@ class Patches {
   // Blocks have about `pixels` pixels, and may span images only if `merge_images`.
   Patches(int64_t batch, ConvAxis height, ConvAxis width, int64_t pixels, bool merge_images);
 
-  // Blocks of the same images are consecutive.
+  // Blocks at the same place in different images are consecutive.
   int64_t block_count() const { return images_.count * blocks_per_image(); }
+  int64_t image_blocks() const { return images_.count; }
   int64_t blocks_per_image() const { return rows_.count * columns_.count; }
   PixelBlock block(int64_t index) const;
 
@@ -56,13 +53,25 @@ class Patches {
   int64_t channel_size() const { return width_.kernel * plane_size_; }
   // The last run may be read to the end of a vector.
   int64_t size(int64_t channels) const { return channels * channel_size() + kMostLanes; }
+  // Room after that, in which `unfold` transposes a channels-last input once for all kernel
+  // columns.
+  int64_t staging_size(int64_t channels, const int64_t* strides) const;
 
   // Where the run of each [channel][kernel row][kernel column] starts.
   std::vector<int64_t> run_offsets(int64_t channels) const;
 
-  // Padding and gaps become zeros. `fold` is the adjoint: it adds to `x`.
+  // Whether a Product reads elements of no pixel. Left as they were, they could be slow denormals.
+  bool has_gaps(const PixelBlock& block) const {
+    return block.images < images_.size || run_length(block) % kMostLanes != 0;
+  }
+  bool is_padded() const { return height_.padding > 0 || width_.padding > 0; }
+  // Blocks that agree in this leave the same elements of the patches to padding and gaps.
+  int64_t outline(const PixelBlock& block) const {
+    return 2 * (block.row * width_.output + block.column) + (block.images < images_.size);
+  }
+  // Writes all but the padding and the gaps. `fold` is the adjoint: it adds to `x`.
   template <class T>
-  void unfold(const PixelBlock& block, Images<const T> x, T* patches) const;
+  void unfold(const PixelBlock& block, Images<const T> x, T* patches, T* staging) const;
   template <class T>
   void fold(const PixelBlock& block, const T* patches, Images<T> x) const;
 
@@ -81,11 +90,6 @@ class Patches {
     int64_t extra_rows;  // beyond one per output row
     int64_t offset;      // in a plane
   };
-
-  // Whether a Product reads elements of no pixel. Left as they were, they could be slow denormals.
-  bool has_gaps(const PixelBlock& block) const {
-    return block.images < images_.size || run_length(block) % kMostLanes != 0;
-  }
 
   template <class Body>
   void for_each_box(const PixelBlock& block, const int64_t* strides, int64_t channels,

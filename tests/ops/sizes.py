@@ -28,7 +28,8 @@ GATHERS = sweep("n k j", (1, 1, 1), (3, 17, 33), (9, 3641, 5), (9, 5, 3641), (30
 DRAWS = sweep("n k", *[(1, k) for k in (1, 17, *around(1024, 16384))], (1001, 1000))
 UPDATES = sweep("n k", *[(1, k) for k in (1, 7, 17, 1025, *around(8192))], (301, 300))
 # Strips of 6 rows and panels of 4 to 64 columns; depth blocks of 256 and 1024; packing from 17 rows
-# and 32 KB; threads from 2^19 multiply-adds.
+# and 32 KB, and strip by strip from 1 KB of columns; B streams from 1 MB; shares of 512 or more of
+# the depth; threads from about 2^19 multiply-adds.
 PRODUCTS = sweep(
     "n k j",
     *[(n, 9, 19) for n in (1, 2, *around(6), 12, 13)],
@@ -41,22 +42,33 @@ PRODUCTS = sweep(
     (1, 1100, 500),
     (500, 1100, 1),
     (301, 270, 290),
+    (53, 200, 520),
+    (70, 150, 3),
+    (3, 40000, 2),
+    (19, 2100, 21),
 )
-# Blocks of 128 to 640 pixels, panels of filters, and splits of the filters from 96.
+# Blocks of 128 to 640 pixels or of whole images up to 1024, panels of filters, splits of the filters
+# from 96, and mirrored input gradients from 512 pixels.
 CONVOLUTIONS = sweep(
     "n c j h w",
     *[(2, 3, j, 6, 7) for j in (1, 3, 7, 8, 9, 16, 17, 24, 33, 65)],
     *[(1, 17, j, 5, 5) for j in (*around(96), 200)],
     (1, 1, 6, 13, 13),
     (1, 2, 5, 27, 28),
+    (1, 2, 3, 7, 73),
+    (1, 2, 3, 32, 33),
+    (3, 2, 210, 14, 15),
     (3, 33, 20, 15, 14),
     (17, 8, 32, 28, 28),
 )
 FEW_CONVOLUTIONS = sweep("n c j h w", (1, 1, 1, 5, 5), (2, 9, 17, 13, 12), (5, 4, 34, 30, 29))
+# Tiles of 1024 pixels or fewer, in blocks of 16 to 128 channels, from 8 channels.
+DEPTHWISE = sweep("n h w", (1, 5, 5), (2, 7, 9), (3, 45, 33), (1, 5, 300))
 POOLS = sweep(
     "n c h w",
     *[(2, 3, 5, w) for w in (5, 8, 9, 16, 18, 31, 32, 35, 66)],
     *[(2, c, 5, 6) for c in (1, 8, 17, 33)],
+    *[(2, 3, 4, w) for w in (2, 6, 14, 34)],
     (9, 20, 28, 28),
 )
 NORMS = sweep("n c h w", (2, 1, 1, 3), (3, 17, 1, 1), (2, 33, 3, 11), (33, 5, 32, 33))

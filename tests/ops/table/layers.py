@@ -3,7 +3,7 @@
 import numpy as np
 from ops.references import _taps, conv
 from ops.rows import Row, index, positive, sweep
-from ops.sizes import BLOCKS, CONVOLUTIONS, FEW_CONVOLUTIONS, IMAGES, NORMS, POOLS, X3, X
+from ops.sizes import BLOCKS, CONVOLUTIONS, DEPTHWISE, FEW_CONVOLUTIONS, IMAGES, NORMS, POOLS, X3, X
 
 # Pieces of 64 vectors; tasks of 32768 elements, and of at least 64 rows with parameters.
 ROWS_TO_NORMALIZE = sweep(
@@ -66,6 +66,12 @@ def convolution(window, sizes=FEW_CONVOLUTIONS, **options):
     )
 
 
+def depthwise(channels, window, settings, sizes=DEPTHWISE):
+    arguments = f"(a, b, c, {settings}, {channels})"
+    shapes = f"n {channels} h w", f"{channels} 1 {window}", f"{channels}"
+    return Row("F.conv2d" + arguments, "conv" + arguments, *shapes, sizes=sizes)
+
+
 def pooling(settings, ceil=False):
     code = f"F.max_pool2d(a, {settings}, ceil_mode={ceil}, return_indices=True)"
     return Row(code, f"pool(a, {settings}, ceil={ceil})", IMAGES, sizes=POOLS)
@@ -78,12 +84,17 @@ ROWS = [
     convolution("5 5", stride=1),
     convolution("3 3", stride=2, padding=1),
     convolution("2 4", stride=3, padding=(0, 3)),
+    convolution("4 4", stride=4),
     convolution("1 1", stride=(2, 1), padding=2),
     convolution("3 2", stride=(1, 2), padding=2, dilation=(2, 3)),
     Row("F.conv2d(a, b, None, 2, 1, 1, 3)", "conv(a, b, None, 2, 1, 1, 3)",
         "n 6 h w", "27 2 3 3", sizes=sweep("h w", (30, 33))),
-    Row("F.conv2d(a, b, padding=1, groups=18)", "conv(a, b, padding=1, groups=18)",
-        "n 18 h w", "18 1 3 3", sizes=sweep("h w", (30, 33))),
+    depthwise(7, "3 3", "1, 1, 1"),
+    depthwise(8, "3 3", "1, 1, 1"),
+    depthwise(18, "3 3", "2, 1, 1"),
+    depthwise(9, "2 4", "(3, 2), (0, 5), (2, 1)"),
+    depthwise(9, "2 2", "1, 23, 45", DEPTHWISE[:1]),
+    depthwise(131, "3 3", "1, 1, 1", DEPTHWISE[:2]),
     Row("F.conv2d(a, b, padding='same')", "conv(a, b, padding=1)[..., 1:]", IMAGES, "j c 3 2"),
     Row("F.conv2d(a, b, padding='valid')", "conv(a[None], b)[0]", "c h w", "j c 3 3"),
     pooling("2, 2"),

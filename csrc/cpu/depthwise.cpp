@@ -1,0 +1,199 @@
+// A depthwise convolution has no sum over channels to make a Product of. Its channels go in the
+// lanes instead: tiles are copied to [row][column][channel], which suits any stride and any image.
+
+#include "cpu/simd/depthwise.h"
+
+#include "cpu/blocking.h"
+#include "cpu/convolution.h"
+#include "cpu/thread_pool.h"
+
+namespace mg::cpu {
+namespace {
+
+// With fewer channels too many lanes are idle.
+constexpr int64_t kFewestChannels = 8;
+// Of the input under one output pixel. Filters that are dilated further mostly skip their tiles.
+constexpr int64_t kLargestReach = 2048;
+// The input of a tile, without its margins: a small part of L2.
+constexpr int64_t kTileBytes = 64 << 10;
+// Channels-last pixels are read this far at a time, so that prefetching pays.
+constexpr int64_t kWidestPixelBytes = 512;
+
+struct Interval {
+  int64_t begin, end;
+};
+
+// One spatial dimension, cut into tiles. For the input gradient a tile owns the inputs from its own
+// first window to the next tile's, and so also takes the `halo` of earlier outputs that reach them.
+struct Tiling {
+  ConvAxis axis;
+  Split tiles;
+  int64_t halo, extent;  // the latter of the window
+
+  Tiling(ConvAxis axis, int64_t limit, bool spreads) : axis(axis) {
+    tiles = Split::at_most(axis.output, limit);
+    halo = spreads && tiles.count > 1 ? (axis.span() - 1) / axis.stride : 0;
+    extent = (tiles.size + halo - 1) * axis.stride + axis.span() + spreads * (axis.stride - 1);
+  }
+
+  int64_t under(int64_t output) const { return output * axis.stride - axis.padding; }
+  Interval outputs(int64_t tile) const {
+    return {std::max<int64_t>(tiles.begin(tile) - halo, 0), tiles.end(tile)};
+  }
+  Interval inputs(int64_t tile, bool owned) const {
+    const int64_t begin = under(tiles.begin(tile));
+    const int64_t end = owned && tile + 1 < tiles.count ? under(tiles.end(tile))
+                                                        : under(outputs(tile).begin) + extent;
+    return {std::max<int64_t>(begin, 0), std::min(end, axis.input)};
+  }
+};
+
+struct Plan : ConvolutionPlan {
+  Plan(Tiling rows, Tiling columns) : rows(rows), columns(columns) {}
+
+  Tiling rows, columns;
+  Split channels, shares;  // a task is one block of channels, in one share of the tiles
+  std::vector<int64_t> offsets;
+  int workers;
+  // Scratch, in elements: [tap][channel] weights, then the bias or more shares of their gradient,
+  // then a window and pixels for each worker.
+  int64_t tap_stride, shared_size, window_size, worker_size;
+};
+
+// Copies between an operand and scratch. Each axis has the strides of the copy to scratch.
+template <class T>
+void exchange(bool to_scratch, T* scratch, T* operand, CopyAxis channels, CopyAxis rows,
+              CopyAxis columns) {
+  if (rows.size <= 0 || columns.size <= 0) return;
+  if (rows.to == columns.size * columns.to && rows.from == columns.size * columns.from) {
+    columns.size *= std::exchange(rows.size, 1);
+  }
+  if (to_scratch) return copy_block(BlockCopy<T>{scratch, operand, rows, columns, channels});
+  if (channels.from != 1) std::swap(channels, columns);
+  copy_block(BlockCopy<T>{operand, scratch, reversed(rows), reversed(columns), reversed(channels)});
+}
+
+template <class T>
+void run_tile(const Plan& p, const Convolution& c, int64_t tile, int64_t block, Stencil<T> s) {
+  const int64_t column = take_digit(tile, p.columns.tiles.count);
+  const int64_t row = take_digit(tile, p.rows.tiles.count), image = tile;
+  const auto move = [&](bool to_scratch, const Array& a, Interval rows, Interval columns,
+                        T* scratch, int64_t pitch) {
+    exchange(to_scratch, scratch,
+             a.as<T>() + image * a.strides[0] + p.channels.begin(block) * a.strides[1] +
+                 rows.begin * a.strides[2] + columns.begin * a.strides[3],
+             {p.channels.length(block), 1, a.strides[1]},
+             {rows.end - rows.begin, pitch * s.width, a.strides[2]},
+             {columns.end - columns.begin, s.width, a.strides[3]});
+  };
+  const bool spreads = c.pass == Pass::InputGrad;
+  const Interval rows = p.rows.outputs(row), columns = p.columns.outputs(column);
+  const Interval in_rows = p.rows.inputs(row, spreads);
+  const Interval in_columns = p.columns.inputs(column, spreads);
+  T* const inside =
+      s.window + s.width * ((in_rows.begin - p.rows.under(rows.begin)) * p.columns.extent +
+                            in_columns.begin - p.columns.under(columns.begin));
+  s.rows = rows.end - rows.begin, s.columns = columns.end - columns.begin;
+
+  // Idle lanes are cleared too, since they could hold slow denormals.
+  std::fill_n(s.window, p.channels.length(block) < s.width ? p.worker_size : p.window_size, T{});
+  if (!spreads) move(true, c.x, in_rows, in_columns, inside, p.columns.extent);
+  if (c.pass != Pass::Forward) move(true, c.y, rows, columns, s.pixels, s.columns);
+  loops_for<T>(depthwise_table())[static_cast<int>(c.pass)](s);
+  if (spreads) move(false, c.x, in_rows, in_columns, inside, p.columns.extent);
+  if (c.pass == Pass::Forward) move(false, c.y, rows, columns, s.pixels, s.columns);
+}
+
+template <class T, Pass pass>
+void run(const Call& call) {
+  const Plan& p = call.prepared_as<Plan>();
+  const Convolution c(pass, call);
+  const int64_t taps = p.offsets.size(), width = p.channels.size, size = taps * p.tap_stride;
+  T* const weights = reinterpret_cast<T*>(call.scratch);
+  const auto move_weights = [&](bool to_scratch) {
+    exchange(to_scratch, weights, c.w.as<T>(), {c.w.shape[0], 1, c.w.strides[0]},
+             {c.w.shape[2], c.w.shape[3] * p.tap_stride, c.w.strides[2]},
+             {c.w.shape[3], p.tap_stride, c.w.strides[3]});
+  };
+  std::fill_n(weights, p.shared_size, T{});
+  if (pass != Pass::WeightGrad) move_weights(true);
+  if (pass == Pass::Forward && call.in[2].defined) {
+    exchange(true, weights + size, call.in[2].as<T>(), {c.w.shape[0], 1, call.in[2].strides[0]}, {},
+             {});
+  }
+  parallel_tasks(p.shares.count * p.channels.count, p.workers, [&](int64_t share, int worker) {
+    const int64_t block = take_digit(share, p.channels.count);
+    T* const window = weights + p.shared_size + worker * p.worker_size;
+    const Stencil<T> stencil = {
+        .window = window,
+        .pixels = window + p.window_size,
+        .weights = weights + (pass == Pass::WeightGrad) * share * size + block * width,
+        .bias = weights + size + block * width,
+        .offsets = p.offsets.data(),
+        .taps = taps,
+        .tap_stride = p.tap_stride,
+        .width = width,
+        .row_step = p.rows.axis.stride * p.columns.extent * width,
+        .column_step = p.columns.axis.stride * width};
+    for (int64_t tile = p.shares.begin(share); tile < p.shares.end(share); ++tile) {
+      run_tile(p, c, tile, block, stencil);
+    }
+  });
+  if (pass != Pass::WeightGrad) return;
+  copy_block(
+      BlockCopy<T>{weights, weights + size, {}, {p.shares.count - 1, 0, size}, {size, 1, 1}, true});
+  move_weights(false);
+}
+
+template <class T>
+std::shared_ptr<const Prepared> make_plan(const Convolution& c) {
+  const ConvAxis height = c.axis(0), width = c.axis(1);
+  // Small images, too, are taken with more channels than a cache line holds.
+  const int64_t widest =
+      c.x.strides[1] == 1 ? kWidestPixelBytes : (16 << 10) / (height.input * width.input);
+  const Split channels = Split::at_most(
+      c.groups(), std::max<int64_t>(widest, kAlignment) / sizeof(T), kAlignment / sizeof(T));
+  const int64_t pixels = kTileBytes / sizeof(T) / channels.size / (height.stride * width.stride);
+  // Tiles are a few times as large as the filter, or else their margins would dominate.
+  const auto least = [](ConvAxis a) { return std::min(a.output, 3 * a.span() / a.stride + 1); };
+  const bool spreads = c.pass == Pass::InputGrad;
+  const Tiling columns(width, std::max(pixels / least(height), least(width)), spreads);
+  const Tiling rows(height, std::max(pixels / columns.tiles.size, least(height)), spreads);
+
+  auto p = std::make_shared<Plan>(rows, columns);
+  p->run = spreads                   ? run<T, Pass::InputGrad>
+           : c.pass == Pass::Forward ? run<T, Pass::Forward>
+                                     : run<T, Pass::WeightGrad>;
+  p->channels = channels;
+  for (int64_t i = 0; i < height.kernel; ++i) {
+    for (int64_t j = 0; j < width.kernel; ++j) {
+      p->offsets.push_back((i * height.dilation * columns.extent + j * width.dilation) *
+                           channels.size);
+    }
+  }
+  // The copies cost about as much as 16 taps.
+  const int64_t taps = p->offsets.size(), worthwhile = c.y.numel() / (kTaskWork / (taps + 16) + 1);
+  p->shares = Split::into(c.x.shape[0] * rows.tiles.count * columns.tiles.count,
+                          ceil_div(std::min<int64_t>(worthwhile, 64), channels.count));
+  p->workers = std::clamp<int64_t>(worthwhile, 1, num_threads());
+  p->tap_stride = channels.count * channels.size;
+  p->shared_size = (taps * (c.pass == Pass::WeightGrad ? p->shares.count : 1) + 1) * p->tap_stride;
+  p->window_size = rows.extent * columns.extent * channels.size;
+  p->worker_size = p->window_size + (rows.tiles.size + rows.halo) *
+                                        (columns.tiles.size + columns.halo) * channels.size;
+  p->scratch_bytes = (p->shared_size + p->workers * p->worker_size) * sizeof(T);
+  return p;
+}
+
+}  // namespace
+
+std::shared_ptr<const Prepared> plan_depthwise(const Convolution& c) {
+  const auto reach = [&](int d) { return 1.0 * c.axis(d).span() + c.axis(d).stride - 1; };
+  if (c.groups() < kFewestChannels || c.w.shape[0] != c.groups() || c.w.shape[1] != 1 ||
+      reach(0) * reach(1) > kLargestReach) {
+    return nullptr;
+  }
+  return (c.w.dtype == DType::Float32 ? make_plan<float> : make_plan<double>)(c);
+}
+
+}  // namespace mg::cpu

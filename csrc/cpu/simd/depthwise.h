@@ -1,0 +1,31 @@
+#pragma once
+
+#include <cstdint>
+
+#include "cpu/isa.h"
+
+namespace mg::cpu {
+
+// A tile of a depthwise convolution. Each pixel and each tap is `width` channels in a row, which
+// are a whole number of vectors.
+template <class T>
+struct Stencil {
+  T* window;  // the input under the tile, with its padding
+  T* pixels;  // the output, dense
+  T* weights;
+  const T* bias;
+  const int64_t* offsets;  // of each tap in the window
+  int64_t taps, tap_stride, width;
+  int64_t row_step, column_step;  // through the window
+  int64_t rows = 0, columns = 0;
+};
+
+// The forward pass writes the pixels; the others add to the window, and to the weights.
+struct DepthwiseTable {
+  void (*f32[3])(const Stencil<float>&);
+  void (*f64[3])(const Stencil<double>&);
+};
+
+MINIGRAD_SIMD_TABLE(DepthwiseTable, depthwise_table)
+
+}  // namespace mg::cpu
