@@ -21,7 +21,8 @@ template <class Body>
 void for_each_slab(const Array& result, int64_t input_pixels, const Body& body) {
   const int64_t channels = result.shape[1];
   int64_t grain = kTaskElements / (input_pixels + 1) + 1;
-  if (!result.is_contiguous()) grain = (grain + channels - 1) / channels * channels;
+  const int64_t together = result.is_contiguous() ? 4 : channels;  // 4 fill a gathering's lanes
+  grain = (grain + together - 1) / together * together;
   parallel_for(result.shape[0] * channels, grain, [&](int64_t begin, int64_t end) {
     int64_t image = begin / channels, channel = begin % channels;
     for (; begin < end; ++image, channel = 0) {
@@ -39,6 +40,8 @@ T* start_of(const Array& array, int64_t image, int64_t channel) {
 
 void pool(const MaxPool<float>& slab) { pooling_table().f32(slab); }
 void pool(const MaxPool<double>& slab) { pooling_table().f64(slab); }
+void pool(const Unpooling<float>& slab) { pooling_table().unpool_f32(slab); }
+void pool(const Unpooling<double>& slab) { pooling_table().unpool_f64(slab); }
 void pool(const Resampling<float>& lines) { pooling_table().resample_f32(lines); }
 void pool(const Resampling<double>& lines) { pooling_table().resample_f64(lines); }
 
@@ -63,23 +66,32 @@ template <class T>
 void backward(const Call& call) {
   const Array &grad = call.in[0], &indices = call.in[1], &dx = call.out[0];
   const int64_t pixels = dx.shape[2] * dx.shape[3];
-  const int64_t pixel_stride = dx.is_contiguous() ? 1 : dx.shape[1];
-  // The rows of a plane are walked as one where both inputs allow it.
-  const auto flat = [](const Array& a) { return a.strides[2] == a.shape[3] * a.strides[3]; };
-  const int64_t rows = flat(grad) && flat(indices) ? 1 : grad.shape[2];
-  const int64_t columns = rows == 1 ? grad.shape[2] * grad.shape[3] : grad.shape[3];
-  const int64_t grad_step = grad.strides[3], index_step = indices.strides[3];
+  const bool planar = dx.is_contiguous();
+  bool halved = planar && grad.is_contiguous() && indices.is_contiguous();
+  for (int d : {0, 1}) {
+    const Attrs& attrs = call.attrs;
+    halved &= attrs.integer(d) == 2 && attrs.integer(2 + d) == 2 && attrs.integer(4 + d) == 0 &&
+              attrs.integer(6 + d) == 1 && dx.shape[2 + d] == 2 * grad.shape[2 + d];
+  }
+  // The innermost loop runs along the dense axis of the result.
+  const int inner = planar ? 3 : 1, outer = planar ? 1 : 3;
+  const int64_t grad_step = grad.strides[inner], index_step = indices.strides[inner];
+  const int64_t pixel_stride = planar ? 1 : dx.shape[1];
   for_each_slab(dx, pixels, [&](int64_t image, int64_t first, int64_t count) {
-    if (pixel_stride != 1) std::fill_n(start_of<T>(dx, image, first), count * pixels, T{});
-    for (int64_t channel = first; channel < first + count; ++channel) {
-      T* plane = start_of<T>(dx, image, channel);
-      if (pixel_stride == 1) std::fill_n(plane, pixels, T{});
-      for (int64_t row = 0; row < rows; ++row) {
-        const T* from = start_of<T>(grad, image, channel) + row * grad.strides[2];
-        const int32_t* at = start_of<int32_t>(indices, image, channel) + row * indices.strides[2];
-        for (int64_t i = 0; i < columns; ++i) {
-          const int32_t index = at[i * index_step];
-          if (index >= 0) plane[index * pixel_stride] += from[i * grad_step];
+    T* const to = start_of<T>(dx, image, first);
+    const T* const from = start_of<T>(grad, image, first);
+    const int32_t* const at = start_of<int32_t>(indices, image, first);
+    if (halved) return pool(Unpooling<T>{to, from, at, count, grad.shape[2], grad.shape[3]});
+    std::fill_n(to, count * pixels, T{});
+    const int64_t lines = planar ? count : grad.shape[3], length = planar ? grad.shape[3] : count;
+    for (int64_t row = 0; row < grad.shape[2]; ++row) {
+      for (int64_t line = 0; line < lines; ++line) {
+        const T* g = from + row * grad.strides[2] + line * grad.strides[outer];
+        const int32_t* index = at + row * indices.strides[2] + line * indices.strides[outer];
+        T* plane = to + planar * line * pixels;
+        for (int64_t i = 0; i < length;
+             ++i, g += grad_step, index += index_step, plane += !planar) {
+          if (*index >= 0) plane[*index * pixel_stride] += *g;
         }
       }
     }

@@ -22,6 +22,15 @@ struct MaxPool {
   PoolAxis height, width;
 };
 
+// The gradient of pooling dense planes in 2 x 2 windows that cover them side by side.
+template <class T>
+struct Unpooling {
+  T* dx;
+  const T* grad;
+  const int32_t* indices;
+  int64_t planes, rows, columns;  // of the gradient
+};
+
 // The inputs that one output is a weighted sum of. Any beyond the fourth share its weight.
 template <class T>
 struct Neighbours {
@@ -42,6 +51,8 @@ struct Resampling {
 struct PoolingTable {
   void (*f32)(const MaxPool<float>&);
   void (*f64)(const MaxPool<double>&);
+  void (*unpool_f32)(const Unpooling<float>&);
+  void (*unpool_f64)(const Unpooling<double>&);
   void (*resample_f32)(const Resampling<float>&);
   void (*resample_f64)(const Resampling<double>&);
 };

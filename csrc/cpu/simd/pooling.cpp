@@ -41,22 +41,28 @@ struct Maxima {
   }
 };
 
-// N windows that lie Step elements apart.
-template <class T, int N, int Step>
-[[gnu::always_inline]] inline void pool_windows(const MaxPool<T>& p, const T* x, Taps rows,
-                                                Taps columns, int index_step, int64_t output) {
+// The maxima of N windows. read(from) gives the element of each that `from` is of the first.
+template <class T, int N, class Read>
+[[gnu::always_inline]] inline Maxima<T, N> maxima_of(const MaxPool<T>& p, const T* x, Taps rows,
+                                                     Taps columns, Read read) {
   const Pack<T, N> lowest = Pack<T, N>{} - static_cast<T>(__builtin_inf());
-  if (rows.begin >= rows.end || columns.begin >= columns.end) {
-    return Maxima<T, N>(lowest, -1).store(p, output, 0);
-  }
+  if (rows.begin >= rows.end || columns.begin >= columns.end) return {lowest, -1};
   Maxima<T, N> maxima(lowest, rows.begin * p.width.input + columns.begin);
   for (int64_t h = rows.begin; h < rows.end; h += p.height.dilation) {
     const T* row = x + h * p.height.input_stride;
     for (int64_t w = columns.begin; w < columns.end; w += p.width.dilation) {
-      maxima.update(load_pack<N, Step>(row + w * p.width.input_stride), h * p.width.input + w);
+      maxima.update(read(row + w * p.width.input_stride), h * p.width.input + w);
     }
   }
-  maxima.store(p, output, index_step);
+  return maxima;
+}
+
+// N windows that lie Step elements apart.
+template <class T, int N, int Step>
+[[gnu::always_inline]] inline void pool_windows(const MaxPool<T>& p, const T* x, Taps rows,
+                                                Taps columns, int index_step, int64_t output) {
+  maxima_of<T, N>(p, x, rows, columns, load_pack<N, Step, T>)
+      .store(p, output, rows.begin < rows.end ? index_step : 0);
 }
 
 // Calls body(i) for packs that cover [begin, end), which holds at least one. The last may overlap.
@@ -65,18 +71,44 @@ inline void for_each_pack(int64_t begin, int64_t end, const Body& body) {
   for (int64_t i = begin; i < end; i += N) body(i < end - N ? i : end - N);
 }
 
-// Output columns [begin, end), with lanes along the channels. With one lane, any strides do.
+// With lanes along dense channels.
 template <class T, int N>
-[[gnu::noinline]] void pool_across_channels(const MaxPool<T> p, int64_t begin, int64_t end) {
+[[gnu::noinline]] void pool_across_channels(const MaxPool<T> p) {
   for (int64_t h = 0; h < p.height.output; ++h) {
     const Taps rows = taps_of(p.height, h);
-    for (int64_t w = begin; w < end; ++w) {
+    for (int64_t w = 0; w < p.width.output; ++w) {
       const Taps columns = taps_of(p.width, w);
       const int64_t pixel = h * p.height.output_stride + w * p.width.output_stride;
       for_each_pack<N>(0, p.channels, [&](int64_t c) {
-        pool_windows<T, N, 1>(p, p.x + c * p.input_channel_stride, rows, columns, 0,
-                              pixel + c * p.output_channel_stride);
+        pool_windows<T, N, 1>(p, p.x + c, rows, columns, 0, pixel + c);
       });
+    }
+  }
+}
+
+// Output columns [begin, end) with any strides. Gathering a few channels into lanes spares the
+// branches that one window alone would mispredict. Lanes without a channel repeat the first.
+template <class T>
+[[gnu::noinline]] void pool_gathering(const MaxPool<T> p, int64_t begin, int64_t end) {
+  constexpr int N = kGroup<T>;
+  for (int64_t c = 0; c < p.channels; c += N) {
+    int64_t lanes[N];
+    for (int i = 0; i < N; ++i) lanes[i] = c + i < p.channels ? c + i : c;
+    const auto read = [&](const T* from) {
+      Pack<T, N> v = {};
+      for (int i = 0; i < N; ++i) v[i] = from[lanes[i] * p.input_channel_stride];
+      return v;
+    };
+    for (int64_t h = 0; h < p.height.output; ++h) {
+      for (int64_t w = begin; w < end; ++w) {
+        const auto maxima =
+            maxima_of<T, N>(p, p.x, taps_of(p.height, h), taps_of(p.width, w), read);
+        const int64_t pixel = h * p.height.output_stride + w * p.width.output_stride;
+        for (int i = 0; i < N; ++i) {
+          p.values[pixel + lanes[i] * p.output_channel_stride] = maxima.values[i];
+          p.indices[pixel + lanes[i] * p.output_channel_stride] = maxima.indices[i];
+        }
+      }
     }
   }
 }
@@ -131,8 +163,7 @@ template <class T>
 void max_pool(const MaxPool<T>& p) {
   const PoolAxis& width = p.width;
   if (p.channels > 1 && p.input_channel_stride == 1 && p.output_channel_stride == 1) {
-    return with_longest_pack<T>(p.channels,
-                                [&]<int N>() { pool_across_channels<T, N>(p, 0, width.output); });
+    return with_longest_pack<T>(p.channels, [&]<int N>() { pool_across_channels<T, N>(p); });
   }
   int64_t begin = 0, end = 0;
   if (width.input_stride == 1 && width.output_stride == 1 && width.stride <= 2) {
@@ -148,8 +179,29 @@ void max_pool(const MaxPool<T>& p) {
                         : pool_along_rows<T, N, 2>(p, begin, end);
     });
   }
-  if (begin > 0) pool_across_channels<T, 1>(p, 0, begin);
-  if (end < width.output) pool_across_channels<T, 1>(p, end, width.output);
+  if (begin > 0) pool_gathering(p, 0, begin);
+  if (end < width.output) pool_gathering(p, end, width.output);
+}
+
+template <class T>
+void unpool(const Unpooling<T>& slab) {
+  with_longest_pack<T, kLanes<T> / 2>(slab.columns, [p = slab]<int N>() {
+    using Mask = typename Maxima<T, 2 * N>::Indices;
+    const auto doubled = [](auto v) { return shuffle<2 * N>(v, v, [](int i) { return i / 2; }); };
+    for (int64_t row = 0, h = 0; row < p.planes * p.rows; ++row, h = h + 1 < p.rows ? h + 1 : 0) {
+      for_each_pack<N>(0, p.columns, [&](int64_t w) {
+        const auto values = doubled(load_pack<N>(p.grad + row * p.columns + w));
+        const auto at =
+            doubled(load_pack<N>(p.indices + row * p.columns + w)) - lane_numbers<int32_t, 2 * N>();
+        for (int lower = 0; lower < 2; ++lower) {
+          const int64_t offset = 2 * (lower * p.columns + w);
+          const auto chosen = at == static_cast<int32_t>(4 * h * p.columns + offset);
+          store_pack<2 * N>(p.dx + 4 * row * p.columns + offset,
+                            __builtin_convertvector(chosen, Mask) ? values : Pack<T, 2 * N>{});
+        }
+      });
+    }
+  });
 }
 
 // Lines [line, line + Lines) together, which repays reading the table, in packs of N along `inner`.
@@ -205,8 +257,8 @@ void resample(const Resampling<T>& p) {
 }  // namespace
 
 const PoolingTable& pooling_table() {
-  static constexpr PoolingTable table = {max_pool<float>, max_pool<double>, resample<float>,
-                                         resample<double>};
+  static constexpr PoolingTable table = {max_pool<float>, max_pool<double>, unpool<float>,
+                                         unpool<double>,  resample<float>,  resample<double>};
   return table;
 }
 
