@@ -1,5 +1,6 @@
 #include "cpu/kernels.h"
 #include "cpu/strided.h"
+#include "cpu/thread_pool.h"
 
 namespace mg::cpu {
 namespace {
@@ -32,15 +33,20 @@ void arange(const Call& call) {
   });
 }
 
+// Parts too small for several threads each are shared out whole, as the steps of a sequence are.
 void cat(const Call& call) {
-  const int64_t dim = call.attrs.integer(0);
-  Array part = call.out[0];
-  for (const Array& input : call.in) {
-    if (input.numel() == 0) continue;
-    part.shape = input.shape;
-    copy(part, input);
-    part.data = part.as<char>() + input.shape[dim] * part.strides[dim] * item_size(part.dtype);
-  }
+  const int64_t dim = call.attrs.integer(0), count = call.in.size(), size = call.out[0].numel();
+  const int64_t tasks = size / count > kTaskSize ? 1 : std::min<int64_t>(size / kTaskSize, 16);
+  parallel_for(count, tasks > 1 ? count / tasks + 1 : count, [&](int64_t begin, int64_t end) {
+    Array part = call.out[0];
+    for (int64_t i = 0; i < end; ++i) {
+      const Array& input = call.in[i];
+      if (input.numel() == 0) continue;
+      part.shape = input.shape;
+      if (i >= begin) copy(part, input);
+      part.data = part.as<char>() + input.shape[dim] * part.strides[dim] * item_size(part.dtype);
+    }
+  });
 }
 
 }  // namespace

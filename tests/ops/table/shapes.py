@@ -1,7 +1,7 @@
 """Copies and views."""
 
 import numpy as np
-from ops.rows import Row, index, mask, positive
+from ops.rows import Row, index, mask, positive, sweep
 from ops.sizes import ALL, BLOCKS, IMAGES, LINES, NORMS, X3, X
 
 REFERENCES = {"windows": np.lib.stride_tricks.sliding_window_view}
@@ -37,6 +37,9 @@ ROWS = [
     Row("a[:, ::2] *= b; a", "a[:, ::2] *= b; a", X, "2"),
     Row("a[:, 1:] = a[:, :-1].exp(); a", "a[:, 1:] = np.exp(a[:, :-1]); a", X),
     Row("m.cat([a, b, a], 1)", "np.concatenate([a, b, a], 1)", X, "n j", sizes=BLOCKS, dtypes=ALL),
+    # Threads take whole parts if these average at most 16384 elements, and fill two such tasks.
+    Row("m.cat([a, a[:0], a[1:], a, -a])", "np.concatenate([a, a[1:], a, -a])", X,
+        sizes=sweep("n k", (90, 90), (91, 91), (143, 143), (144, 144))),
     Row("m.cat([a, a])", "np.concatenate([a, a])", IMAGES),
     Row("m.stack([a, b], -1)", "np.stack([a, b], -1)", X, X, sizes=BLOCKS),
     Row("m.concat([a, a], axis=1), m.concatenate([a, a])", "np.c_[a, a], np.r_[a, a]", X),
