@@ -66,18 +66,25 @@ inline constexpr int64_t kPackedRows = 48;
 // `packed` has room for kPackedRows x depth. There must be no row bias.
 template <class T>
 void outer_packing_a(const Product<T>& whole, T* packed) {
+  // Packing strip by strip is slower, but a long row of tiles repays it: they fetch fewer lines.
+  const int64_t group = whole.columns * sizeof(T) >= 1024 ? kOuterRows : kPackedRows;
+  const CopyAxis depth = {whole.depth, group, whole.a_step};
   Product<T> part = whole;
-  part.a = packed;
-  part.a_step = kPackedRows;
-  for (int64_t row = 0; row < whole.rows; row += kPackedRows) {
-    part.rows = std::min(kPackedRows, whole.rows - row);
-    part.c = whole.c + row * whole.c_stride;
-    if (whole.c_offsets) part.c_offsets = whole.c_offsets + row;
-    copy_block(BlockCopy<T>{.to = packed,
-                            .from = whole.a + row,
-                            .rows = {whole.depth, kPackedRows, whole.a_step},
-                            .columns = {part.rows, 1, 1}});
-    product_loops<T>().outer(part);
+  part.a_step = group;
+  for (int64_t first = 0; first < whole.rows; first += kPackedRows) {
+    const int64_t rows = std::min(kPackedRows, whole.rows - first), rest = rows % group;
+    const T* from = whole.a + first;
+    const CopyAxis groups = {rows / group, group * whole.depth, group};
+    copy_block(BlockCopy<T>{packed, from, depth, groups, {group, 1, 1}});
+    copy_block(BlockCopy<T>{
+        packed + (rows - rest) * whole.depth, from + rows - rest, {}, depth, {rest, 1, 1}});
+    for (int64_t row = first; row < first + rows; row += group) {
+      part.rows = std::min(group, whole.rows - row);
+      part.a = packed + (row - first) * whole.depth;
+      part.c = whole.c + row * whole.c_stride;
+      if (whole.c_offsets) part.c_offsets = whole.c_offsets + row;
+      product_loops<T>().outer(part);
+    }
   }
 }
 

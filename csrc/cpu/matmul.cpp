@@ -1,3 +1,4 @@
+#include <bit>
 #include <utility>
 
 #include "cpu/blocking.h"
@@ -10,6 +11,8 @@ namespace {
 // Depth summed at a time, such that a strip of A stays in L1.
 constexpr int64_t kOuterDepth = 256;
 constexpr int64_t kInnerDepth = 1024;
+// The same for a B that is read in place from beyond L2: as many rows as the prefetcher follows.
+constexpr int64_t kStreamDepth = 16;
 // Up to this many rows of A, packing B costs more than it saves.
 constexpr int64_t kFewRows = 16;
 // An operand that spans no more than this stays in L1 whatever its strides.
@@ -38,7 +41,7 @@ struct Shape {
     a_row = stride(a, 2 - transpose_a);
     a_step = depth == 1 ? 1 : stride(a, 1 + transpose_a);
     b_step = stride(b, 2 - transpose_b);
-    b_column = stride(b, 1 + transpose_b);
+    b_column = columns == 1 ? 1 : stride(b, 1 + transpose_b);
     for (int d = 3; d <= c.rank(); ++d) {
       const BatchAxis axis = {c.shape[c.rank() - d], stride(a, d), stride(b, d)};
       if (axis.size == 1) continue;
@@ -55,34 +58,39 @@ struct Shape {
   template <class T>
   void seek(int64_t index, const T*& a, const T*& b) const {
     for (const BatchAxis& axis : batch) {
-      const int64_t i = take_digit(index, axis.size);
+      const int64_t i = &axis == &batch.back() ? index : take_digit(index, axis.size);
       a += i * axis.a;
       b += i * axis.b;
     }
   }
 };
 
-// A task is one block of C. Only `inner` and `depths` decide the order of additions, so the blocks
-// may depend on the number of threads.
+// A task is some blocks, each a part of C over a share of the depth. Only `inner`, `depths` and
+// `shares` decide the order of additions, so the rest may depend on the number of threads.
 struct Plan : Prepared, Shape {
   using Shape::Shape;
 
   bool swapped = false;  // a single column is computed as the row B' A'
   bool inner = false, pack_a = false, pack_b = false;
   Split row_blocks, column_blocks, depths;
-  Split tasks;  // of blocks
+  Split shares;  // of the slices in `depths`. Each but the first sums into a C of its own.
+  Split tasks;   // of blocks
   int workers = 1;
-  int64_t shared_size = 0, worker_size = 0, packed_a = 0, packed_b = 0;  // scratch, in elements
+  // Scratch, in elements.
+  int64_t shared_size = 0, partial_sums = 0, worker_size = 0, packed_a = 0, packed_b = 0;
 };
 
-// For operands that are both dense along the depth. Inner products end with a sum across lanes for
-// each element of C; outer products transpose B and may leave lanes empty. Cycles, on Skylake.
+// For an A that is dense along the depth. Inner products end with a sum across lanes for each
+// element of C, and outer products may leave lanes empty. One of them has to transpose B.
+// Cycles, on Skylake.
 bool inner_is_faster(const Shape& s, int64_t lanes) {
   if (s.depth < lanes) return false;
   const double rows = s.rows, columns = s.columns, depth = s.depth;
   const double vectors = std::max<double>(ceil_div(s.columns, lanes), 1.5);
   const double inner = rows * columns * (depth / lanes / 2 + 5);
-  return inner < rows * depth * vectors / 2 + 0.4 * depth * columns;
+  const double outer = rows * depth * vectors / 2;
+  if (s.b_step == 1) return inner < outer + 0.4 * depth * columns;
+  return inner + depth * columns < outer;
 }
 
 template <class T>
@@ -95,30 +103,54 @@ void choose_method(Plan& p) {
     std::swap(p.a_step, p.b_step);
     for (BatchAxis& axis : p.batch) std::swap(axis.a, axis.b);
   }
-  p.inner = p.a_step == 1 && p.b_step == 1 && inner_is_faster(p, lanes);
+  p.inner = p.a_step == 1 && inner_is_faster(p, lanes);
   p.depths =
       p.inner ? Split::at_most(p.depth, kInnerDepth, lanes) : Split::at_most(p.depth, kOuterDepth);
-  if (p.inner) return;
+  if (p.inner) {
+    p.pack_b = p.b_step != 1;
+    return;
+  }
   const auto compact = [&](int64_t step) {
     return p.depths.size * step * int64_t{sizeof(T)} <= kCompactBytes;
   };
-  p.pack_a = p.a_row == 1 && !compact(p.a_step) && p.rows > kFewRows;
+  // Only a line of A is read at each step, so its lines clash only if the steps are long and many.
+  const bool clashes = !compact(p.a_step) && p.a_step * sizeof(T) >= 512 && p.depth > 8;
+  p.pack_a = p.a_row == 1 && clashes && p.rows > kFewRows;
   p.pack_b = p.b_column != 1 || (!compact(p.b_step) && p.rows > kFewRows);
+  const int64_t row_bytes = p.b_step * sizeof(T);
+  if (!p.pack_b && row_bytes > 1024 && p.depth * row_bytes > 1 << 20) {
+    p.depths = Split::at_most(p.depth, kStreamDepth);
+  }
+}
+
+// A small C with a long depth is shared out along the depth: each operand is then read only once.
+// A share is long enough to repay a task and the sum of its own C.
+Split share_depth(const Plan& p) {
+  const int64_t size = p.batches * p.rows * p.columns;
+  const int64_t worthwhile = kTaskWork / (p.batches * (p.rows + 4) * (p.columns + 4));
+  const int64_t least = std::max({2 * kOuterDepth, size / 32, worthwhile});
+  const uint64_t shares = std::clamp<int64_t>(p.depth / least, 1, 16);
+  return Split::into(p.depths.count, std::bit_floor(shares));
 }
 
 template <class T>
 void choose_blocks(Plan& p) {
   const int64_t panel = product_loops<T>().panel;
   const int64_t multiple = p.inner ? 4 : panel;
-  const double work = 1.0 * p.batches * p.rows * p.columns * (p.depth + 1) * sizeof(T) / 4;
+  // Thin products are bound by memory, and tiny ones by the cost of a call.
+  const int64_t width = p.inner ? p.columns + 4 : round_up(p.columns, product_loops<T>().lanes);
+  const double work = p.batches * ((p.rows + 4.0) * width * (p.depth + 8) * sizeof(T) / 4 + 2048);
   p.workers = static_cast<int>(std::clamp<double>(work / kTaskWork, 1, num_threads()));
   // Long products get spare tasks, so that a core that is slow or taken delays them little.
   const int64_t spare = std::clamp<double>(work / (16 * kTaskWork * p.workers), 1, 4);
   const int64_t tasks = p.workers == 1 ? 1 : p.workers * spare;
 
   // A block of B takes half of L2, which is 512 KB or more, and 1 MB or more with AVX-512.
-  const int64_t block_bytes = product_loops<float>().lanes == 16 ? 512 << 10 : 256 << 10;
+  int64_t block_bytes = product_loops<float>().lanes == 16 ? 512 << 10 : 256 << 10;
+  // If A is short, B is transposed in pieces that are used up before they leave L1.
+  if (!p.inner && p.b_column != 1 && p.rows <= 4 * kFewRows) block_bytes = kCompactBytes / 2;
   int64_t down = 1, across = ceil_div(p.columns * p.depths.size * sizeof(T), block_bytes);
+  across = Split::into(p.columns, across, multiple).count;
   // The time of the largest block. Fetching a row of B costs about as much as 12 rows of C, and
   // fetching a column of A as much as 16 columns.
   const auto cost = [&](int64_t down, int64_t across) {
@@ -128,12 +160,13 @@ void choose_blocks(Plan& p) {
   const auto balanced = [&](int64_t blocks) {
     return blocks >= tasks && (blocks % p.workers == 0 || blocks >= 4 * p.workers);
   };
-  while (!balanced(p.batches * down * across)) {
+  while (!balanced(p.batches * p.shares.count * down * across)) {
     (cost(2 * down, across) < cost(down, 2 * across) ? down : across) *= 2;
   }
   p.row_blocks = Split::into(p.rows, down);
   p.column_blocks = Split::into(p.columns, across, multiple);
-  p.tasks = Split::into(p.batches * p.row_blocks.count * p.column_blocks.count, 4 * tasks);
+  const int64_t blocks = p.row_blocks.count * p.column_blocks.count;
+  p.tasks = Split::into(p.batches * p.shares.count * blocks, 4 * tasks);
 }
 
 template <class T>
@@ -142,17 +175,16 @@ std::shared_ptr<const Prepared> plan_floating(const Call& call) {
   Plan& p = *plan;
   reserve<T>(p.shared_size, call.in[2].defined ? p.columns : 0);
   choose_method<T>(p);
+  p.shares = share_depth(p);
   choose_blocks<T>(p);
-  if (!p.inner) {
-    const int64_t width = p.pack_b ? p.column_blocks.size : product_loops<T>().lanes;
-    p.packed_a = reserve<T>(p.worker_size, p.pack_a ? kPackedRows * p.depths.size : 0);
-    p.packed_b = reserve<T>(p.worker_size, width * p.depths.size);
-  }
+  p.partial_sums = reserve<T>(p.shared_size, (p.shares.count - 1) * call.out[0].numel());
+  p.packed_a = reserve<T>(p.worker_size, p.pack_a * kPackedRows * p.depths.size);
+  p.packed_b = reserve<T>(p.worker_size, p.pack_b * p.column_blocks.size * p.depths.size);
   p.scratch_bytes = (p.shared_size + p.workers * p.worker_size) * sizeof(T);
   return plan;
 }
 
-// Copies B to panels of [depth][width], with zeros up to a whole vector.
+// Copies B to panels of [depth][width].
 template <class T>
 void pack_b(Product<T>& part, int64_t b_column, T* packed) {
   const ProductLoops<T>& loops = product_loops<T>();
@@ -168,7 +200,6 @@ void pack_b(Product<T>& part, int64_t b_column, T* packed) {
   if (rest > 0) {
     T* last = packed + panels * panel_size;
     const T* from = part.b + panels * width * b_column;
-    if (rest < width) std::fill_n(last, panel_size, T{});
     copy_block(BlockCopy<T>{last, from, {}, depth, {rest, 1, b_column}});
   }
   part.b = packed;
@@ -177,34 +208,32 @@ void pack_b(Product<T>& part, int64_t b_column, T* packed) {
 }
 
 template <class T>
-void multiply_outer(const Plan& p, Product<T>& part, T* scratch) {
-  const ProductLoops<T>& loops = product_loops<T>();
-  const auto multiply = [&] {
-    p.pack_a ? outer_packing_a(part, scratch + p.packed_a) : loops.outer(part);
-  };
-  // If B is read in place, that leaves only the columns that do not fill a vector to be packed.
-  if (const int64_t in_place = p.pack_b ? 0 : part.columns & -loops.lanes) {
-    const int64_t rest = part.columns - in_place;
-    part.columns = in_place;
-    multiply();
-    if (rest == 0) return;
-    part.columns = rest;
-    part.b += in_place;
-    part.c += in_place;
-    if (part.column_bias) part.column_bias += in_place;
+void multiply_part(const Plan& p, Product<T>& part, T* scratch) {
+  if (!p.inner) {
+    if (p.pack_b) pack_b(part, p.b_column, scratch + p.packed_b);
+    return p.pack_a ? outer_packing_a(part, scratch + p.packed_a) : product_loops<T>().outer(part);
   }
-  pack_b(part, p.b_column, scratch + p.packed_b);
-  multiply();
+  if (p.pack_b) {
+    const CopyAxis columns = {part.columns, p.depths.size, p.b_column};
+    copy_block(BlockCopy<T>{scratch + p.packed_b, part.b, {}, columns, {part.depth, 1, p.b_step}});
+    part.b = scratch + p.packed_b;
+    part.b_stride = p.depths.size;
+  }
+  product_loops<T>().inner(part);
 }
 
 template <class T>
-void multiply_block(const Plan& p, const Call& call, const T* bias, int64_t block, T* scratch) {
+void multiply_block(const Plan& p, const Call& call, const T* bias, int64_t block, T* partial_sums,
+                    T* scratch) {
   const int64_t j = take_digit(block, p.column_blocks.count);
   const int64_t i = take_digit(block, p.row_blocks.count);
+  const int64_t share = take_digit(block, p.shares.count);
   const int64_t row = p.row_blocks.begin(i), column = p.column_blocks.begin(j);
   const T *a = call.in[p.swapped].as<T>(), *b = call.in[!p.swapped].as<T>();
   p.seek(block, a, b);
-  for (int64_t slice = 0; slice < p.depths.count; ++slice) {
+  T* c = call.out[0].as<T>();
+  if (share > 0) c = partial_sums + (share - 1) * p.batches * p.rows * p.columns;
+  for (int64_t slice = p.shares.begin(share); slice < p.shares.end(share); ++slice) {
     const int64_t k = p.depths.begin(slice);
     Product<T> part = {.rows = p.row_blocks.length(i),
                        .columns = p.column_blocks.length(j),
@@ -214,13 +243,13 @@ void multiply_block(const Plan& p, const Call& call, const T* bias, int64_t bloc
                        .a_step = p.a_step,
                        .b = b + column * p.b_column + k * p.b_step,
                        .b_stride = p.inner ? p.b_column : p.b_step,
-                       .c = call.out[0].as<T>() + (block * p.rows + row) * p.columns + column,
+                       .c = c + (block * p.rows + row) * p.columns + column,
                        .c_stride = p.columns,
-                       .accumulate = slice > 0};
+                       .accumulate = slice > p.shares.begin(share)};
     if (bias && slice == 0) {
       p.swapped ? part.row_bias = bias : part.column_bias = bias + column;
     }
-    p.inner ? product_loops<T>().inner(part) : multiply_outer(p, part, scratch);
+    multiply_part(p, part, scratch);
   }
 }
 
@@ -231,9 +260,17 @@ void multiply_floating(const Call& call) {
   const T* bias = dense_bias(call.in[2], scratch);
   parallel_tasks(p.tasks.count, p.workers, [&](int64_t task, int worker) {
     for (int64_t block = p.tasks.begin(task); block < p.tasks.end(task); ++block) {
-      multiply_block(p, call, bias, block, scratch + p.shared_size + worker * p.worker_size);
+      multiply_block(p, call, bias, block, scratch + p.partial_sums,
+                     scratch + p.shared_size + worker * p.worker_size);
     }
   });
+  if (p.shares.count == 1) return;
+  const int64_t size = call.out[0].numel();
+  copy_block(BlockCopy<T>{.to = call.out[0].as<T>(),
+                          .from = scratch + p.partial_sums,
+                          .planes = {p.shares.count - 1, 0, size},
+                          .columns = {size, 1, 1},
+                          .accumulate = true});
 }
 
 template <class T>

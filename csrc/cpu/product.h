@@ -31,15 +31,17 @@ struct Product {
   const T* column_bias = nullptr;
 };
 
+// Rows of the tallest register tile of `outer`: a strip of A.
+inline constexpr int kOuterRows = 6;
+
 template <class T>
 struct ProductLoops {
   int64_t lanes;
   int64_t panel;  // columns of the widest register tile, a multiple of `lanes`
 
-  // Lanes run along the columns. B is depth x columns, and its rows are read in whole vectors.
+  // Lanes run along the columns. B is depth x columns.
   void (*outer)(const Product<T>&);
-  // Lanes run along the depth. B is columns x depth and not packed, and a_step is 1. Rows of A and
-  // B that are shorter than a vector are read to the end of one.
+  // Lanes run along the depth. B is columns x depth and not packed, and a_step is 1.
   void (*inner)(const Product<T>&);
 };
 

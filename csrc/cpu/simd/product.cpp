@@ -6,7 +6,6 @@ namespace mg::cpu::MINIGRAD_ISA {
 namespace {
 
 // Register tiles: 24 accumulators out of 32 registers, or 12 out of 16.
-constexpr int kOuterRows = 6;
 constexpr int kOuterVectors = kVectorRegisters / 8;
 constexpr int kInnerRows = kVectorRegisters == 32 ? 6 : 3;
 constexpr int kInnerColumns = 4;
@@ -16,48 +15,24 @@ inline T* c_row(const Product<T>& p, int64_t row) {
   return p.c + (p.c_offsets ? p.c_offsets[row] : row * p.c_stride);
 }
 
-// The epilogue of `outer`, for V vectors of a row of C. `read` and `write` move one vector.
-template <class T, int V, class Read, class Write>
-[[gnu::always_inline]] inline void finish_row(const Product<T>& p, Vec<T>* sum, int64_t row,
-                                              int64_t column, Read read, Write write) {
-  T* to = c_row(p, row) + column;
-  if (const T* addend = p.accumulate ? to : p.column_bias ? p.column_bias + column : nullptr) {
-#pragma GCC unroll 8
-    for (int v = 0; v < V; ++v) sum[v] += read(addend + v * kLanes<T>);
-  } else if (p.row_bias) {
-#pragma GCC unroll 8
-    for (int v = 0; v < V; ++v) sum[v] += p.row_bias[row];
-  }
-#pragma GCC unroll 8
-  for (int v = 0; v < V; ++v) write(to + v * kLanes<T>, sum[v]);
-}
-
-// The same for a tile that overhangs the last column. All tile shapes share this one copy.
-template <class T>
-[[gnu::noinline]] void finish_ragged(const Product<T>& p, Vec<T>* sum, int rows, int64_t row,
-                                     int64_t column) {
-  for (int64_t r = row; r < row + rows; ++r) {
-    int64_t c = column;
-    for (; c + kLanes<T> < p.columns; c += kLanes<T>) {
-      finish_row<T, 1>(p, sum++, r, c, load<T>, store<T>);
-    }
-    finish_row<T, 1>(
-        p, sum++, r, c, [&](const T* from) { return load_first(from, p.columns - c); },
-        [&](T* to, Vec<T> v) { store_first(to, v, p.columns - c); });
-  }
-}
-
-// R rows by V vectors of C, as a sum of outer products.
+// R rows by V vectors of C, as a sum of outer products. If the columns end inside the last vector,
+// it is moved back to overlap its neighbour, or masked if it has none.
 template <class T, int R, int V>
 [[gnu::noinline]] void outer_tile(const Product<T>& __restrict p, int64_t row, int64_t column,
                                   const T* b) {
+  constexpr int64_t kWidth = V * kLanes<T>;
+  const int64_t width = p.columns - column < kWidth ? p.columns - column : kWidth;
+  const bool masked = V == 1 && width < kWidth;
+  const auto read = [&](const T* from) { return masked ? load_first(from, width) : load(from); };
+
   Vec<T> sum[R][V] = {};
   const T* a = p.a + row * p.a_stride;
   const int64_t a_stride = p.a_stride, a_step = p.a_step, b_stride = p.b_stride;
-  const auto step = [&](const T* b_row) __attribute__((always_inline)) {
+  const auto step = [&](const T* b_row, const T* last) __attribute__((always_inline)) {
     Vec<T> right[V];
 #pragma GCC unroll 8
-    for (int v = 0; v < V; ++v) right[v] = load(b_row + v * kLanes<T>);
+    for (int v = 0; v < V - 1; ++v) right[v] = load(b_row + v * kLanes<T>);
+    right[V - 1] = read(last);
 #pragma GCC unroll 8
     for (int r = 0; r < R; ++r) {
       const Vec<T> left = splat(a[r * a_stride]);
@@ -66,20 +41,50 @@ template <class T, int R, int V>
     }
     a += a_step;
   };
+  const auto place = [&](int v) { return V > 1 && v == V - 1 ? width - kLanes<T> : v * kLanes<T>; };
+  const T* last = b + place(V - 1);
+  asm("" : "+r"(last));  // or GCC derives it from `b` at every step
   if (p.b_offsets) {
-    for (int64_t k = 0; k < p.depth; ++k) step(b + p.b_offsets[k]);
+    for (int64_t k = 0; k < p.depth; ++k) step(b + p.b_offsets[k], last + p.b_offsets[k]);
   } else {
-    for (int64_t k = 0; k < p.depth; ++k, b += b_stride) step(b);
+    int64_t left = p.depth, at = 0;
+    // With few registers, a step is so short that counting it shows. Packed panels are unrolled.
+    if (kVectorRegisters == 16 && R * V == 12 && b_stride == kWidth && width == kWidth) {
+      for (; left >= 4; left -= 4, at += 4 * kWidth) {
+        const T* from = b + at;
+#pragma GCC unroll 4
+        for (int i = 0; i < 4; ++i, from += kWidth) step(from, from + kWidth - kLanes<T>);
+      }
+    }
+    for (; left > 0; --left, at += b_stride) step(b + at, last + at);
   }
-  if (column + V * kLanes<T> <= p.columns) {
-#pragma GCC unroll 8
-    for (int r = 0; r < R; ++r) finish_row<T, V>(p, sum[r], row + r, column, load<T>, store<T>);
-  } else {
-    Vec<T> spilled[R * V];  // a copy, so that the sums can stay in registers
+
+  // Each choice is made once per tile, since a short product spends much of its time here.
+  const auto each = [&](const auto& body) __attribute__((always_inline)) {
 #pragma GCC unroll 24
-    for (int i = 0; i < R * V; ++i) spilled[i] = sum[i / V][i % V];
-    finish_ragged(p, spilled, R, row, column);
+    for (int i = 0; i < R * V; ++i) body(i / V, i % V);
+  };
+  if (p.column_bias && !p.accumulate) {
+    each([&](int r, int v) { sum[r][v] += read(p.column_bias + column + place(v)); });
+  } else if (p.row_bias && !p.accumulate) {
+    each([&](int r, int v) { sum[r][v] += p.row_bias[row + r]; });
   }
+  T* to[R];
+  if (p.c_offsets) {
+    each([&](int r, int) { to[r] = p.c + column + p.c_offsets[row + r]; });
+  } else {
+    each([&](int r, int) { to[r] = p.c + column + (row + r) * p.c_stride; });
+  }
+  const auto write = [&](int r, int v) {
+    masked ? store_first(to[r], sum[r][v], width) : store(to[r] + place(v), sum[r][v]);
+  };
+  if (!p.accumulate) return each(write);
+  each([&](int r, int v) {
+    // What the last two vectors share is read before either is written.
+    if (v == 0) sum[r][V - 1] += read(to[r] + place(V - 1));
+    if (v < V - 1) sum[r][v] += load(to[r] + place(v));
+    write(r, v);
+  });
 }
 
 template <class T, int R, int V = kOuterVectors>
@@ -182,14 +187,7 @@ template <class T, int R, int C>
   for (; k + kLanes<T> <= p.depth; k += kLanes<T>) {
     step([&](const T* from) { return load(from + k); });
   }
-  if (k < p.depth) {
-    // The last vector is moved back to end with the row, and lanes that are not new are zeroed.
-    const int64_t start = k == 0 ? 0 : p.depth - kLanes<T>;
-    const Vec<T> lane = lane_numbers<T, kLanes<T>>();
-    const auto fresh =
-        (lane >= static_cast<T>(k - start)) & (lane < static_cast<T>(p.depth - start));
-    step([&](const T* from) { return fresh ? load(from + start) : Vec<T>{}; });
-  }
+  if (k < p.depth) step([&](const T* from) { return load_first(from + k, p.depth - k); });
 
   constexpr int N = C < kGroup<T> ? C : kGroup<T>;
 #pragma GCC unroll 8

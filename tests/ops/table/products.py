@@ -10,6 +10,8 @@ ROWS = [
     Row("m.dot(a, b)", "a @ b", "n", "n"),
     Row("a.t() @ b", "a.T @ b", X, "n j"),
     Row("a @ b", "a @ b", "n 1 c k", "2 k j", sizes=sweep("n c k j", (9, 33, 40, 35))),
+    Row("a @ b", "a @ b", "n c k", "n k j",
+        sizes=sweep("n c k j", (3, 5, 9000, 7), (600, 3, 4, 3))),
     Row("a @ b, b @ c, b @ b", "a @ b, b @ c, b @ b", X, "k", "2 k j"),
     Row("F.linear(a, b, c)", "a @ b.T + c", X, "j k", "j", sizes=PRODUCTS),
     Row("F.linear(a, b), F.linear(c, b)", "a @ b.T, c @ b.T", "n c k", "j k", "k"),
