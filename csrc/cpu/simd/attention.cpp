@@ -41,7 +41,9 @@ void weigh(const Scores<T>& s, const T* bias) {
       // What would be a denormal weight adds nothing to the sum, and would slow every product.
       const Vec<T> gap = load(column + at) - top;
       const auto faint = gap < T(0.6) * Format<T>::kExpUnderflow;
-      const Vec<T> power = faint ? Vec<T>{} : exp(faint ? Vec<T>{} : gap);
+      const Exponential<T> e(faint ? Vec<T>{} : gap);  // exp() without its checks of the range
+      const Vec<T> whole = power_of_two(e.rounded);
+      const Vec<T> power = faint ? Vec<T>{} : whole * e.excess + whole;
       store(column + at, power);
       sum += power;
     }

@@ -14,11 +14,12 @@ REFERENCES = {"attention": attention}
 SDPA = "F.scaled_dot_product_attention"
 HEADS = "n c j k", "n c h k", "n c h 3"
 
-# Queries go by vectors and by blocks of 64; widths by vectors.
+# Queries go by vectors and by blocks of 64, and up to 4 go by inner products; keys by slices of 64,
+# and widths by vectors. From 4 blocks, a head's gradient is shared out and its keys may be copied.
 SIZES = sweep(
     "n c j h k",
     *[(1, 1, 1, 1, 1), (2, 3, 16, 17, 16), (1, 2, 17, 15, 33), (1, 1, 65, 130, 7)],
-    *[(1, 2, 130, 64, 32), (5, 4, 64, 64, 32)],
+    *[(1, 2, 130, 64, 32), (5, 4, 64, 64, 32), (1, 2, 2, 70, 19), (1, 2, 260, 200, 5)],
 )
 WIDE = "n c j k", "n c h k", "n c h k"
 
