@@ -160,7 +160,7 @@ void input_grad(const Call& call) {
       p.patches.gather(block, grad, runs, p.run_stride);
       for (int64_t i = p.shares.begin(share); i < p.shares.end(share); ++i) {
         const int64_t channel = p.channel_blocks.begin(i), count = p.channel_blocks.length(i);
-        std::fill_n(patches, count * p.patches.channel_size(), T{});
+        if (p.patches.runs_overlap()) std::fill_n(patches, count * p.patches.channel_size(), T{});
         const Product<T> product = {
             .rows = count * p.taps,
             .columns = p.patches.run_length(block),
@@ -172,7 +172,7 @@ void input_grad(const Call& call) {
             .b_stride = p.run_stride,
             .c = patches,
             .c_offsets = p.offsets.data(),
-            .accumulate = true};
+            .accumulate = p.patches.runs_overlap()};
         p.packs_weights ? outer_packing_a(product, runs + p.filters * p.run_stride)
                         : product_loops<T>().outer(product);
         const Images<T> x = channels_of<T>(dx, group * p.channels + channel, count);
@@ -229,6 +229,37 @@ void weight_grad(const Call& call) {
   });
 }
 
+// The size of a block, for a batch of images of `image` output pixels.
+int64_t block_pixels(Pass pass, int64_t batch, int64_t image, int64_t pixel_bytes) {
+  const int64_t most = image <= kWholeImagePixels ? std::max(image, kMostPixels) : kMostPixels;
+  if (pass == Pass::WeightGrad) return most;  // inner products want long runs
+  // Only the input gradient holds the runs of all filters at once.
+  const int64_t fitting = kRunsBytes / pixel_bytes;
+  if (pass == Pass::InputGrad) return std::clamp(fitting, kFewestPixels / 2, most);
+  return std::clamp(std::min(fitting, batch * image / kEnoughPieces), kFewestPixels, most);
+}
+
+void cut_into_pieces(Plan& p, Pass pass, double work, int64_t item_size) {
+  const int64_t worthwhile = std::clamp<double>(work / kTaskWork, 1, 1 << 20);
+  const int64_t wanted = std::min(worthwhile, kEnoughPieces), blocks = p.patches.block_count();
+  int64_t pieces = p.groups * (pass == Pass::Forward     ? blocks
+                               : pass == Pass::InputGrad ? p.patches.image_blocks()
+                                                         : p.channel_blocks.count);
+  // Each block of filters unfolds the input again, so it must not be small.
+  const int64_t to_fit = std::max<int64_t>(p.filters * p.run_stride * item_size / kRunsBytes, 1);
+  const int64_t to_share = std::min(ceil_div(wanted, pieces), p.filters / 48);
+  p.filter_blocks = Split::into(p.filters, pass == Pass::Forward      ? std::max(to_fit, to_share)
+                                           : pass == Pass::WeightGrad ? to_fit
+                                                                      : 1);
+  pieces *= p.filter_blocks.count;
+  p.shares = Split::into(pass == Pass::Forward     ? 1
+                         : pass == Pass::InputGrad ? p.channel_blocks.count
+                                                   : blocks,
+                         ceil_div(wanted, pieces));
+  p.tasks = Split::into(pieces * p.shares.count, std::min<int64_t>(worthwhile, 16 * num_threads()));
+  p.workers = std::min<int64_t>(p.tasks.count, num_threads());
+}
+
 template <class T>
 std::shared_ptr<const Prepared> make_plan(const Convolution& c) {
   ConvAxis height = c.axis(0), width = c.axis(1);
@@ -250,12 +281,7 @@ std::shared_ptr<const Prepared> make_plan(const Convolution& c) {
   }
   const int64_t groups = c.groups(), filters = y.shape[1] / groups;
   const int64_t image = height.output * width.output;
-  // The input gradient holds the runs of all filters at once, and inner products want long runs.
-  const int64_t fewest = pass == Pass::Forward     ? kFewestPixels
-                         : pass == Pass::InputGrad ? kFewestPixels / 2
-                                                   : kMostPixels;
-  const int64_t most = image <= kWholeImagePixels ? std::max(image, kMostPixels) : kMostPixels;
-  const int64_t pixels = std::clamp<int64_t>(kRunsBytes / sizeof(T) / filters, fewest, most);
+  const int64_t pixels = block_pixels(pass, x.shape[0], image, filters * sizeof(T));
   // An image that fills whole panels is worked on in place.
   const bool merge = pass == Pass::WeightGrad || image % product_loops<T>().panel != 0;
 
@@ -281,25 +307,7 @@ std::shared_ptr<const Prepared> make_plan(const Convolution& c) {
   p.packs_weights =
       pass == Pass::InputGrad && filters * p.filter_size() * sizeof(T) > kCachedWeightBytes;
 
-  const double work = 1.0 * y.numel() * (p.filter_size() + 1);
-  const int64_t worthwhile = std::clamp<double>(work / kTaskWork, 1, 1 << 20);
-  const int64_t wanted = std::min(worthwhile, kEnoughPieces), blocks = p.patches.block_count();
-  int64_t pieces = groups * (pass == Pass::Forward     ? blocks
-                             : pass == Pass::InputGrad ? p.patches.image_blocks()
-                                                       : p.channel_blocks.count);
-  // Each block of filters unfolds the input again, so it must not be small.
-  const int64_t to_fit = std::max<int64_t>(filters * p.run_stride * sizeof(T) / kRunsBytes, 1);
-  const int64_t to_share = std::min(ceil_div(wanted, pieces), filters / 48);
-  p.filter_blocks = Split::into(filters, pass == Pass::Forward      ? std::max(to_fit, to_share)
-                                         : pass == Pass::WeightGrad ? to_fit
-                                                                    : 1);
-  pieces *= p.filter_blocks.count;
-  p.shares = Split::into(pass == Pass::Forward     ? 1
-                         : pass == Pass::InputGrad ? p.channel_blocks.count
-                                                   : blocks,
-                         ceil_div(wanted, pieces));
-  p.tasks = Split::into(pieces * p.shares.count, std::min<int64_t>(worthwhile, 16 * num_threads()));
-  p.workers = std::min<int64_t>(p.tasks.count, num_threads());
+  cut_into_pieces(p, pass, 1.0 * y.numel() * (p.filter_size() + 1), sizeof(T));
 
   const int64_t copies =
       pass == Pass::WeightGrad ? p.shares.count - 1 : mirrored || !w.is_contiguous();

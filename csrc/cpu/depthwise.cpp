@@ -14,10 +14,10 @@ namespace {
 constexpr int64_t kFewestChannels = 8;
 // Of the input under one output pixel. Filters that are dilated further mostly skip their tiles.
 constexpr int64_t kLargestReach = 2048;
-// The input of a tile, without its margins: a small part of L2.
-constexpr int64_t kTileBytes = 64 << 10;
+// The input of a tile, without its margins: a part of L2.
+constexpr int64_t kTileBytes = 192 << 10;
 // Channels-last pixels are read this far at a time, so that prefetching pays.
-constexpr int64_t kWidestPixelBytes = 512;
+constexpr int64_t kWidestPixelBytes = 1024;
 
 struct Interval {
   int64_t begin, end;

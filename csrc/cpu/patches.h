@@ -59,6 +59,7 @@ class Patches {
 
   // Where the run of each [channel][kernel row][kernel column] starts.
   std::vector<int64_t> run_offsets(int64_t channels) const;
+  bool runs_overlap() const { return bands_.size() < row_offsets_.size(); }
 
   // Whether a Product reads elements of no pixel. Left as they were, they could be slow denormals.
   bool has_gaps(const PixelBlock& block) const {

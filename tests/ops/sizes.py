@@ -62,8 +62,8 @@ CONVOLUTIONS = sweep(
     (17, 8, 32, 28, 28),
 )
 FEW_CONVOLUTIONS = sweep("n c j h w", (1, 1, 1, 5, 5), (2, 9, 17, 13, 12), (5, 4, 34, 30, 29))
-# Tiles of 1024 pixels or fewer, in blocks of 16 to 128 channels, from 8 channels.
-DEPTHWISE = sweep("n h w", (1, 5, 5), (2, 7, 9), (3, 45, 33), (1, 5, 300))
+# From 8 channels, in blocks of 8 to 256, and tiles of 3072 input pixels or fewer.
+DEPTHWISE = sweep("n h w", (1, 5, 5), (2, 7, 9), (2, 61, 53), (1, 5, 700))
 POOLS = sweep(
     "n c h w",
     *[(2, 3, 5, w) for w in (5, 8, 9, 16, 18, 31, 32, 35, 66)],

@@ -94,7 +94,7 @@ ROWS = [
     depthwise(18, "3 3", "2, 1, 1"),
     depthwise(9, "2 4", "(3, 2), (0, 5), (2, 1)"),
     depthwise(9, "2 2", "1, 23, 45", DEPTHWISE[:1]),
-    depthwise(131, "3 3", "1, 1, 1", DEPTHWISE[:2]),
+    depthwise(259, "3 3", "1, 1, 1", DEPTHWISE[:2]),
     Row("F.conv2d(a, b, padding='same')", "conv(a, b, padding=1)[..., 1:]", IMAGES, "j c 3 2"),
     Row("F.conv2d(a, b, padding='valid')", "conv(a[None], b)[0]", "c h w", "j c 3 3"),
     pooling("2, 2"),
