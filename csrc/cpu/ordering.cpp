@@ -135,6 +135,7 @@ void argsort(const Call& call) {
   const Array &x = call.in[0], &out = call.out[0];
   const int64_t dim = call.attrs.integer(0), length = x.shape[dim], count = out.shape[dim];
   const auto load = dispatch(x.dtype, []<class T>() { return load_entries<T>; });
+  const bool descending = call.attrs.integer(1);
   const Axes<2> lines = lines_along(dim, out, x);
 
   parallel_tasks(s.tasks, s.workers, [&](int64_t task, int worker) {
@@ -143,7 +144,7 @@ void argsort(const Call& call) {
     const int64_t end = std::min(begin + s.lines_per_task, lines.count());
     lines.for_each_run(begin, end, [&](const auto& at, int64_t run) {
       for (int64_t i = 0; i < run; ++i) {
-        load(entries, x, at[1] + i * lines.inner().strides[1], dim, call.attrs.integer(1));
+        load(entries, x, at[1] + i * lines.inner().strides[1], dim, descending);
         int64_t* to = out.as<int64_t>() + at[0] + i * lines.inner().strides[0];
         if (length <= kShortLine) {
           order_by_counting(to, out.strides[dim], count, entries, length);

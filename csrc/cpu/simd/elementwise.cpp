@@ -267,11 +267,12 @@ struct Tail<double> {
 // gelu(x) is x times the normal distribution function. This is that function, or gelu's derivative.
 template <bool kSlope, class V, class T = LaneOf<V>>
 V normal_cdf(V x) {
-  const auto far = abs(x) > Tail<T>::kReach;
-  const V a = far ? splat(Tail<T>::kReach) : abs(x), u = a / (a + 4);
+  const V size = not_tiny(abs(x));
+  const auto far = size > Tail<T>::kReach;
+  const V a = far ? splat(Tail<T>::kReach) : size, u = a / (a + 4);
   const Exponential<T> e(a * a * T(-0.5));
   V ratio = u * polynomial(u, Tail<T>::kP) + T(0.5);
-  if constexpr (kSlope) ratio -= abs(x) * T(M_2_SQRTPI * M_SQRT1_2 / 2);
+  if constexpr (kSlope) ratio -= size * T(M_2_SQRTPI * M_SQRT1_2 / 2);
   const V scaled = ratio * (far ? V{} : power_of_two(e.rounded)), tail = scaled * e.excess + scaled;
   return x < 0 ? tail : 1 - tail;
 }

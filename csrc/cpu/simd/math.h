@@ -229,13 +229,21 @@ template <class V, class T = LaneOf<V>>
   return abs(y) < kInfinity<T> ? copysign(y + lost / sum, x) : y;
 }
 
+// Raises a size that vanishes beside 1 to where its square does not underflow, which is slow.
+template <class V, class T = LaneOf<V>>
+inline V not_tiny(V size) {
+  constexpr T kTiny = T(1) / T(uint64_t{1} << (Format<T>::kFractionBits + 8));
+  return size < kTiny ? splat(kTiny) : size;
+}
+
 template <class V, class T = LaneOf<V>>
 [[gnu::always_inline]] inline V tanh(V x) {
-  const V size = abs(x) > Format<T>::kTanhSaturation ? splat(Format<T>::kTanhSaturation) : abs(x);
+  const V least = not_tiny(abs(x));
+  const V size = least > Format<T>::kTanhSaturation ? splat(Format<T>::kTanhSaturation) : least;
   const Exponential<T> e(size + size);
   const V scale = power_of_two(e.rounded);
   const V growth = scale * e.excess + (scale - 1);
-  return copysign(growth / (growth + 2), x);
+  return least > abs(x) ? x : copysign(growth / (growth + 2), x);
 }
 
 template <class V, class T = LaneOf<V>>
