@@ -4,6 +4,7 @@
 
 #include "cpu/convolution.h"
 
+#include "core/op.h"
 #include "cpu/kernels.h"
 #include "cpu/patches.h"
 #include "cpu/strided.h"
@@ -265,17 +266,14 @@ std::shared_ptr<const Prepared> make_plan(const Convolution& c) {
   ConvAxis height = c.axis(0), width = c.axis(1);
   // With stride 1, the input gradient convolves G with the mirrored filters, which needs neither
   // sums in memory nor folding. Without padding to match, that would be more arithmetic.
-  const auto keeps_size = [](const ConvAxis& axis) {
-    return axis.stride == 1 && axis.output == axis.input;
-  };
-  const bool same = keeps_size(height) && keeps_size(width);
-  const bool mirrored = c.pass == Pass::InputGrad && same &&
+  const bool mirrored = c.pass == Pass::InputGrad && c.keeps_size() &&
                         c.y.shape[0] * height.output * width.output >= kManyPixels;
   const Pass pass = mirrored ? Pass::Forward : c.pass;
   const Array &x = mirrored ? c.y : c.x, &y = mirrored ? c.x : c.y, &w = c.w;
   // A 1 x 1 filter takes each image as one long row.
   const auto flat = [](const Array& a) { return a.strides[2] == a.shape[3] * a.strides[3]; };
-  if (same && height.kernel * width.kernel == 1 && width.input > 1 && flat(x) && flat(y)) {
+  if (c.keeps_size() && height.kernel * width.kernel == 1 && width.input > 1 && flat(x) &&
+      flat(y)) {
     width.input = width.output *= height.output;
     height.input = height.output = 1;
   }
@@ -323,11 +321,54 @@ std::shared_ptr<const Prepared> make_plan(const Convolution& c) {
   return plan;
 }
 
+// 1 x 1 filters on dense channels-last images are a matrix product, with a row per pixel.
+struct PointwisePlan : ConvolutionPlan {
+  static bool suits(const Convolution& c) {
+    const auto has_pixel_rows = [](const Array& a) {
+      const int64_t shape[] = {a.shape[0], a.shape[2], a.shape[3], a.shape[1]};
+      const int64_t strides[] = {a.strides[0], a.strides[2], a.strides[3], a.strides[1]};
+      return Array{.shape = shape, .strides = strides}.is_contiguous();
+    };
+    return c.groups() == 1 && c.w.shape[2] * c.w.shape[3] == 1 && c.keeps_size() &&
+           has_pixel_rows(c.x) && has_pixel_rows(c.y);
+  }
+
+  PointwisePlan(Pass pass, const Call& call)
+      : pass(pass), attrs{.ints = {pass == Pass::WeightGrad, pass == Pass::Forward}} {
+    with_matrices(call, [&](const Call& matrices) { product = matmul.prepare(matrices); });
+    scratch_bytes = product->scratch_bytes;
+    run = [](const Call& call) {
+      const auto& p = call.prepared_as<PointwisePlan>();
+      p.with_matrices(call, p.matmul.run);
+    };
+  }
+
+  template <class Body>
+  void with_matrices(const Call& call, const Body& body) const {
+    Array a[] = {call.in[0], call.in[1], pass == Pass::Forward ? call.in[2] : Array{}, call.out[0]};
+    int64_t shapes[4][2], strides[4][2];
+    for (int i : {0, 1, 3}) {
+      const bool weight = i == (pass == Pass::WeightGrad ? 3 : 1);
+      shapes[i][0] = a[i].numel() / a[i].shape[1], shapes[i][1] = a[i].shape[1];
+      strides[i][0] = weight ? a[i].strides[0] : a[i].shape[1],
+      strides[i][1] = weight ? a[i].strides[1] : 1;
+      a[i].shape = shapes[i], a[i].strides = strides[i];
+    }
+    body(Call{{a, 3}, {a + 3, 1}, attrs, product.get(), call.scratch});
+  }
+
+  const Kernel& matmul = find_op("matmul").kernels[static_cast<int>(DeviceType::CPU)];
+  Pass pass;
+  Attrs attrs;
+  std::shared_ptr<const Prepared> product;
+};
+
 template <Pass pass>
 constexpr Kernel kKernel = {
     [](const Call& call) { call.prepared_as<ConvolutionPlan>().run(call); },
-    [](const Call& call) {
+    [](const Call& call) -> std::shared_ptr<const Prepared> {
       const Convolution c(pass, call);
+      if (PointwisePlan::suits(c)) return std::make_shared<PointwisePlan>(pass, call);
       if (auto plan = plan_depthwise(c)) return plan;
       return (c.w.dtype == DType::Float32 ? make_plan<float> : make_plan<double>)(c);
     }};

@@ -31,6 +31,11 @@ struct Convolution {
             attrs.integer(d), attrs.integer(2 + d), attrs.integer(4 + d)};
   }
 
+  bool keeps_size() const {
+    return attrs.integer(0) * attrs.integer(1) == 1 && x.shape[2] == y.shape[2] &&
+           x.shape[3] == y.shape[3];
+  }
+
   Pass pass;
   const Array &x, &w, &y;
   const Attrs& attrs;

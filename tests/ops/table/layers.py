@@ -80,7 +80,7 @@ def pooling(settings, ceil=False):
 # fmt: off
 ROWS = [
     convolution("3 3", CONVOLUTIONS, padding=1),
-    convolution("1 1", CONVOLUTIONS, padding=0),
+    convolution("1 1", CONVOLUTIONS + sweep("n c j h w", (5, 9, 17, 1, 1)), padding=0),
     convolution("5 5", stride=1),
     convolution("3 3", stride=2, padding=1),
     convolution("2 4", stride=3, padding=(0, 3)),
