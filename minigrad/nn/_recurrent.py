@@ -40,8 +40,7 @@ def _gru_step(x: Tensor, hidden: Tensor, state: _State) -> _State:
 
 
 def _lstm_step(x: Tensor, hidden: Tensor, state: _State) -> _State:
-    both = _C._apply("lstm_cell", [x, hidden, state[1]])[0]
-    return _C._as_new(both[0]), _C._as_new(both[1])
+    return _C._apply("lstm_cell", [x, hidden, state[1]])[0].unbind()
 
 
 # The number of gates, and the next state from the projections of the input and the hidden state.
@@ -326,7 +325,8 @@ class _CellModule(_Recurrent):
         else:
             state = cell.step(cell.project(input[None]), tuple(part[None] for part in state))
             state = tuple(part[0] for part in state)
-        return state if self.mode == "LSTM" else state[0]
+        # An LSTM's two states are views of one tensor, which `detach_()` would refuse.
+        return tuple(part.clone() for part in state) if self.mode == "LSTM" else state[0]
 
 
 class RNNCell(_CellModule):

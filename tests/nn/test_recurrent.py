@@ -76,3 +76,9 @@ def test_dropout_with_one_layer_warns_at_the_callers_line():
     with pytest.warns(UserWarning, match="between layers") as caught:
         nn.GRU(3, 4, dropout=0.5)
     assert caught[0].filename == __file__
+
+
+def test_the_states_of_an_lstm_cell_can_be_detached_one_by_one():
+    hidden, cell = nn.LSTMCell(3, 4)(m.ones(2, 3))
+    assert not cell.detach_().requires_grad
+    assert hidden.requires_grad
