@@ -117,3 +117,11 @@ def test_counts_are_checked_when_a_program_runs():
         repeat(m.tensor([2, 2]))
     with pytest.raises(RuntimeError, match="negative"):
         repeat(m.tensor([4, -1]))
+
+
+def test_the_first_stray_index_is_named_when_threads_share_the_work():
+    x, index = m.ones(500, 300), m.zeros(500, 300, dtype=m.int64)
+    index[200, 7], index[450, 1] = 300, -400
+    for call in (lambda: x.gather(1, index), lambda: x.scatter(1, index, x), lambda: x.T[index]):
+        with pytest.raises((RuntimeError, IndexError), match="index 300 is out of range"):
+            call()
