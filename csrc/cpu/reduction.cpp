@@ -4,7 +4,9 @@
 
 #include "core/kernel.h"
 #include "cpu/axes.h"
+#include "cpu/elementwise.h"
 #include "cpu/kernels.h"
+#include "cpu/strided.h"
 #include "cpu/thread_pool.h"
 
 namespace mg::cpu {
@@ -66,6 +68,12 @@ void reduce_plainly(void* totals, const void* x, const ReductionTile& tile) {
 
 template <class T>
 void store_totals(void* out, int64_t stride, const void* totals, int64_t count) {
+  if (std::is_same_v<T, float> && stride == 1) {  // with few terms each, this is much of the work
+    const Block blocks[] = {dense_block(out, 4, count),
+                            dense_block(const_cast<void*>(totals), 8, count)};
+    static const Loop round = find_loop("cast", DType::Float64, DType::Float32);
+    return round(blocks, 1, count);
+  }
   for (int64_t i = 0; i < count; ++i) {
     static_cast<T*>(out)[i * stride] = static_cast<T>(static_cast<const Total<T>*>(totals)[i]);
   }
