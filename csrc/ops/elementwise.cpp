@@ -126,23 +126,34 @@ Op smooth_ops[] = {
     smooth("erfinv", [](Point x) { return 1 / M_2_SQRTPI / bell(apply_named("erfinv", x)); }),
     smooth("lgamma", [](Point x) { return binary(polygamma_op, 0, x); })};
 
-// An activation and its fused derivative, which takes the gradient and x, are defined by the second
-// derivative.
-template <Tensor (*curvature)(Point)>
+// To the gradient, the input at position `x`, and the parameter after that if there is one.
+Tensor apply_derivative(const Op& op, const Backward& b, size_t x) {
+  const Tensor parameter = b.input(x + 1);
+  return parameter ? apply_one(op, {b.grad(), b.input(x), parameter})
+                   : binary(op, b.grad(), b.input(x));
+}
+
+// An activation and its fused derivative are defined by the second derivative. A parameter has no
+// gradient, unless it is a target: then the function has the term -x * target.
+template <Tensor (*curvature)(Point, Point), bool kTarget = false>
 constexpr Op activation_backward(std::string_view name) {
   return elementwise(name, kFloating,
                      [](Backward& b, size_t i) {
-                       return i ? b.grad() * b.input(0) * curvature(b.input(1))
-                                : binary(b.node->op, b.grad(), b.input(1));
+                       if (i == 0) return apply_derivative(b.node->op, b, 1);
+                       if (i == 2) return kTarget ? -b.grad() * b.input(0) : Tensor();
+                       return b.grad() * b.input(0) * curvature(b.input(1), b.input(2));
                      },
-                     {kIn1, kBoth});
+                     {kIn1 | kIn2, kBoth | kIn2, kIn0});
 }
 
-template <Op& derivative>
+template <Op& derivative, bool kTarget = false>
 constexpr Op activation(std::string_view name) {
   return elementwise(name, kFloating,
-                     [](Backward& b, size_t) { return binary(derivative, b.grad(), b.input(0)); },
-                     {kIn0});
+                     [](Backward& b, size_t i) {
+                       if (i == 0) return apply_derivative(derivative, b, 0);
+                       return kTarget ? -b.grad() * b.input(0) : Tensor();
+                     },
+                     {kBoth, kIn0});
 }
 
 // Of x * sigmoid(v), given v and its first two derivatives.
@@ -151,11 +162,11 @@ Tensor gated_curvature(Point x, Point v, const Operand& slope, const Operand& be
   return open * closed * (((closed - open) * x * slope + 2) * slope + x * bend);
 }
 
-Tensor silu_curvature(Point x) { return gated_curvature(x, x, 1, 0); }
-Tensor gelu_curvature(Point x) {
+Tensor silu_curvature(Point x, Point) { return gated_curvature(x, x, 1, 0); }
+Tensor gelu_curvature(Point x, Point) {
   return bell(x * M_SQRT1_2) * (2 - x * x) * (M_2_SQRTPI * M_SQRT1_2 / 2);
 }
-Tensor gelu_tanh_curvature(Point x) {
+Tensor gelu_tanh_curvature(Point x, Point) {
   constexpr double kLinear = 2 * M_2_SQRTPI * M_SQRT1_2, kCubic = 0.044715 * kLinear;
   const Tensor term = x * x * kCubic;
   return gated_curvature(x, x * (term + kLinear), 3 * term + kLinear, x * (6 * kCubic));
@@ -168,9 +179,9 @@ Op silu_op = activation<silu_backward_op>("silu");
 Op gelu_op = activation<gelu_backward_op>("gelu");
 Op gelu_tanh_op = activation<gelu_tanh_backward_op>("gelu_tanh");
 
-Tensor square_curvature(Point x) { return full({}, 2, x->dtype, x->device()); }
-Tensor no_curvature(Point x) { return full({}, 0, x->dtype, x->device()); }
-Tensor hardswish_curvature(Point x) { return cast(less(unary(abs_op, x), 3), x->dtype) / 3; }
+Tensor square_curvature(Point x, Point) { return full({}, 2, x->dtype, x->device()); }
+Tensor no_curvature(Point x, Point) { return full({}, 0, x->dtype, x->device()); }
+Tensor hardswish_curvature(Point x, Point) { return cast(less(unary(abs_op, x), 3), x->dtype) / 3; }
 
 Op square_backward_op = activation_backward<square_curvature>("square_backward");
 Op relu6_backward_op = activation_backward<no_curvature>("relu6_backward");
@@ -181,29 +192,6 @@ Op relu6_op = elementwise("relu6", kFloating, fused_gradient<relu6_backward_op>,
 Op hardsigmoid_op = activation<hardsigmoid_backward_op>("hardsigmoid");
 Op hardswish_op = activation<hardswish_backward_op>("hardswish");
 
-// The same for functions of x and a parameter. That has no gradient, unless it is a target: then
-// the function has the term -x * target.
-template <Tensor (*curvature)(Point, Point), bool kTarget = false>
-constexpr Op family_backward(std::string_view name) {
-  return elementwise(name, kFloating,
-                     [](Backward& b, size_t i) {
-                       if (i == 0) return apply_one(b.node->op, {b.grad(), b.input(1), b.input(2)});
-                       if (i == 2) return kTarget ? -b.grad() * b.input(0) : Tensor();
-                       return b.grad() * b.input(0) * curvature(b.input(1), b.input(2));
-                     },
-                     {kIn1 | kIn2, kBoth | kIn2, kIn0});
-}
-
-template <Op& derivative, bool kTarget = false>
-constexpr Op family(std::string_view name) {
-  return elementwise(name, kFloating,
-                     [](Backward& b, size_t i) {
-                       if (i == 0) return apply_one(derivative, {b.grad(), b.input(0), b.input(1)});
-                       return kTarget ? -b.grad() * b.input(0) : Tensor();
-                     },
-                     {kBoth, kIn0});
-}
-
 Tensor elu_curvature(Point x, Point alpha) {
   return alpha * unary(exp_op, where(less(0, x), -INFINITY, x));
 }
@@ -212,12 +200,13 @@ Tensor softplus_curvature(Point x, Point threshold) {
   return where(less(threshold, x), 0, logistic_curvature(x, threshold));
 }
 
-Op elu_backward_op = family_backward<elu_curvature>("elu_backward");
-Op softplus_backward_op = family_backward<softplus_curvature>("softplus_backward");
-Op logistic_loss_backward_op = family_backward<logistic_curvature, true>("logistic_loss_backward");
-Op elu_op = family<elu_backward_op>("elu");
-Op softplus_op = family<softplus_backward_op>("softplus");
-Op logistic_loss_op = family<logistic_loss_backward_op, true>("logistic_loss");
+Op elu_backward_op = activation_backward<elu_curvature>("elu_backward");
+Op softplus_backward_op = activation_backward<softplus_curvature>("softplus_backward");
+Op logistic_loss_backward_op =
+    activation_backward<logistic_curvature, true>("logistic_loss_backward");
+Op elu_op = activation<elu_backward_op>("elu");
+Op softplus_op = activation<softplus_backward_op>("softplus");
+Op logistic_loss_op = activation<logistic_loss_backward_op, true>("logistic_loss");
 
 // g where x is positive, and otherwise g * slope. With x for g it is a leaky ReLU.
 Op leak_op =

@@ -20,7 +20,6 @@ void check_index(Inference& c) {
 }
 
 // Takes x and the index. ints: the dimension, and whether errors speak of index_select().
-// A third says that the index reverses its lines, as the gradient then does.
 Op gather_op = {.name = "gather",
                 .tags = kCanFail | kStoresHalves,
                 .infer =
@@ -30,8 +29,6 @@ Op gather_op = {.name = "gather",
                     },
                 .gradient =
                     [](Backward& b, size_t) {
-                      if (b.attrs.ints.size() > 2)
-                        return apply_one(b.node->op, {b.grad(), b.input(1)}, b.attrs);
                       const Tensor zeros =
                           expand(full({}, 0, b.grad()->dtype, b.grad()->device()), b.shape(0));
                       return scatter(zeros, b.attrs.integer(0), b.input(1), b.grad(), true);

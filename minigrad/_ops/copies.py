@@ -164,9 +164,7 @@ def flip(input: Tensor, *axes: Any, dims: Shape | None = None) -> Tensor:
     """A copy with the elements in reverse along these dimensions."""
     result = input
     for dim in distinct_dims("flip", shape_of(axes, dims), input.ndim)[: input.ndim]:
-        places = arange(input.shape[dim] - 1, -1, -1, device=input.device)
-        index = places[(..., *[None] * (input.ndim - 1 - dim))].expand(input.shape)
-        result = _C._apply("gather", [result, index], (dim, 0, 1))[0]
+        result = result.index_select(dim, arange(input.shape[dim] - 1, -1, -1, device=input.device))
     return clone(input) if result is input else _C._arranged_like(result, input)
 
 
