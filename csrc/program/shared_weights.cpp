@@ -10,6 +10,12 @@ namespace mg {
 namespace {
 
 constexpr size_t kFewestSteps = 3;
+// Joined operands are all alive at once, and so is their copy. This many elements bound that.
+constexpr int64_t kMostJoined = 16 << 20;
+// A sum that costs little more than its kernel's call.
+constexpr int64_t kSmallSum = 4096;
+// Measured with 1 to 64 rows: a transposed copy pays only if it stays in L2 for this many products.
+constexpr size_t kFewestProducts = 8, kMostTransposedBytes = 256 << 10;
 
 Access new_buffer(Graph& graph, const Layout& layout, DType dtype) {
   graph.buffers.push_back({.bytes = byte_size(layout.shape, dtype)});
@@ -43,13 +49,24 @@ using Terms = std::vector<const GraphNode*>;
 std::vector<Terms> find_sums(const Graph& graph) {
   std::vector<Terms> sums(graph.buffers.size());
   std::vector<int> reads(graph.buffers.size());
+  // By buffer: the elements that its terms read, and how many of its own a product would join.
+  std::vector<int64_t> joined(graph.buffers.size()), in_product(graph.buffers.size());
   for (const GraphNode& node : graph.nodes) {
     for (const Access& input : node.in) {
       if (input.buffer >= 0) ++reads[input.buffer];
     }
+    if (node.op->name != "matmul") continue;
+    for (const Access& a : summed_over_rows(graph, node))
+      in_product[a.buffer] = a.layout.numel().value();
   }
   for (const GraphNode& node : graph.nodes) {
-    if (!summed_over_rows(graph, node).empty()) sums[node.out[0].buffer] = {&node};
+    const std::span<const Access> operands = summed_over_rows(graph, node);
+    for (const Access& a : operands) {
+      const int64_t elements = joined[node.out[0].buffer] += a.layout.numel().value();
+      // Copying costs more than summing, unless a product needs the copy too.
+      if (operands.size() == 2 || elements <= std::max(kSmallSum, in_product[a.buffer]))
+        sums[node.out[0].buffer] = {&node};
+    }
     if (node.op != &add_op) continue;
     const auto is_part = [&](const Access& a) {
       if (sums[a.buffer].empty() || reads[a.buffer] > 1 || !graph.buffers[a.buffer].is_pure())
@@ -59,7 +76,8 @@ std::vector<Terms> find_sums(const Graph& graph) {
     };
     if (!std::ranges::all_of(node.in, is_part)) continue;
     Terms &left = sums[node.in[0].buffer], &right = sums[node.in[1].buffer];
-    if (left[0]->op != right[0]->op) continue;
+    joined[node.out[0].buffer] = joined[node.in[0].buffer] + joined[node.in[1].buffer];
+    if (left[0]->op != right[0]->op || joined[node.out[0].buffer] > kMostJoined) continue;
     if (left.size() < right.size()) left.swap(right);
     for (const GraphNode* term : std::exchange(right, {})) left.push_back(term);
     sums[node.out[0].buffer] = std::exchange(left, {});
@@ -102,13 +120,14 @@ void transpose_once(Graph& graph) {
     if (node.op->name != "matmul" || !node.attrs.integer(1)) continue;
     const Access& weight = node.in[1];
     if (weight.layout.rank() != 2 || !weight.layout.is_contiguous()) continue;
+    if (byte_size(weight.layout.shape, weight.dtype) > kMostTransposedBytes) continue;
     Key key{{weight.buffer, weight.version, weight.layout.offset}};
     key.add(weight.layout, weight.dtype);
     products[std::move(key)].push_back(&node);
   }
   std::unordered_map<const GraphNode*, const std::vector<GraphNode*>*> by_first;
   for (const auto& [weight, users] : products) {
-    if (users.size() >= kFewestSteps) by_first[users[0]] = &users;
+    if (users.size() >= kFewestProducts) by_first[users[0]] = &users;
   }
   if (by_first.empty()) return;
   std::vector<GraphNode> nodes;

@@ -1,5 +1,6 @@
 """What each pass does and leaves alone, as MINIGRAD_DEBUG=dump shows it; and what plans keep."""
 
+import functools
 import gc
 import re
 
@@ -280,15 +281,15 @@ def unrolled(steps):
 
 
 def loop_inputs(batch=2):
-    return [mg.randn(shape, dtype=mg.float64) for shape in ((5, batch, 6), (6, 6), (6,))]
+    return [mg.randn(shape, dtype=mg.float64) for shape in ((8, batch, 6), (6, 6), (6,))]
 
 
 def test_a_weight_in_a_loop_is_transposed_once_and_gets_one_product(dump):
-    stages = dump(unrolled(5), *loop_inputs())
+    stages = dump(unrolled(8), *loop_inputs())
     counts = [
         [stages[s].count(op) for op in ("matmul", "sum", "cat", "cast")] for s in ("fold", "batch")
     ]
-    assert counts == [[14, 5, 0, 0], [10, 1, 2, 1]]
+    assert counts == [[23, 8, 0, 0], [16, 1, 2, 1]]
 
 
 def test_short_loops_and_thick_products_stay(dump):
@@ -297,11 +298,44 @@ def test_short_loops_and_thick_products_stay(dump):
     assert dump(unrolled(5), *loop_inputs(batch=7))["batch"].count("matmul") == 14
 
 
+def test_a_weight_that_leaves_the_cache_is_not_transposed(dump):
+    def casts(size):
+        def f(x, weight):
+            return mg.cat([mg.nn.functional.linear(row, weight) for row in x])
+
+        return dump(f, mg.ones(8, 1, size), mg.ones(size, size))["batch"].count("cast")
+
+    assert (casts(256), casts(257)) == (1, 0)
+
+
+def test_large_sums_are_not_kept_alive_to_be_joined(dump):
+    def f(x):
+        return functools.reduce(mg.add, ((x * float(i)).sum(0) for i in range(20)))
+
+    assert dump(f, mg.ones(64, 64))["batch"].count("sum") == 1
+    assert dump(f, mg.ones(128, 64))["arena"] < 3 * 128 * 64 * 4
+
+
+def test_a_large_bias_gradient_shares_the_copy_that_its_weight_needs(dump):
+    stages = dump(unrolled(3), mg.zeros(3, 65, 65), mg.zeros(65, 65), mg.zeros(65))
+    assert [stages["batch"].count(op) for op in ("sum", "cat")] == [1, 2]
+
+
+def test_joining_stops_at_a_bound_on_memory(dump):
+    def f(x, weight):
+        weight = weight.detach().requires_grad_()
+        loss = sum(mg.nn.functional.linear(x[t : t + 256], weight).sum() for t in range(130))
+        return mg.autograd.grad(loss, weight)[0]
+
+    # 128 of the 130 products have the 2**24 elements that may be joined.
+    assert dump(f, mg.ones(385, 256), mg.ones(256, 256))["batch"].count("add") == 2
+
+
 def test_batching_reads_no_operand_after_it_was_overwritten(dump):
     def f(x, weight, bias):
         y = x[0].clone()
         parts = []
-        for _ in range(4):
+        for _ in range(8):
             parts += [y.sum(0), mg.nn.functional.linear(y, weight)]
             y.mul_(2), weight.add_(1)
         return {"sums": parts[0] + parts[2] + parts[4] + parts[6], "products": mg.cat(parts[1::2])}
