@@ -42,6 +42,11 @@ class Pass {
     Tensor leaf;
     Gradient grad;
     bool hooked = false;
+    std::unique_ptr<Slices> slices = {};  // not in `grad` yet
+
+    void add(Tensor part) {
+      if (part) accumulate(grad, {std::move(part)});
+    }
   };
   std::vector<Found> leaves;  // in the order in which they were reached
 
@@ -109,7 +114,7 @@ class Pass {
       }
       run_hooks_of_finished_leaves(*next.node);
     }
-    for (Found& found : leaves) run_leaf_hooks(found);
+    for (Found& found : leaves) finish_leaf(found);
   }
 
   Gradient gradient_at(const Edge& goal) const {
@@ -145,8 +150,21 @@ class Pass {
     return pending;
   }
 
+  Found& found_for(const Edge& edge) {
+    if (edge.leaf->foreign && !restricted_) fail_foreign();
+    const auto [position, added] = leaf_positions_.try_emplace(edge.leaf.get(), leaves.size());
+    if (added) leaves.push_back({edge.leaf, {}});
+    if (added && context().recorder) context().recorder->reading_hooks(edge.leaf);
+    return leaves[position->second];
+  }
+
   void send_slice(const Node& slice, const Tensor& grad) {
     const Edge& edge = slice.edges[0];
+    if (edge.leaf) {
+      Found& found = found_for(edge);
+      if (!found.slices) found.slices = std::make_unique<Slices>();
+      return found.add(found.slices->add(slice, grad));
+    }
     Pending& pending = pending_for(edge);
     if (!pending.slices) pending.slices = std::make_unique<Slices>();
     Slices& slices = *pending.slices;
@@ -158,15 +176,12 @@ class Pass {
   void send(const Edge& edge, Gradient grad) {
     if (!known_equal(grad.value->shape, edge.shape)) grad.value = sum_to(grad.value, edge.shape);
     if (grad.value->dtype != edge.dtype) grad.value = cast(grad.value, edge.dtype);
-    if (edge.node) return accumulate(pending_for(edge).grads[edge.index], std::move(grad));
-    if (edge.leaf->foreign && !restricted_) fail_foreign();
-    const auto [position, added] = leaf_positions_.try_emplace(edge.leaf.get(), leaves.size());
-    if (added) leaves.push_back({edge.leaf, {}});
-    if (added && context().recorder) context().recorder->reading_hooks(edge.leaf);
-    accumulate(leaves[position->second].grad, std::move(grad));
+    accumulate(edge.node ? pending_for(edge).grads[edge.index] : found_for(edge).grad,
+               std::move(grad));
   }
 
-  void run_leaf_hooks(Found& found) {
+  void finish_leaf(Found& found) {
+    if (found.slices) found.add(found.slices->join());
     if (found.leaf->hooks && options_.runs_leaf_hooks && !std::exchange(found.hooked, true)) {
       run_hooks(hooks_of(found.leaf->hooks), found.grad);
     }
@@ -182,7 +197,7 @@ class Pass {
         }
       }
       if (first_users_[edge.leaf.get()] == &node)
-        run_leaf_hooks(leaves[leaf_positions_[edge.leaf.get()]]);
+        finish_leaf(leaves[leaf_positions_[edge.leaf.get()]]);
     }
   }
 
@@ -197,8 +212,7 @@ class Pass {
       if (std::ranges::count(needed, true) == 0) return;
     }
     check_not_freed(*node);
-    if (Slices::is_slice(*node) && needed[0] && node->edges[0].node && !grads[0].present &&
-        !context().detects_anomalies) {
+    if (Slices::is_slice(*node) && needed[0] && !grads[0].present && !context().detects_anomalies) {
       return send_slice(*node, grads[0].value);
     }
     Backward rule{node, node->attrs, grads, needed};

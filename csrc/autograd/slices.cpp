@@ -15,7 +15,12 @@ Tensor Slices::add(const Node& node, const Tensor& grad) {
   const int64_t start = index < 0 ? index + shape[dim].value() : index;
   const Tensor part = &node.op == &select_op ? unsqueeze(grad, dim) : grad;
 
-  bool fits = dim == dim_;
+  bool fits = dim == dim_ && known_equal(shape, shape_);
+  if (const auto same = by_start_.find(start);
+      fits && same != by_start_.end() && known_equal(same->second->shape, part->shape)) {
+    same->second = same->second + part;
+    return {};
+  }
   if (const auto after = by_start_.lower_bound(start + part->sizes()[dim]);
       fits && after != by_start_.begin()) {
     const auto& [first, before] = *std::prev(after);

@@ -6,8 +6,8 @@
 
 namespace mg {
 
-// The gradients of disjoint slices of one tensor, along one dimension. Joining them costs one copy,
-// where giving each a frame of zeros would make split(), or x[t] in a loop, quadratic.
+// The gradients of disjoint or equal slices of one tensor, along one dimension. Joining them costs
+// one copy, where giving each a frame of zeros would make split(), or x[t] in a loop, quadratic.
 class Slices {
  public:
   // Whether a node picks a dense range along one dimension.
