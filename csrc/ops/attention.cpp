@@ -11,11 +11,16 @@ namespace mg {
 namespace {
 
 // Heads usually lie side by side in memory. Results that keep them so can be merged by a view.
+// As in PyTorch, a model without dense rows gives a contiguous result.
 void result_ordered_like(Inference& c, const Dims& shape, const Tensor& model) {
   TensorImpl& result = c.result(shape, model->dtype);
-  if (c.has_strides && model->strides[1] < model->strides[2] && model->strides[1] > 0) {
-    result.strides = dense_strides(shape, {3, 1, 2, 0});
+  if (!c.has_strides || model->strides[3] != 1) return;
+  Ints order = {3, 2, 1, 0};
+  for (const auto& [i, j] : {std::pair(1, 2), {1, 3}, {2, 3}}) {
+    const int64_t inner = model->strides[order[i]], outer = model->strides[order[j]];
+    if (0 < outer && outer < inner) std::swap(order[i], order[j]);
   }
+  result.strides = dense_strides(shape, order);
 }
 
 void infer_attention(Inference& c) {

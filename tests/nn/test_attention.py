@@ -1,5 +1,6 @@
 """Attention and transformers in each mode. tests/parity compares them with PyTorch's."""
 
+import itertools
 import math
 import pickle
 
@@ -84,3 +85,14 @@ def test_a_test_program_has_no_dropout():
 def test_a_layer_can_be_pickled(activation):
     layer, x = nn.TransformerEncoderLayer(4, 2, 5, 0.0, activation), m.randn(3, 4)
     assert pickle.loads(pickle.dumps(layer))(x).equal(layer(x))
+
+
+@pytest.mark.parametrize("order", list(itertools.permutations(range(4))), ids=str)
+def test_the_result_is_ordered_like_queries_with_dense_rows(order):
+    shape = 2, 3, 5, 8
+    plain = m.randn(shape, dtype=m.float64, requires_grad=True)
+    x = plain.permute(order).contiguous().permute([order.index(d) for d in range(4)])
+    result, expected = (F.scaled_dot_product_attention(t, t, t) for t in (x, plain))
+    assert result.stride() == (x if order[3] == 3 else plain).stride()
+    grads = [m.autograd.grad(y.square().sum(), plain)[0] for y in (result, expected)]
+    m.testing.assert_close([result, grads[0]], [expected, grads[1]])
