@@ -74,6 +74,7 @@ class Averages(list[Average]):
 
 
 _running: list[profile] = []  # at most one
+os.register_at_fork(after_in_child=_running.clear)  # a forked child starts without a profile
 
 
 class profile:
@@ -112,7 +113,8 @@ class profile:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self.stop()
+        if self in _running:
+            self.stop()
 
     def events(self) -> list[Event]:
         """Every event, in the order in which they began."""

@@ -1,6 +1,8 @@
 """The profiler sees every kernel of both modes, and adds up and writes what it saw."""
 
 import json
+import subprocess
+import sys
 import threading
 
 import pytest
@@ -70,3 +72,24 @@ def test_misuse_is_refused_and_an_error_ends_the_profile():
         taken.key_averages().table("cuda_time_total")
     with pytest.raises(NotImplementedError, match="profile_memory"):
         profile(profile_memory=True)
+
+
+def test_a_forked_child_starts_without_the_profile():
+    script = """if True:
+        import os
+        import minigrad as mg
+        from minigrad.profiler import profile
+
+        x = mg.ones(3)
+        with profile():
+            x.exp()
+            if os.fork():
+                os.wait()
+                os._exit(0)
+            x.sin()
+        with profile() as own:
+            x.log()
+        print([event.name for event in own.events()])
+    """
+    child = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert child.stdout == "['log']\n", child.stderr

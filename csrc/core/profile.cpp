@@ -13,6 +13,14 @@ namespace {
 std::mutex profile_mutex;
 std::vector<KernelRun> kernel_runs;
 
+// Nobody would collect the events of a forked child, such as a DataLoader's worker.
+[[maybe_unused]] const int fork_handler =
+    pthread_atfork([] { profile_mutex.lock(); }, [] { profile_mutex.unlock(); },
+                   [] {
+                     profile_mutex.unlock();
+                     stop_profile();
+                   });
+
 double count_flops(const Op& op, const Call& call) {
   if (op.flops) return op.flops(call);
   if (!op.is(kElementwise) || op.is(kStoresHalves)) return 0;
