@@ -39,7 +39,7 @@ def _fused(
     if len(batch) == 2:
         return _C._apply("attention", [*operands, bias], (int(is_causal),), (scale,))[0]
     query, key, value = (x.unsqueeze(0) for x in operands)
-    return _C._as_new(_fused(query, key, value, bias, is_causal, scale)[0])
+    return _C._as_new(_fused(query, key, value, bias, is_causal, scale)[0].contiguous())
 
 
 def attend(

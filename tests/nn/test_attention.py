@@ -96,3 +96,8 @@ def test_the_result_is_ordered_like_queries_with_dense_rows(order):
     assert result.stride() == (x if order[3] == 3 else plain).stride()
     grads = [m.autograd.grad(y.square().sum(), plain)[0] for y in (result, expected)]
     m.testing.assert_close([result, grads[0]], [expected, grads[1]])
+
+
+def test_attention_without_heads_is_contiguous_whatever_its_queries_are():
+    x = minigrad.randn(5, 2, 4).transpose(0, 1)
+    assert nn.functional.scaled_dot_product_attention(x, x, x).is_contiguous()
