@@ -99,5 +99,5 @@ def test_the_result_is_ordered_like_queries_with_dense_rows(order):
 
 
 def test_attention_without_heads_is_contiguous_whatever_its_queries_are():
-    x = minigrad.randn(5, 2, 4).transpose(0, 1)
+    x = m.randn(5, 2, 4).transpose(0, 1)
     assert nn.functional.scaled_dot_product_attention(x, x, x).is_contiguous()
