@@ -227,3 +227,14 @@ def test_gelu_and_its_slope_are_within_rounding(run, dtype, ulp):
     gelu = m.nn.functional.gelu
     assert (abs(run(gelu, x, dtype=dtype) - x * cdf) <= 1.5 * ulp * abs(x)).all()
     assert abs(run(derivative(gelu), x, dtype=dtype) - slope).max() <= 1.5 * ulp
+
+
+def test_pow_is_rounded_once_and_keeps_its_special_cases(run):
+    edges = [0, -0.0, 1, -1, 2, -2, 1.7, -1.7, 5, -5, 10, 1e-42, 3e38, INF, -INF, NAN]
+    bases = np.float32([*edges, *np.geomspace(1e-3, 1e3, 200)])[:, None]
+    exponents = np.float32([e for e in edges if e != -2] + [0.3, -12.5])
+    with np.errstate(all="ignore"):
+        expected = np.float32(np.float64(bases) ** np.float64(exponents))
+    actual = run(m.pow, bases, exponents)
+    np.testing.assert_array_equal(actual, expected)
+    assert (np.signbit(actual) == np.signbit(expected))[~np.isnan(expected)].all()

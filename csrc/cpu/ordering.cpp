@@ -96,6 +96,21 @@ void load_entries(Entry* to, const Array& x, int64_t offset, int64_t dim, bool d
   for (int64_t j = 0; j < length; ++j) to[j] = {key_of(line[j * stride]) ^ flip, j};
 }
 
+// Up to this length, comparing all pairs without a branch beats sorting with mispredicted ones.
+constexpr int64_t kShortLine = 32;
+
+void order_by_counting(int64_t* to, int64_t stride, int64_t count, const Entry* entries,
+                       int64_t length) {
+  int64_t order[kShortLine];
+  for (int64_t j = 0; j < length; ++j) {
+    int64_t rank = 0;
+    for (int64_t k = 0; k < j; ++k) rank += entries[k].key <= entries[j].key;
+    for (int64_t k = j + 1; k < length; ++k) rank += entries[k].key < entries[j].key;
+    order[rank] = j;
+  }
+  for (int64_t j = 0; j < count; ++j) to[j * stride] = order[j];
+}
+
 // Each worker has scratch for one line.
 struct Sorting : Prepared {
   int64_t lines_per_task = 1, tasks = 0;
@@ -131,6 +146,10 @@ void argsort(const Call& call) {
       for (int64_t i = 0; i < run; ++i) {
         load(entries, x, at[1] + i * lines.inner().strides[1], dim, descending);
         int64_t* to = out.as<int64_t>() + at[0] + i * lines.inner().strides[0];
+        if (length <= kShortLine) {
+          order_by_counting(to, out.strides[dim], count, entries, length);
+          continue;
+        }
         // A heap is quickest while it rejects most elements at a glance.
         if (count <= length / 64) {
           std::partial_sort(entries, entries + count, entries + length);

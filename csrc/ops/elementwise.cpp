@@ -217,6 +217,14 @@ Op leak_op =
                 },
                 {kIn1 | kIn2, 0, kBoth});
 
+// Takes the two ends and the weight.
+Op lerp_op = elementwise("lerp", kFloating,
+                         [](Backward& b, size_t i) {
+                           if (i == 2) return b.grad() * (b.input(1) - b.input(0));
+                           return b.grad() * (i ? b.input(2) : 1 - b.input(2));
+                         },
+                         {kIn2, kIn2, kBoth});
+
 // Takes x and two bounds, which get no gradient.
 Op clamp_op = elementwise("clamp", kFloating,
                           [](Backward& b, size_t i) {
@@ -318,7 +326,7 @@ void register_elementwise_ops() {
   register_ops({&silu_backward_op, &gelu_backward_op, &gelu_tanh_backward_op});
   register_ops({&square_op, &relu6_op, &hardsigmoid_op, &hardswish_op, &square_backward_op});
   register_ops({&relu6_backward_op, &hardsigmoid_backward_op, &hardswish_backward_op});
-  register_ops({&elu_op, &softplus_op, &logistic_loss_op, &leak_op, &huber_op});
+  register_ops({&elu_op, &softplus_op, &logistic_loss_op, &leak_op, &lerp_op, &huber_op});
   register_ops({&elu_backward_op, &softplus_backward_op, &logistic_loss_backward_op});
   register_ops({&relu_backward_op, &tanh_backward_op, &sigmoid_backward_op});
 }

@@ -203,10 +203,11 @@ def lerp(input: Tensor, end: Tensor, weight: Operand) -> Tensor:
     """`input + weight * (end - input)`, which is exact at the weights 0 and 1."""
     _require_floats("lerp", input)
     _require_one_dtype("lerp", input, end)
-    gap = end - input
-    if isinstance(weight, Tensor):
-        return _C.where(weight < 0.5, input + gap * weight, end - gap * (1 - weight))
-    return input + gap * weight if weight < 0.5 else end - gap * (1 - weight)
+    if not isinstance(weight, Tensor):
+        weight = _number_like(input, weight)
+    operands = input, end, weight
+    dtype = _C.promote_types(input.dtype, weight.dtype) if weight.ndim else input.dtype
+    return _C._apply("lerp", [x.to(dtype) for x in operands])[0]
 
 
 absolute = _alias("absolute", abs)

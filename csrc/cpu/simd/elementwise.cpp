@@ -115,19 +115,45 @@ bool raise_cheaply(V& x, T y) {
   return true;
 }
 
-// The formula depends on the exponent's value alone, so layout and fusion cannot change the bits.
-template <class V>
-[[gnu::noinline]] V power_by_lane(V x, V y) {
-  for (int i = 0; i < kLanes<LaneOf<V>>; ++i) {
-    V base = splat(x[i]);
-    x[i] = raise_cheaply(base, y[i]) ? base[0] : MINIGRAD_LIBM(pow, x[i], y[i]);
+// exp(y log x) in float64, which leaves a float32 result only its own rounding. It is NaN wherever
+// pow() has a special rule, and always for float64.
+template <class V, class T = LaneOf<V>>
+V power_by_logarithm(V x, V y) {
+  const V nan = splat(T(__builtin_nan("")));
+  if constexpr (sizeof(T) == 4) {
+    using Half = Lanes<float, kLanes<double>>;
+    Half bases[2], exponents[2];
+    __builtin_memcpy(bases, &x, sizeof x);
+    __builtin_memcpy(exponents, &y, sizeof y);
+    for (int i = 0; i < 2; ++i) {
+      bases[i] =
+          convert<float>(exp(convert<double>(exponents[i]) * log(convert<double>(bases[i]))));
+    }
+    V result;
+    __builtin_memcpy(&result, bases, sizeof result);
+    const V size = abs(y);
+    const auto maybe_cheap = (size == 0.5f) | (size == 1) | (size == 2) | (size == 3);
+    return ((copysign(splat(1.0f), x) < 0) | maybe_cheap) ? nan : result;
   }
-  return x;
+  return nan;
+}
+
+// A lane's formula depends on its own values alone, so layout and fusion cannot change the bits.
+template <class V>
+[[gnu::noinline]] V general_power(V x, V y) {
+  V result = power_by_logarithm(x, y);
+  if (!any(result != result)) return result;
+  for (int i = 0; i < kLanes<LaneOf<V>>; ++i) {
+    if (result[i] == result[i]) continue;
+    V base = splat(x[i]);
+    result[i] = raise_cheaply(base, y[i]) ? base[0] : MINIGRAD_LIBM(pow, x[i], y[i]);
+  }
+  return result;
 }
 
 template <class V>
 V power(V x, V y) {
-  return !any(y != y[0]) && raise_cheaply(x, y[0]) ? x : power_by_lane(x, y);
+  return !any(y != y[0]) && raise_cheaply(x, y[0]) ? x : general_power(x, y);
 }
 
 template <class T>
@@ -342,6 +368,10 @@ constexpr ElementwiseTable make_table() {
   row<kFloats>(t, "huber", [](auto x, auto delta) {
     const auto near = clamp(x, -delta, delta);
     return near * (x - near / 2);
+  });
+  row<kFloats>(t, "lerp", [](auto from, auto to, auto weight) {
+    const auto near = weight + weight < 1;  // starting at the nearer end makes 0 and 1 exact
+    return (near ? weight : weight - 1) * (to - from) + (near ? from : to);
   });
 
   row<kRare>(t, "log2", [](auto x) { return MINIGRAD_LIBM(log2, x); });

@@ -6,8 +6,8 @@ from ops.sizes import ALL, BITS, X3, X, around
 
 # A scan takes 32 steps on 16 lines at a time, and 8192 elements make a task.
 SCANS = sweep("n k", *[(n, 5) for n in (1, *around(16, 32), 1700)], (40, 1000), (2, 20000))
-# A selection uses a heap from 64 times its count, and 2048 elements make a task.
-SORTS = sweep("n k", *[(2, k) for k in (3, 17, *around(192), 5000)], (700, 9))
+# Lines up to 32 are short, a selection uses a heap from 64 times its count, and tasks take 2048.
+SORTS = sweep("n k", *[(2, k) for k in (3, *around(32, 192), 5000)], (700, 9))
 
 
 def order(x, axis=-1, descending=False):
