@@ -2,7 +2,6 @@
 
 #include "cpu/backend.h"
 #include "ops/ops.h"
-#include "ops/recurrent.h"
 #include "program/control_flow.h"
 #include "program/explicit.h"
 

@@ -219,6 +219,7 @@ void register_matmul_op();
 void register_convolution_ops();
 void register_normalization_ops();
 void register_attention_ops();
+void register_recurrent_ops();
 void register_indexing_ops();
 void register_optimizer_ops();
 

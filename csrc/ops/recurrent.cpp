@@ -1,5 +1,3 @@
-#include "ops/recurrent.h"
-
 #include "autograd/engine.h"
 #include "core/context.h"
 #include "ops/ops.h"

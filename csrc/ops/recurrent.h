@@ -1,7 +1,0 @@
-#pragma once
-
-namespace mg {
-
-void register_recurrent_ops();
-
-}  // namespace mg
