@@ -47,8 +47,8 @@ PRODUCTS = sweep(
     (3, 40000, 2),
     (19, 2100, 21),
 )
-# Blocks of 128 to 640 pixels or of whole images up to 1024, panels of filters, splits of the filters
-# from 96, and mirrored input gradients from 512 pixels.
+# Blocks of 128 to 640 pixels or of whole images up to 1024, panels of filters, splits of the
+# filters from 96, and mirrored input gradients from 512 pixels.
 CONVOLUTIONS = sweep(
     "n c j h w",
     *[(2, 3, j, 6, 7) for j in (1, 3, 7, 8, 9, 16, 17, 24, 33, 65)],
