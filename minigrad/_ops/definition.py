@@ -87,21 +87,28 @@ def _changing(function: Callable[..., Tensor], name: str) -> Callable[..., Tenso
     return change
 
 
+def is_half(x: Tensor) -> bool:
+    return x.dtype is _C.float16 or x.dtype is _C.bfloat16
+
+
+def widened(x: Tensor) -> Tensor:
+    return x.float() if is_half(x) else x
+
+
 def _in_float32(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
     tensors = [x for x in (*args, *kwargs.values()) if isinstance(x, Tensor)]
     floats = [x for x in tensors if x.dtype.is_floating_point]
     dtypes = {x.dtype for x in [x for x in floats if x.ndim] or floats}
 
-    def widened(x: Any) -> Any:
-        narrow = isinstance(x, Tensor) and x.dtype.is_floating_point and x.dtype.itemsize == 2
-        return x.float() if narrow else x
+    def wide(x: Any) -> Any:
+        return widened(x) if isinstance(x, Tensor) else x
 
     def rounded(x: Any) -> Any:
         if isinstance(x, tuple):
             return getattr(x, "_make", tuple)(map(rounded, x))
         return x.to(*dtypes) if isinstance(x, Tensor) and x.dtype is _C.float32 else x
 
-    result = function(*map(widened, args), **{key: widened(x) for key, x in kwargs.items()})
+    result = function(*map(wide, args), **{key: wide(x) for key, x in kwargs.items()})
     return rounded(result) if len(dtypes) == 1 and kwargs.get("dtype") is None else result
 
 

@@ -11,7 +11,7 @@ from minigrad import _C
 from minigrad._C import Tensor, amax, amin, argmax, argmin
 from minigrad._data import checked_dtype
 from minigrad._ops.arithmetic import _as_float, _number_like, _require_floats
-from minigrad._ops.definition import Dims, operation
+from minigrad._ops.definition import Dims, operation, widened
 from minigrad._ops.logic import isinf, isnan, logical_not
 from minigrad._ops.shapes import wrap_dim
 
@@ -78,7 +78,7 @@ def mean(
     """The mean over these dimensions, or all."""
     x = _converted(input, dtype)
     _require_floats("mean", x)
-    return _converted(_C.mean(x.float() if x.dtype.itemsize == 2 else x, dim, keepdim), dtype)
+    return _converted(_C.mean(widened(x), dim, keepdim), dtype)
 
 
 @operation()
@@ -324,7 +324,7 @@ def norm(
     order = 2 if p is None or p == "fro" else p
     if isinstance(order, str):
         raise NotImplementedError(f"norm: p={p!r} is not supported")
-    return _C._cast(_norm(x.float() if x.dtype.itemsize == 2 else x, order, dim, keepdim), x.dtype)
+    return _C._cast(_norm(widened(x), order, dim, keepdim), x.dtype)
 
 
 @operation(widen=True)

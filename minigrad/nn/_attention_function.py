@@ -7,7 +7,7 @@ import math
 from minigrad import _C, _recording
 from minigrad._C import Tensor
 from minigrad._ops.creation import arange, zeros
-from minigrad._ops.definition import operation
+from minigrad._ops.definition import is_half, operation
 from minigrad._ops.shapes import broadcast_shapes
 
 __all__ = ["scaled_dot_product_attention"]
@@ -54,7 +54,7 @@ def attend(
 ) -> tuple[Tensor, Tensor | None]:
     """The mixed values and, on request, the weights. 16-bit floats are rounded only at the end."""
     dtype = query.dtype
-    if dtype.itemsize == 2:
+    if is_half(query):
         query, key, value = query.float(), key.float(), value.float()
     if scale is None:
         scale = 1 / math.sqrt(max(1, int(query.shape[-1])))

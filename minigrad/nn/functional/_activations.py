@@ -12,9 +12,10 @@ from collections.abc import Callable
 
 from minigrad import _C
 from minigrad._C import Tensor, sigmoid, tanh, where
+from minigrad._ops.definition import is_half
 from minigrad._ops.random import rand
 from minigrad._ops.shapes import differ
-from minigrad.nn.functional._arguments import composed, delivered, function, is_half
+from minigrad.nn.functional._arguments import composed, delivered, function
 
 __all__ = [
     "celu", "elu", "gelu", "glu", "gumbel_softmax", "hardsigmoid", "hardswish", "hardtanh",

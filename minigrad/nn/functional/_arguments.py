@@ -43,10 +43,6 @@ def are_known(*sizes: int) -> bool:
     return not any(isinstance(size, _C._FreeDim) for size in sizes)
 
 
-def is_half(input: Tensor) -> bool:
-    return input.dtype is _C.float16 or input.dtype is _C.bfloat16
-
-
 def delivered(result: Tensor, input: Tensor, inplace: bool) -> Tensor:
     """A result that was computed from `input`, or with `inplace` that tensor, overwritten by it."""
     if not inplace or result is input:

@@ -6,12 +6,12 @@ import math
 
 from minigrad import _C, _recording
 from minigrad._C import Tensor
+from minigrad._ops.definition import is_half, widened
 from minigrad._ops.shapes import differ
 from minigrad.autograd import no_grad
 from minigrad.nn.functional._arguments import (
     Sizes,
     function,
-    is_half,
     repeated,
     takes_training_flag,
 )
@@ -73,12 +73,8 @@ def rms_norm(
     return _rounded(y, input)
 
 
-def _widened(x: Tensor) -> Tensor:
-    return x.float() if is_half(x) else x
-
-
 def _per_channel(name: str, x: Tensor, values: Tensor) -> Tensor:
-    values = _widened(values)
+    values = widened(values)
     if values.dtype is not x.dtype or differ(values.shape, x.shape[1:2]):
         raise RuntimeError(
             f"{name}: expected a {x.dtype} value per channel of {tuple(x.shape)}, "
@@ -107,7 +103,7 @@ def group_norm(
             f"group_norm: cannot split the channels of {tuple(input.shape)} in {num_groups} groups"
         )
     group = input.shape[1] // num_groups, *input.shape[2:]
-    y = layer_norm(_widened(input).reshape(input.shape[0], num_groups, *group), group, eps=eps)
+    y = layer_norm(widened(input).reshape(input.shape[0], num_groups, *group), group, eps=eps)
     return _rounded(_scaled("group_norm", _C._as_new(y.view(input.shape)), weight, bias), input)
 
 
@@ -135,7 +131,7 @@ def instance_norm(
 
     # As one sample of N * C channels, this is a batch normalization, which a test program switches.
     takes_training_flag()
-    x, (n, c) = _widened(input), input.shape[:2]
+    x, (n, c) = widened(input), input.shape[:2]
     states = [_per_channel("instance_norm", x, t).view(c) for t in (running_mean, running_var)]
     operands = [x.reshape(1, n * c, count), None, None, *(t.expand(n, c).flatten() for t in states)]
     y, mean, variance = _C._apply("batch_norm", operands, (1,), (eps,))
