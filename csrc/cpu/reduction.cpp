@@ -24,7 +24,7 @@ constexpr int64_t kLeastPerPart = 256;
 // then finds its own in the cache.
 constexpr int64_t kDepth = 64;
 
-enum class Kind { Sum, Max, Min };
+enum class Kind { Sum, Product, Max, Min };
 
 template <class T>
 using Total = std::conditional_t<std::is_floating_point_v<T>, double, int64_t>;
@@ -34,7 +34,7 @@ constexpr T identity() {
   using Limits = std::numeric_limits<T>;
   if (kind == Kind::Max) return Limits::has_infinity ? -Limits::infinity() : Limits::min();
   if (kind == Kind::Min) return Limits::has_infinity ? Limits::infinity() : Limits::max();
-  return 0;
+  return kind == Kind::Product;
 }
 
 // The first NaN beats everything.
@@ -50,13 +50,15 @@ void reduce_plainly(void* totals, const void* x, const ReductionTile& tile) {
     for (int64_t i = 0; i < tile.outputs; ++i) {
       const T* line = static_cast<const T*>(x) + i * tile.output_stride + first * tile.stride;
       Total<T>& total = static_cast<Total<T>*>(totals)[i];
-      // An unsigned sum wraps around.
-      std::conditional_t<kind == Kind::Sum && std::is_integral_v<T>, uint64_t, Total<T>> result =
-          kind == Kind::Sum ? 0 : total;
+      // Unsigned arithmetic wraps around.
+      std::conditional_t<kind <= Kind::Product && std::is_integral_v<T>, uint64_t, Total<T>>
+          result = kind == Kind::Sum ? 0 : total;
       for (int64_t j = 0; j < count; ++j) {
         const Total<T> value = line[j * tile.stride];
         if constexpr (kind == Kind::Sum) {
           result += value;
+        } else if constexpr (kind == Kind::Product) {
+          result *= value;
         } else if (beats<kind>(value, result)) {
           result = value;
         }
@@ -131,7 +133,7 @@ std::shared_ptr<const Prepared> prepare(const Call& call) {
     s->combine = reduce_plainly<kind, Total<T>>;
     s->store = store_totals<T>;
   });
-  if (is_floating(x.dtype) || (kind == Kind::Sum && x.dtype == DType::Int64)) {
+  if (is_floating(x.dtype) ? kind != Kind::Product : kind == Kind::Sum && x.dtype == DType::Int64) {
     const int wide = is_floating(x.dtype) ? 1 : 2;
     const ReductionLoops& all = reduction_loops();
     const ReduceTile* loops = kind == Kind::Sum ? all.sum : kind == Kind::Max ? all.max : all.min;
@@ -195,8 +197,9 @@ void reduce_from(T start, const Call& call) {
 template <Kind kind>
 void reduce(const Call& call) {
   const Array &x = call.in[0], &out = call.out[0];
-  if (x.numel() == 0) {  // only a sum admits this
-    std::fill_n(out.as<char>(), out.numel() * item_size(out.dtype), 0);
+  if (x.numel() == 0) {
+    dispatch(out.dtype,
+             [&]<class T>() { std::fill_n(out.as<T>(), out.numel(), identity<kind, T>()); });
   } else if (is_floating(x.dtype)) {
     reduce_from(identity<kind, double>(), call);
   } else {
@@ -244,6 +247,7 @@ void arg_reduce(const Call& call) {
 
 void register_reduction_kernels() {
   register_kernel("sum", DeviceType::CPU, {reduce<Kind::Sum>, prepare<Kind::Sum>});
+  register_kernel("prod", DeviceType::CPU, {reduce<Kind::Product>, prepare<Kind::Product>});
   register_kernel("amax", DeviceType::CPU, {reduce<Kind::Max>, prepare<Kind::Max>});
   register_kernel("amin", DeviceType::CPU, {reduce<Kind::Min>, prepare<Kind::Min>});
   register_kernel("argmax", DeviceType::CPU, {arg_reduce<Kind::Max>});

@@ -1,4 +1,5 @@
 #include "autograd/engine.h"
+#include "core/context.h"
 #include "ops/ops.h"
 
 namespace mg {
@@ -46,19 +47,51 @@ Tensor scan_gradient(Backward& b, size_t input) {
 Op scan_op = {
     .name = "scan", .infer = infer_scan, .gradient = scan_gradient, .reads = {kIn0 | kOut0, kIn0}};
 
+// Takes x and the gradient of its product. ints: the dimension.
+Op prod_backward_op = {.name = "prod_backward",
+                       .infer = [](Inference& c) { c.result(c.in[0]->shape, c.in[0]->dtype); }};
+
+// The product of what comes before each element and of what comes after, so zeros need no care.
+Tensor prod_gradient(Backward& b, size_t) {
+  const int64_t dim = b.attrs.integer(1);
+  const Tensor x = b.input(0);
+  if (!context().grad_enabled) return apply_one(prod_backward_op, {x, b.grad()}, {.ints = {dim}});
+  const auto beside = [&](bool reverse) {
+    return previous(apply_one(scan_op, {x, Tensor()}, {.ints = {dim, reverse, 1}}), dim, reverse,
+                    1);
+  };
+  return b.grad() * beside(false) * beside(true);
+}
+
+// Takes floats or int64. ints: as a reduction's that keeps its one dimension.
+Op prod_op = {.name = "prod",
+              .infer =
+                  [](Inference& c) {
+                    c.result(c.in[0]->shape, c.in[0]->dtype).shape[c.attrs.integer(1)] = 1;
+                  },
+              .gradient = prod_gradient,
+              .reads = {kIn0}};
+
+// ints: for each dimension, whether to reverse it.
+Op flip_op = {
+    .name = "flip",
+    .tags = kStoresHalves,
+    .infer = [](Inference& c) { c.result(c.in[0]->shape, c.in[0]->dtype); },
+    .gradient = [](Backward& b, size_t) { return apply_one(b.node->op, {b.grad()}, b.attrs); }};
+
 void infer_argsort(Inference& c) {
   Dims shape = c.in[0]->shape;
   const int64_t dim = checked_dim(c, c.in[0]);
-  const Dim count = c.attrs.ints[2];
-  if (known_less(count, 0) || known_less(shape[dim], count)) {
-    c.fail("cannot select ", count, " of ", shape[dim], " elements");
+  const Dim first = c.attrs.ints[2], count = c.attrs.ints[3];
+  if (known_less(first, 0) || known_less(count, 0) || known_less(shape[dim], first + count)) {
+    c.fail("cannot select ", first + count, " of ", shape[dim], " elements");
   }
   shape[dim] = count;
   c.result(shape, DType::Int64);
 }
 
-// The start of the stable order, in which NaN is largest.
-// ints: the dimension, whether to descend, and how many positions to give.
+// Part of the stable order, in which NaN is largest.
+// ints: the dimension, whether to descend, the first rank, and how many positions to give.
 Op argsort_op = {.name = "argsort", .infer = infer_argsort};
 
 void infer_search(Inference& c) {
@@ -76,6 +109,8 @@ Op searchsorted_op = {.name = "searchsorted", .infer = infer_search};
 
 }  // namespace
 
-void register_ordering_ops() { register_ops({&scan_op, &argsort_op, &searchsorted_op}); }
+void register_ordering_ops() {
+  register_ops({&scan_op, &prod_op, &prod_backward_op, &flip_op, &argsort_op, &searchsorted_op});
+}
 
 }  // namespace mg

@@ -162,10 +162,9 @@ def repeat_interleave(
 @operation()
 def flip(input: Tensor, *axes: Any, dims: Shape | None = None) -> Tensor:
     """A copy with the elements in reverse along these dimensions."""
-    result = input
-    for dim in distinct_dims("flip", shape_of(axes, dims), input.ndim)[: input.ndim]:
-        result = result.index_select(dim, arange(input.shape[dim] - 1, -1, -1, device=input.device))
-    return clone(input) if result is input else _C._arranged_like(result, input)
+    flipped = distinct_dims("flip", shape_of(axes, dims), input.ndim)
+    flags = [int(dim in flipped) for dim in range(input.ndim)]
+    return _C._arranged_like(_C._apply("flip", [input], flags)[0], input)
 
 
 @operation()

@@ -60,12 +60,13 @@ def prod(
 ) -> Tensor:
     """The product along a dimension, or of all elements."""
     axis = 0 if dim is None else wrap_dim("prod", dim, input.ndim)
-    x = input.flatten() if dim is None or input.ndim == 0 else input
-    running = _scan("prod", _C.cat([_filled(x, axis, 1, 1), x], axis), axis, dtype)
-    last = running.select(axis, x.shape[axis])
-    if keepdim:
-        last = last.reshape([1] * input.ndim) if x is not input else last.unsqueeze(axis)
-    return last.clone()
+    whole = dim is None or input.ndim == 0
+    x = _converted(input.flatten() if whole else input, dtype)
+    x = x if x.dtype.is_floating_point else x.long()
+    kept = _converted(_C._apply("prod", [x], (1, axis))[0], dtype)
+    if not keepdim:
+        return _C._as_new(kept.squeeze(axis))
+    return _C._as_new(kept.view([1] * input.ndim)) if whole else kept
 
 
 @operation()
@@ -96,13 +97,15 @@ def diff(
 # ---- Sorting ----
 
 
-def _order(name: str, input: Tensor, dim: int, descending: bool, k: int | None = None) -> Tensor:
-    """The positions of the first `k` elements in the stable order, or of all."""
+def _order(
+    name: str, input: Tensor, dim: int, descending: bool, k: int | None = None, skip: int = 0
+) -> Tensor:
+    """The positions of all elements in the stable order, or of the first `k` less `skip`."""
     dim, x = wrap_dim(name, dim, input.ndim), input if input.ndim else input[None]
     size = x.shape[dim]
     if isinstance(k, int) and isinstance(size, int) and not 0 <= k <= size:
         raise RuntimeError(f"{name}: k={k} is out of range for a size of {size}")
-    ints = (dim, int(descending), size if k is None or input.ndim == 0 else k)
+    ints = (dim, int(descending), skip, size if k is None or input.ndim == 0 else k - skip)
     order = _C._apply("argsort", [x], ints)[0]
     return order if input.ndim else order[0]
 
@@ -144,8 +147,7 @@ def kthvalue(input: Tensor, k: int, dim: int = -1, keepdim: bool = False) -> Sel
     _size_to_pick_from("kthvalue", input, dim)
     if isinstance(k, int) and k < 1:
         raise RuntimeError(f"kthvalue: k counts from 1, got {k}")
-    order = _order("kthvalue", input, dim, False, k)
-    return _along(input, order.narrow(dim, k - 1, 1).clone() if input.ndim else order, dim, keepdim)
+    return _along(input, _order("kthvalue", input, dim, False, k, k - 1), dim, keepdim)
 
 
 @operation()
@@ -161,10 +163,11 @@ def median(input: Tensor, dim: int | None = None, keepdim: bool = False) -> Any:
             return middle
         return _C.where(x > middle, -math.inf, x).amax()  # so that ties share the gradient
     size = _size_to_pick_from("median", input, dim)
-    order = _order("median", input, dim, False)
-    nans = isnan(input).sum(dim, True)
-    rank = _C.where(nans > 0, size - nans, (size - 1) // 2)
-    return _along(input, order.gather(dim, rank), dim, keepdim)
+    rank = (size - 1) // 2
+    middle = _order("median", input, dim, False, rank + 1, rank)
+    largest = input.argmax(dim, True)  # or the first NaN
+    is_nan = isnan(input.detach().gather(dim, largest))
+    return _along(input, _C.where(is_nan, largest, middle), dim, keepdim)
 
 
 _ROUNDINGS = {"lower": "floor", "higher": "ceil", "nearest": "round"}

@@ -6,8 +6,9 @@ from ops.sizes import ALL, BITS, X3, X, around
 
 # A scan takes 32 steps on 16 lines at a time, and 8192 elements make a task.
 SCANS = sweep("n k", *[(n, 5) for n in (1, *around(16, 32), 1700)], (40, 1000), (2, 20000))
-# Lines up to 32 are short, a selection uses a heap from 64 times its count, and tasks take 2048.
-SORTS = sweep("n k", *[(2, k) for k in (3, *around(32, 192), 5000)], (700, 9))
+# Lines up to 32 are short and go 16 at a time, and those from 256 get a radix sort. A selection
+# uses a heap from 64 times its count, and tasks take 2048.
+SORTS = sweep("n k", *[(2, k) for k in (3, *around(32, 192, 256), 5000)], (17, 32), (700, 9))
 
 
 def order(x, axis=-1, descending=False):
@@ -37,6 +38,8 @@ ROWS = [
         "a.cumsum(1, int), a.cumprod(1, int), a.prod(0, int), a.cumsum(0, 'int8')", X, dtypes=BITS),
     Row("a.cumsum_(1).cumprod_(0)", "a.cumsum(1).cumprod(0)", X),
     Row("m.prod(a), a.prod(0), a.prod(1, True)", "a.prod(), a.prod(0), a.prod(1)[:, None]", X),
+    Row("x = 1 + a / 512; x.prod(), x.prod(0), x.prod(1)",
+        "x = 1 + a / 512; x.prod(), x.prod(0), x.prod(1)", X, sizes=SCANS[:-2]),
     Row("m.diff(a, dim=0), a.diff(2, 1, b, b)", "np.diff(a, axis=0), np.diff(a, 2, 1, b, b)",
         X, "n 2", dtypes=ALL, without="strides"),
     Row("*m.sort(a, stable=True), m.argsort(a, dim=0, descending=True, stable=True)",
@@ -48,6 +51,10 @@ ROWS = [
     Row("*m.topk(a, 2, 1), *m.kthvalue(a, 2, 1, True), *m.median(a, 1, True), a.median(2).values",
         "*ranked(a, 1, True, [0, 1]), *ranked(a, 1, ranks=[1]) * 2, np.sort(a)[..., 2]",
         X3, without="layouts"),
+    # PyTorch's median reads past a row whose stride is 0.
+    Row("a.contiguous().median(1).values, a.kthvalue(3).values",
+        "np.sort(a)[:, (a.shape[1] - 1) // 2], np.sort(a)[:, 2]",
+        X, sizes=SORTS, dtypes=INTEGERS, without="empty"),
     Row("a.median()", "np.sort(a, None)[(a.size - 1) // 2]", X, dtypes=NUMBERS, without="empty"),
     Row("m.quantile(a, 0.3), a.quantile(b.detach() / 3, 1, True)",
         "np.quantile(a, 0.3), np.quantile(a, b / 3, 1, keepdims=True)",

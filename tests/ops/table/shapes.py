@@ -76,6 +76,8 @@ ROWS = [
         "a.repeat(b, 1), np.arange(len(b)).repeat(b)", X, index("k", "j"), without="static"),
     Row("a.repeat_interleave(m.tensor([2, 0, 1, 3]), 1, output_size=6)",
         "a.repeat([2, 0, 1, 3], 1)", X),
+    Row("a.flip(1), a.flip(0), a.flip(0, 1)", "a[:, ::-1], a[::-1], a[::-1, ::-1]", X,
+        sizes=BLOCKS, dtypes=ALL),
     Row("m.flip(a, (0, 2)), a.flip(1)", "a[::-1, :, ::-1], a[:, ::-1]", X3, dtypes=ALL),
     Row("m.roll(a, 5), a.roll((-1, 2), (0, 1))", "np.roll(a, 5), np.roll(a, (-1, 2), (0, 1))", X),
     Row("m.tril(a), m.triu(a, -1)", "np.tril(a), np.triu(a, -1)", "c n k", dtypes=ALL),
