@@ -13,8 +13,6 @@
 namespace mg::cpu {
 namespace {
 
-// Work is cut further until there are this many pieces, whatever the number of threads.
-constexpr int64_t kEnoughPieces = 16;
 // The patches and the output-side runs of one block share L2.
 constexpr int64_t kPatchBytes = 128 << 10;
 constexpr int64_t kRunsBytes = 256 << 10;
@@ -48,7 +46,7 @@ struct Plan : ConvolutionPlan {
 
   // Scratch, in elements: the shared part, then one part per worker.
   int64_t shared_size = 0, weights = 0, bias = 0;
-  int64_t worker_size = 0, patch_buffer = 0, staging_buffer = 0, run_buffer = 0;
+  int64_t worker_size = 0, patch_buffer = 0, run_buffer = 0;
 
   int64_t filter_size() const { return channels * taps; }
   int64_t weight_size() const { return groups * filters * filter_size(); }
@@ -65,7 +63,7 @@ struct Workspace {
         (p.patches.is_padded() || p.patches.has_gaps(block))) {
       std::fill_n(patches, p.patches.size(p.channel_blocks.size), T{});
     }
-    p.patches.unfold(block, x, patches, start + p.staging_buffer);
+    p.patches.unfold(block, x, patches);
   }
 
   const Plan& p;
@@ -313,8 +311,6 @@ std::shared_ptr<const Prepared> make_plan(const Convolution& c) {
   p.bias = reserve<T>(p.shared_size, w.shape[0]);
   reserve<T>(p.worker_size, sizeof(int64_t));
   p.patch_buffer = reserve<T>(p.worker_size, p.patches.size(p.channel_blocks.size));
-  p.staging_buffer =
-      reserve<T>(p.worker_size, p.patches.staging_size(p.channel_blocks.size, x.strides.data()));
   p.run_buffer = reserve<T>(p.worker_size,
                             p.filter_blocks.size * (p.run_stride + p.packs_weights * kPackedRows));
   p.scratch_bytes = (p.shared_size + p.workers * p.worker_size) * sizeof(T);
@@ -324,11 +320,6 @@ std::shared_ptr<const Prepared> make_plan(const Convolution& c) {
 // 1 x 1 filters on dense channels-last images are a matrix product, with a row per pixel.
 struct PointwisePlan : ConvolutionPlan {
   static bool suits(const Convolution& c) {
-    const auto has_pixel_rows = [](const Array& a) {
-      const int64_t shape[] = {a.shape[0], a.shape[2], a.shape[3], a.shape[1]};
-      const int64_t strides[] = {a.strides[0], a.strides[2], a.strides[3], a.strides[1]};
-      return Array{.shape = shape, .strides = strides}.is_contiguous();
-    };
     return c.groups() == 1 && c.w.shape[2] * c.w.shape[3] == 1 && c.keeps_size() &&
            has_pixel_rows(c.x) && has_pixel_rows(c.y);
   }
@@ -370,6 +361,7 @@ constexpr Kernel kKernel = {
       const Convolution c(pass, call);
       if (PointwisePlan::suits(c)) return std::make_shared<PointwisePlan>(pass, call);
       if (auto plan = plan_depthwise(c)) return plan;
+      if (auto plan = plan_wide(c)) return plan;
       return (c.w.dtype == DType::Float32 ? make_plan<float> : make_plan<double>)(c);
     }};
 

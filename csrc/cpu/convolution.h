@@ -1,13 +1,37 @@
 #pragma once
 
-#include "core/kernel.h"
-#include "cpu/block_copy.h"
+#include <utility>
+
+#include "cpu/blocking.h"
 
 namespace mg::cpu {
+
+// Work is cut further until there are this many pieces, whatever the number of threads.
+inline constexpr int64_t kEnoughPieces = 16;
 
 enum class Pass { Forward, InputGrad, WeightGrad };
 
 inline CopyAxis reversed(CopyAxis axis) { return {axis.size, axis.from, axis.to}; }
+
+// Copies between an operand and scratch. Each axis has the strides of the copy to scratch.
+template <class T>
+void exchange(bool to_scratch, T* scratch, T* operand, CopyAxis channels, CopyAxis rows,
+              CopyAxis columns) {
+  if (rows.size <= 0 || columns.size <= 0) return;
+  if (rows.to == columns.size * columns.to && rows.from == columns.size * columns.from) {
+    columns.size *= std::exchange(rows.size, 1);
+  }
+  if (to_scratch) return copy_block(BlockCopy<T>{scratch, operand, rows, columns, channels});
+  if (channels.from != 1) std::swap(channels, columns);
+  copy_block(BlockCopy<T>{operand, scratch, reversed(rows), reversed(columns), reversed(channels)});
+}
+
+// Whether images are dense and channels-last.
+inline bool has_pixel_rows(const Array& a) {
+  const int64_t shape[] = {a.shape[0], a.shape[2], a.shape[3], a.shape[1]};
+  const int64_t strides[] = {a.strides[0], a.strides[2], a.strides[3], a.strides[1]};
+  return Array{.shape = shape, .strides = strides}.is_contiguous();
+}
 
 // One spatial dimension of a convolution.
 struct ConvAxis {
@@ -47,5 +71,7 @@ struct ConvolutionPlan : Prepared {
 
 // Null unless each of many channels is filtered by itself.
 std::shared_ptr<const Prepared> plan_depthwise(const Convolution& convolution);
+// Null unless there are channels and pixels enough.
+std::shared_ptr<const Prepared> plan_wide(const Convolution& convolution);
 
 }  // namespace mg::cpu

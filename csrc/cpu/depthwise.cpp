@@ -60,28 +60,17 @@ struct Plan : ConvolutionPlan {
   int64_t tap_stride, shared_size, window_size, worker_size;
 };
 
-// Copies between an operand and scratch. Each axis has the strides of the copy to scratch.
-template <class T>
-void exchange(bool to_scratch, T* scratch, T* operand, CopyAxis channels, CopyAxis rows,
-              CopyAxis columns) {
-  if (rows.size <= 0 || columns.size <= 0) return;
-  if (rows.to == columns.size * columns.to && rows.from == columns.size * columns.from) {
-    columns.size *= std::exchange(rows.size, 1);
-  }
-  if (to_scratch) return copy_block(BlockCopy<T>{scratch, operand, rows, columns, channels});
-  if (channels.from != 1) std::swap(channels, columns);
-  copy_block(BlockCopy<T>{operand, scratch, reversed(rows), reversed(columns), reversed(channels)});
-}
-
 template <class T>
 void run_tile(const Plan& p, const Convolution& c, int64_t tile, int64_t block, Stencil<T> s) {
   const int64_t column = take_digit(tile, p.columns.tiles.count);
   const int64_t row = take_digit(tile, p.rows.tiles.count), image = tile;
+  const auto corner = [&](const Array& a, Interval rows, Interval columns) {
+    return a.as<T>() + image * a.strides[0] + p.channels.begin(block) * a.strides[1] +
+           rows.begin * a.strides[2] + columns.begin * a.strides[3];
+  };
   const auto move = [&](bool to_scratch, const Array& a, Interval rows, Interval columns,
                         T* scratch, int64_t pitch) {
-    exchange(to_scratch, scratch,
-             a.as<T>() + image * a.strides[0] + p.channels.begin(block) * a.strides[1] +
-                 rows.begin * a.strides[2] + columns.begin * a.strides[3],
+    exchange(to_scratch, scratch, corner(a, rows, columns),
              {p.channels.length(block), 1, a.strides[1]},
              {rows.end - rows.begin, pitch * s.width, a.strides[2]},
              {columns.end - columns.begin, s.width, a.strides[3]});
@@ -95,13 +84,25 @@ void run_tile(const Plan& p, const Convolution& c, int64_t tile, int64_t block, 
                             in_columns.begin - p.columns.under(columns.begin));
   s.rows = rows.end - rows.begin, s.columns = columns.end - columns.begin;
 
-  // Idle lanes are cleared too, since they could hold slow denormals.
-  std::fill_n(s.window, p.channels.length(block) < s.width ? p.worker_size : p.window_size, T{});
+  // All that the input will not cover is cleared: idle lanes too, which could hold slow denormals.
+  const bool full = p.channels.length(block) == s.width;
+  T* cleared = s.window;
+  const int64_t filled = (in_columns.end - in_columns.begin) * s.width;
+  for (int64_t i = 0; full && !spreads && filled > 0 && i < in_rows.end - in_rows.begin; ++i) {
+    T* const next = inside + i * p.columns.extent * s.width;
+    std::fill(std::exchange(cleared, next + filled), next, T{});
+  }
+  std::fill(cleared, s.window + (full ? p.window_size : p.worker_size), T{});
+
+  const bool in_place = full && c.y.strides[1] == 1;
+  s.pixel_row_step = in_place ? c.y.strides[2] : s.columns * s.width;
+  s.pixel_step = in_place ? c.y.strides[3] : s.width;
+  if (in_place) s.pixels = corner(c.y, rows, columns);
   if (!spreads) move(true, c.x, in_rows, in_columns, inside, p.columns.extent);
-  if (c.pass != Pass::Forward) move(true, c.y, rows, columns, s.pixels, s.columns);
+  if (c.pass != Pass::Forward && !in_place) move(true, c.y, rows, columns, s.pixels, s.columns);
   loops_for<T>(depthwise_table())[static_cast<int>(c.pass)](s);
   if (spreads) move(false, c.x, in_rows, in_columns, inside, p.columns.extent);
-  if (c.pass == Pass::Forward) move(false, c.y, rows, columns, s.pixels, s.columns);
+  if (c.pass == Pass::Forward && !in_place) move(false, c.y, rows, columns, s.pixels, s.columns);
 }
 
 template <class T, Pass pass>
@@ -117,7 +118,7 @@ void run(const Call& call) {
   };
   std::fill_n(weights, p.shared_size, T{});
   if (pass != Pass::WeightGrad) move_weights(true);
-  if (pass == Pass::Forward && call.in[2].defined) {
+  if (call.in.size() > 2 && call.in[2].defined) {
     exchange(true, weights + size, call.in[2].as<T>(), {c.w.shape[0], 1, call.in[2].strides[0]}, {},
              {});
   }
@@ -156,14 +157,16 @@ std::shared_ptr<const Prepared> make_plan(const Convolution& c) {
   const int64_t pixels = kTileBytes / sizeof(T) / channels.size / (height.stride * width.stride);
   // Tiles are a few times as large as the filter, or else their margins would dominate.
   const auto least = [](ConvAxis a) { return std::min(a.output, 3 * a.span() / a.stride + 1); };
-  const bool spreads = c.pass == Pass::InputGrad;
+  // An input gradient that keeps the size is a forward pass with mirrored filters.
+  const bool mirrored = c.pass == Pass::InputGrad && c.keeps_size();
+  const bool spreads = c.pass == Pass::InputGrad && !mirrored;
   const Tiling columns(width, std::max(pixels / least(height), least(width)), spreads);
   const Tiling rows(height, std::max(pixels / columns.tiles.size, least(height)), spreads);
 
   auto p = std::make_shared<Plan>(rows, columns);
-  p->run = spreads                   ? run<T, Pass::InputGrad>
-           : c.pass == Pass::Forward ? run<T, Pass::Forward>
-                                     : run<T, Pass::WeightGrad>;
+  p->run = spreads                      ? run<T, Pass::InputGrad>
+           : c.pass == Pass::WeightGrad ? run<T, Pass::WeightGrad>
+                                        : run<T, Pass::Forward>;
   p->channels = channels;
   for (int64_t i = 0; i < height.kernel; ++i) {
     for (int64_t j = 0; j < width.kernel; ++j) {
@@ -171,6 +174,7 @@ std::shared_ptr<const Prepared> make_plan(const Convolution& c) {
                            channels.size);
     }
   }
+  if (mirrored) std::reverse(p->offsets.begin(), p->offsets.end());
   // The copies cost about as much as 16 taps.
   const int64_t taps = p->offsets.size(), worthwhile = c.y.numel() / (kTaskWork / (taps + 16) + 1);
   p->shares = Split::into(c.x.shape[0] * rows.tiles.count * columns.tiles.count,

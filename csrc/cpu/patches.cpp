@@ -23,11 +23,6 @@ struct Box {
   CopyAxis channels, rows, images, columns;
 };
 
-// How much of the input lies under `outputs` neighbours, at most.
-int64_t extent(const ConvAxis& axis, int64_t outputs) {
-  return std::min((outputs - 1) * axis.stride + axis.span(), axis.input);
-}
-
 // Calls body(scratch offset, operand offset, planes, rows, columns) on three-dimensional slices.
 // They keep scratch sequential, unless the channels must be transposed.
 template <class Body>
@@ -151,38 +146,9 @@ void Patches::for_each_box(const PixelBlock& block, const int64_t* strides, int6
   }
 }
 
-int64_t Patches::staging_size(int64_t channels, const int64_t* strides) const {
-  const int64_t size = images_.size * extent(height_, rows_.size) * extent(width_, columns_.size);
-  const bool pays = strides[1] == 1 && strides[3] > 1 && width_.kernel > 1 && size < channel_size();
-  return pays * channels * size;
-}
-
 template <class T>
-void Patches::unfold(const PixelBlock& block, Images<const T> x, T* patches, T* staging) const {
-  int64_t origin = 0, strides[4];
-  if (staging_size(x.channels, x.strides) > 0) {
-    const auto first = [](const ConvAxis& axis, int64_t output, int64_t size) {
-      return std::clamp<int64_t>(output * axis.stride - axis.padding, 0, axis.input - size);
-    };
-    const int64_t rows = extent(height_, block.rows), top = first(height_, block.row, rows);
-    const int64_t columns = extent(width_, block.columns),
-                  left = first(width_, block.column, columns);
-    strides[3] = 1, strides[2] = columns, strides[0] = rows * columns;
-    strides[1] = block.images * strides[0];
-    read(Box{0,
-             block.image * x.strides[0] + top * x.strides[2] + left * x.strides[3],
-             {x.channels, strides[1], 1},
-             {rows, columns, x.strides[2]},
-             {block.images, strides[0], x.strides[0]},
-             {columns, 1, x.strides[3]}},
-         x.data, staging);
-    origin = block.image * strides[0] + top * columns + left;
-    x = {staging, strides, x.channels};
-  }
-  for_each_box(block, x.strides, x.channels, [&](Box box) {
-    box.operand_offset -= origin;
-    read(box, x.data, patches);
-  });
+void Patches::unfold(const PixelBlock& block, Images<const T> x, T* patches) const {
+  for_each_box(block, x.strides, x.channels, [&](const Box& box) { read(box, x.data, patches); });
 }
 
 template <class T>
@@ -208,8 +174,8 @@ void Patches::scatter(const PixelBlock& block, const T* runs, int64_t stride, Im
         false);
 }
 
-template void Patches::unfold(const PixelBlock&, Images<const float>, float*, float*) const;
-template void Patches::unfold(const PixelBlock&, Images<const double>, double*, double*) const;
+template void Patches::unfold(const PixelBlock&, Images<const float>, float*) const;
+template void Patches::unfold(const PixelBlock&, Images<const double>, double*) const;
 template void Patches::fold(const PixelBlock&, const float*, Images<float>) const;
 template void Patches::fold(const PixelBlock&, const double*, Images<double>) const;
 template void Patches::gather(const PixelBlock&, Images<const float>, float*, int64_t) const;

@@ -53,9 +53,6 @@ class Patches {
   int64_t channel_size() const { return width_.kernel * plane_size_; }
   // The last run may be read to the end of a vector.
   int64_t size(int64_t channels) const { return channels * channel_size() + kMostLanes; }
-  // Room after that, in which `unfold` transposes a channels-last input once for all kernel
-  // columns.
-  int64_t staging_size(int64_t channels, const int64_t* strides) const;
 
   // Where the run of each [channel][kernel row][kernel column] starts.
   std::vector<int64_t> run_offsets(int64_t channels) const;
@@ -72,7 +69,7 @@ class Patches {
   }
   // Writes all but the padding and the gaps. `fold` is the adjoint: it adds to `x`.
   template <class T>
-  void unfold(const PixelBlock& block, Images<const T> x, T* patches, T* staging) const;
+  void unfold(const PixelBlock& block, Images<const T> x, T* patches) const;
   template <class T>
   void fold(const PixelBlock& block, const T* patches, Images<T> x) const;
 

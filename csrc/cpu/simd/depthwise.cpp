@@ -12,11 +12,11 @@ constexpr int kHeld = 8;
 
 // N pixels, whose windows start at `origins`.
 template <class T, Result result, int N>
-inline void filter_pixels(const Stencil<T>& s, T* pixels, T* const* origins) {
+inline void filter_pixels(const Stencil<T>& s, T* const* pixels, T* const* origins) {
   for (int64_t c = 0; c < s.width; c += kLanes<T>) {
     Vec<T> held[N];
     for (int i = 0; i < N; ++i) {
-      held[i] = load(result == kPixels ? s.bias + c : pixels + i * s.width + c);
+      held[i] = load(result == kPixels ? s.bias + c : pixels[i] + c);
     }
     T* weights = s.weights + c;
     for (int64_t tap = 0; tap < s.taps; ++tap, weights += s.tap_stride) {
@@ -32,24 +32,25 @@ inline void filter_pixels(const Stencil<T>& s, T* pixels, T* const* origins) {
       }
       if (result == kWeights) store(weights, weight + (sums[0] + sums[1]));
     }
-    for (int i = 0; i < N * (result == kPixels); ++i) store(pixels + i * s.width + c, held[i]);
+    for (int i = 0; i < N * (result == kPixels); ++i) store(pixels[i] + c, held[i]);
   }
 }
 
 template <class T, Result result>
 void filter(const Stencil<T>& stencil) {
   const Stencil<T> s = stencil;  // a copy, which the stores cannot alias
-  T *origins[kHeld], *pixels = s.pixels;
+  T *origins[kHeld], *pixels[kHeld];
   int count = 0;
   for (int64_t row = 0; row < s.rows; ++row) {
     for (int64_t column = 0; column < s.columns; ++column) {
+      pixels[count] = s.pixels + row * s.pixel_row_step + column * s.pixel_step;
       origins[count++] = s.window + row * s.row_step + column * s.column_step;
       if (count < kHeld) continue;
       filter_pixels<T, result, kHeld>(s, pixels, origins);
-      pixels += kHeld * s.width, count = 0;
+      count = 0;
     }
   }
-  for (int i = 0; i < count; ++i) filter_pixels<T, result, 1>(s, pixels + i * s.width, origins + i);
+  for (int i = 0; i < count; ++i) filter_pixels<T, result, 1>(s, pixels + i, origins + i);
 }
 
 }  // namespace

@@ -11,13 +11,14 @@ namespace mg::cpu {
 template <class T>
 struct Stencil {
   T* window;  // the input under the tile, with its padding
-  T* pixels;  // the output, dense
+  T* pixels;  // the output
   T* weights;
   const T* bias;
   const int64_t* offsets;  // of each tap in the window
   int64_t taps, tap_stride, width;
   int64_t row_step, column_step;  // through the window
   int64_t rows = 0, columns = 0;
+  int64_t pixel_row_step = 0, pixel_step = 0;
 };
 
 // The forward pass writes the pixels; the others add to the window, and to the weights.

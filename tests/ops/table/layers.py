@@ -66,6 +66,13 @@ def convolution(window, sizes=FEW_CONVOLUTIONS, **options):
     )
 
 
+def channels_last(window, settings, *sizes):
+    """The output's gradient is channels-last too."""
+    call = "{0}(a.{1}(0, 3, 1, 2), b, c, {2}).{1}(0, 2, 3, 1)".format
+    code, reference = call("F.conv2d", "permute", settings), call("conv", "transpose", settings)
+    return Row(code, reference, "n h w c", f"j c {window}", "j", sizes=sweep("n c j h w", *sizes))
+
+
 def depthwise(channels, window, settings, sizes=DEPTHWISE):
     arguments = f"(a, b, c, {settings}, {channels})"
     shapes = f"n {channels} h w", f"{channels} 1 {window}", f"{channels}"
@@ -89,8 +96,13 @@ ROWS = [
     convolution("3 2", stride=(1, 2), padding=2, dilation=(2, 3)),
     Row("F.conv2d(a, b, None, 2, 1, 1, 3)", "conv(a, b, None, 2, 1, 1, 3)",
         "n 6 h w", "27 2 3 3", sizes=sweep("h w", (30, 33))),
+    # Channels go in the lanes from 960 pixels, and 32 channels (in NCHW, 256) in multiples of 16.
+    convolution("1 2", sweep("n c j h w", (20, 256, 272, 7, 7)), padding=(0, 1)),
+    channels_last("3 3", "1, 1", (8, 32, 32, 10, 11), (16, 32, 48, 11, 11)),
+    channels_last("2 3", "(2, 1), (3, 1), (1, 2)", (9, 144, 32, 17, 13)),
     depthwise(7, "3 3", "1, 1, 1"),
     depthwise(8, "3 3", "1, 1, 1"),
+    depthwise(16, "3 2", "1, (1, 2), (1, 4)", DEPTHWISE[1:3]),
     depthwise(18, "3 3", "2, 1, 1"),
     depthwise(9, "2 4", "(3, 2), (0, 5), (2, 1)"),
     depthwise(9, "2 2", "1, 23, 45", DEPTHWISE[:1]),
