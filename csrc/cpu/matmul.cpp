@@ -17,6 +17,8 @@ constexpr int64_t kStreamDepth = 16;
 constexpr int64_t kFewRows = 16;
 // An operand that spans no more than this stays in L1 whatever its strides.
 constexpr int64_t kCompactBytes = 32 << 10;
+// The most of a packed A that a worker keeps: about a core's share of L3.
+constexpr int64_t kKeptBytes = 2 << 20;
 
 struct BatchAxis {
   int64_t size, a, b;
@@ -72,6 +74,8 @@ struct Plan : Prepared, Shape {
 
   bool swapped = false;  // a single column is computed as the row B' A'
   bool inner = false, pack_a = false, pack_b = false;
+  bool keep_a = false;  // a block packs its A once, for several pieces of B
+  int64_t piece = 0;    // columns of B that are packed at a time
   Split row_blocks, column_blocks, depths;
   Split shares;  // of the slices in `depths`. Each but the first sums into a C of its own.
   Split tasks;   // of blocks
@@ -142,7 +146,9 @@ void choose_blocks(Plan& p) {
   const double work = p.batches * ((p.rows + 4.0) * width * (p.depth + 8) * sizeof(T) / 4 + 2048);
   p.workers = static_cast<int>(std::clamp<double>(work / kTaskWork, 1, num_threads()));
   // Long products get spare tasks, so that a core that is slow or taken delays them little.
-  const int64_t spare = std::clamp<double>(work / (16 * kTaskWork * p.workers), 1, 4);
+  // There are fewer if each has to pack both operands.
+  const int64_t spare =
+      std::clamp<double>(work / (16 * kTaskWork * p.workers), 1, p.pack_a ? 2 : 4);
   const int64_t tasks = p.workers == 1 ? 1 : p.workers * spare;
 
   // A block of B takes half of L2, which is 512 KB or more, and 1 MB or more with AVX-512.
@@ -150,7 +156,9 @@ void choose_blocks(Plan& p) {
   // If A is short, B is transposed in pieces that are used up before they leave L1.
   if (!p.inner && p.b_column != 1 && p.rows <= 4 * kFewRows) block_bytes = kCompactBytes / 2;
   int64_t down = 1, across = ceil_div(p.columns * p.depths.size * sizeof(T), block_bytes);
-  across = Split::into(p.columns, across, multiple).count;
+  const Split pieces = Split::into(p.columns, across, multiple);
+  across = p.pack_a ? 1 : pieces.count;
+  if (p.pack_a && pieces.count > 1) down = ceil_div(p.rows * p.depths.size * sizeof(T), kKeptBytes);
   // The time of the largest block. Fetching a row of B costs about as much as 12 rows of C, and
   // fetching a column of A as much as 16 columns.
   const auto cost = [&](int64_t down, int64_t across) {
@@ -165,9 +173,14 @@ void choose_blocks(Plan& p) {
   }
   p.row_blocks = Split::into(p.rows, down);
   p.column_blocks = Split::into(p.columns, across, multiple);
+  p.piece = Split::at_most(p.column_blocks.size, pieces.size, multiple).size;
+  p.keep_a = p.piece < p.column_blocks.size;
   const int64_t blocks = p.row_blocks.count * p.column_blocks.count;
   p.tasks = Split::into(p.batches * p.shares.count * blocks, 4 * tasks);
 }
+
+// Between the strips of a packed A. The padding keeps them out of each other's cache sets.
+int64_t strip_stride(const Plan& p) { return kOuterRows * p.depths.size + 16; }
 
 template <class T>
 std::shared_ptr<const Prepared> plan_floating(const Call& call) {
@@ -178,8 +191,10 @@ std::shared_ptr<const Prepared> plan_floating(const Call& call) {
   p.shares = share_depth(p);
   choose_blocks<T>(p);
   p.partial_sums = reserve<T>(p.shared_size, (p.shares.count - 1) * call.out[0].numel());
-  p.packed_a = reserve<T>(p.worker_size, p.pack_a * kPackedRows * p.depths.size);
-  p.packed_b = reserve<T>(p.worker_size, p.pack_b * p.column_blocks.size * p.depths.size);
+  const int64_t a_size = p.keep_a ? ceil_div(p.row_blocks.size, kOuterRows) * strip_stride(p)
+                                  : p.pack_a * kPackedRows * p.depths.size;
+  p.packed_a = reserve<T>(p.worker_size, a_size);
+  p.packed_b = reserve<T>(p.worker_size, p.pack_b * p.piece * p.depths.size);
   p.scratch_bytes = (p.shared_size + p.workers * p.worker_size) * sizeof(T);
   return plan;
 }
@@ -207,8 +222,38 @@ void pack_b(Product<T>& part, int64_t b_column, T* packed) {
   part.b_panel_stride = panel_size;
 }
 
+// A transposed A is packed to strips of [depth][kOuterRows], which then stream from L2 or L3 past
+// each piece of B in turn.
+template <class T>
+void outer_keeping_a(const Plan& p, const Product<T>& whole, T* scratch) {
+  const CopyAxis strips = {whole.rows / kOuterRows, strip_stride(p), kOuterRows};
+  const int64_t rest = whole.rows % kOuterRows;
+  for (int64_t k = 0; k < whole.depth; k += kStreamDepth) {
+    const CopyAxis depth = {std::min(kStreamDepth, whole.depth - k), kOuterRows, whole.a_step};
+    T* to = scratch + p.packed_a + k * kOuterRows;
+    const T *from = whole.a + k * whole.a_step, *last = from + whole.rows - rest;
+    copy_block(BlockCopy<T>{to, from, strips, depth, {kOuterRows, 1, 1}});
+    copy_block(BlockCopy<T>{to + strips.size * strips.to, last, {}, depth, {rest, 1, 1}});
+  }
+  for (int64_t column = 0; column < whole.columns; column += p.piece) {
+    Product<T> part = whole;
+    part.columns = std::min(p.piece, whole.columns - column);
+    part.a = scratch + p.packed_a;
+    part.a_step = kOuterRows;
+    part.b += column * p.b_column;
+    if (part.column_bias) part.column_bias += column;
+    if (p.pack_b) pack_b(part, p.b_column, scratch + p.packed_b);
+    for (int64_t row = 0; row < whole.rows; row += kOuterRows, part.a += strips.to) {
+      part.rows = std::min<int64_t>(kOuterRows, whole.rows - row);
+      part.c = whole.c + row * whole.c_stride + column;
+      product_loops<T>().outer(part);
+    }
+  }
+}
+
 template <class T>
 void multiply_part(const Plan& p, Product<T>& part, T* scratch) {
+  if (p.keep_a) return outer_keeping_a(p, part, scratch);
   if (!p.inner) {
     if (p.pack_b) pack_b(part, p.b_column, scratch + p.packed_b);
     return p.pack_a ? outer_packing_a(part, scratch + p.packed_a) : product_loops<T>().outer(part);

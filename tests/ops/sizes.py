@@ -29,12 +29,13 @@ DRAWS = sweep("n k", *[(1, k) for k in (1, 17, *around(1024, 16384))], (1001, 10
 UPDATES = sweep("n k", *[(1, k) for k in (1, 7, 17, 1025, *around(8192))], (301, 300))
 # Strips of 6 rows and panels of 4 to 64 columns; depth blocks of 256 and 1024; packing from 17 rows
 # and 32 KB, and strip by strip from 1 KB of columns; B streams from 1 MB; shares of 512 or more of
-# the depth; threads from about 2^19 multiply-adds.
+# the depth; threads from about 2^19 multiply-adds. B is held up to a depth of 4.
 PRODUCTS = sweep(
     "n k j",
     *[(n, 9, 19) for n in (1, 2, *around(6), 12, 13)],
     *[(7, 5, j) for j in (1, 2, *around(4, 8, 16, 32, 64), 97, 129)],
     *[(17, k, 33) for k in (1, *around(256, 1024))],
+    *[(8, k, j) for k, j in ((1, 2), (2, 4), (3, 3), (4, 2), (4, 8), (4, 16), (4, 17))],
     (16, 130, 65),
     (17, 130, 65),
     (64, 64, 127),

@@ -9,6 +9,8 @@ namespace {
 constexpr int kOuterVectors = kVectorRegisters / 8;
 constexpr int kInnerRows = kVectorRegisters == 32 ? 6 : 3;
 constexpr int kInnerColumns = 4;
+// Up to this depth, a narrow B is held in registers. Each depth is a loop of its own.
+constexpr int kHeldDepth = 4;
 
 template <class T>
 inline T* c_row(const Product<T>& p, int64_t row) {
@@ -24,6 +26,14 @@ template <class T, int R, int V>
   const int64_t width = p.columns - column < kWidth ? p.columns - column : kWidth;
   const bool masked = V == 1 && width < kWidth;
   const auto read = [&](const T* from) { return masked ? load_first(from, width) : load(from); };
+
+  // A long sum hides the wait for a C that has left the cache.
+  if (R == kOuterRows && V == kOuterVectors && p.depth >= 128 && !p.c_offsets) {
+    for (int r = 0; r < R; ++r) {
+      const T* c = p.c + (row + r) * p.c_stride + column;
+      for (int i = 0; i < kWidth; i += 64 / sizeof(T)) __builtin_prefetch(c + i);
+    }
+  }
 
   Vec<T> sum[R][V] = {};
   const T* a = p.a + row * p.a_stride;
@@ -46,17 +56,14 @@ template <class T, int R, int V>
   asm("" : "+r"(last));  // or GCC derives it from `b` at every step
   if (p.b_offsets) {
     for (int64_t k = 0; k < p.depth; ++k) step(b + p.b_offsets[k], last + p.b_offsets[k]);
-  } else {
-    int64_t left = p.depth, at = 0;
-    // With few registers, a step is so short that counting it shows. Packed panels are unrolled.
-    if (kVectorRegisters == 16 && R * V == 12 && b_stride == kWidth && width == kWidth) {
-      for (; left >= 4; left -= 4, at += 4 * kWidth) {
-        const T* from = b + at;
+  } else if (kVectorRegisters == 16 && R * V >= 10 && b_stride == kWidth && width == kWidth) {
+    // With few registers, a step is so short that counting it shows. GCC spills a sum if the
+    // unrolling is written as an inner loop.
+    const T* end = b + p.depth * kWidth;
 #pragma GCC unroll 4
-        for (int i = 0; i < 4; ++i, from += kWidth) step(from, from + kWidth - kLanes<T>);
-      }
-    }
-    for (; left > 0; --left, at += b_stride) step(b + at, last + at);
+    for (; b != end; b += kWidth) step(b, b + kWidth - kLanes<T>);
+  } else {
+    for (int64_t k = 0, at = 0; k < p.depth; ++k, at += b_stride) step(b + at, last + at);
   }
 
   // Each choice is made once per tile, since a short product spends much of its time here.
@@ -112,9 +119,28 @@ inline void for_each_strip(int64_t rows, const Body& body) {
   }(std::make_integer_sequence<int, kMost>{});
 }
 
+// For a B that is K vectors at most, where setting up tiles would take most of the time.
+template <class T, int K = kHeldDepth>
+[[gnu::noinline]] void outer_by_rows(const Product<T>& whole) {
+  if (K > 1 && whole.depth < K) return outer_by_rows<T, K - (K > 1)>(whole);
+  const Product<T> p = whole;  // which the stores cannot alias
+  Vec<T> right[K];
+  for (int k = 0; k < K; ++k) right[k] = load_first(p.b + k * p.b_stride, p.columns);
+  const Vec<T> bias = p.column_bias ? load_first(p.column_bias, p.columns) : splat(T{-0.0});
+  for (int64_t row = 0; row < p.rows; ++row) {
+    Vec<T> sum = {};
+    for (int k = 0; k < K; ++k) sum += splat(p.a[row * p.a_stride + k * p.a_step]) * right[k];
+    store_first(p.c + row * p.c_stride, sum + bias, p.columns);
+  }
+}
+
 // A strip of A stays in L1 while B streams past it.
 template <class T>
 void outer(const Product<T>& p) {
+  const bool plain = !p.b_offsets && !p.c_offsets && !p.accumulate && !p.row_bias;
+  if (plain && p.depth > 0 && p.depth <= kHeldDepth && p.columns <= kLanes<T>) {
+    return outer_by_rows(p);
+  }
   constexpr int64_t panel = kOuterVectors * kLanes<T>;
   const int64_t panel_stride = p.b_panel_stride ? p.b_panel_stride : panel;
   for_each_strip<kOuterRows>(p.rows, [&]<int R>(int64_t row) {

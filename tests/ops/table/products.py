@@ -8,7 +8,9 @@ ROWS = [
     Row("m.matmul(a, b)", "a @ b", X, "k j", sizes=PRODUCTS),
     Row("m.mm(a, b)", "a @ b", X, "k j", sizes=PRODUCTS[:9], dtypes=INTEGERS),
     Row("m.dot(a, b)", "a @ b", "n", "n"),
-    Row("a.t() @ b", "a.T @ b", X, "n j"),
+    # A transposed A stays packed, up to 2 MB, if B is over 256 or 512 KB (16 KB for a short A).
+    Row("a.t() @ b, F.linear(a.t(), b.t().contiguous(), c)", "a.T @ b, a.T @ b + c", X, "n j", "j",
+        sizes=sweep("n k j", (300, 64, 70), (250, 131, 590), (256, 1030, 260))),
     Row("a @ b", "a @ b", "n 1 c k", "2 k j", sizes=sweep("n c k j", (9, 33, 40, 35))),
     Row("a @ b", "a @ b", "n c k", "n k j",
         sizes=sweep("n c k j", (3, 5, 9000, 7), (600, 3, 4, 3))),
