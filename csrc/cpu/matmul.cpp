@@ -228,8 +228,9 @@ template <class T>
 void outer_keeping_a(const Plan& p, const Product<T>& whole, T* scratch) {
   const CopyAxis strips = {whole.rows / kOuterRows, strip_stride(p), kOuterRows};
   const int64_t rest = whole.rows % kOuterRows;
-  for (int64_t k = 0; k < whole.depth; k += kStreamDepth) {
-    const CopyAxis depth = {std::min(kStreamDepth, whole.depth - k), kOuterRows, whole.a_step};
+  constexpr int64_t kWays = 8;  // of L1, where the lines being read may all fall in one set
+  for (int64_t k = 0; k < whole.depth; k += kWays) {
+    const CopyAxis depth = {std::min(kWays, whole.depth - k), kOuterRows, whole.a_step};
     T* to = scratch + p.packed_a + k * kOuterRows;
     const T *from = whole.a + k * whole.a_step, *last = from + whole.rows - rest;
     copy_block(BlockCopy<T>{to, from, strips, depth, {kOuterRows, 1, 1}});
