@@ -238,3 +238,12 @@ def test_pow_is_rounded_once_and_keeps_its_special_cases(run):
     actual = run(m.pow, bases, exponents)
     np.testing.assert_array_equal(actual, expected)
     assert (np.signbit(actual) == np.signbit(expected))[~np.isnan(expected)].all()
+
+
+@pytest.mark.parametrize("name", ["floor_divide", "remainder"])
+def test_floored_division_of_floats_is_exact(run, name):
+    sizes = np.float32([0, 1e-42, 0.1, 0.3, 1, 3, 7.5, 1e7, 1e15, 3e38, INF, NAN])
+    x = np.concatenate([sizes, -sizes])
+    with np.errstate(all="ignore"):
+        expected = getattr(np, name)(x[:, None], x)
+    np.testing.assert_array_equal(run(getattr(m, name), x[:, None], x), expected)

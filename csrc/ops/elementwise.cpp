@@ -79,6 +79,11 @@ Tensor fused_gradient(Backward& b, size_t) {
   return binary(derivative, b.grad(), b.output());
 }
 
+template <Op& derivative>
+Tensor gradient_from_result(Backward& b, size_t i) {  // the parameter gets none
+  return i ? Tensor() : apply_one(derivative, {b.grad(), b.output(), b.input(1)});
+}
+
 Op relu_op = elementwise("relu", kUnary | kNumeric, fused_gradient<relu_backward_op>, {kOut0});
 Op tanh_op = elementwise("tanh", kUnary | kFloating, fused_gradient<tanh_backward_op>, {kOut0});
 Op sigmoid_op =
@@ -91,6 +96,13 @@ template <class Slope>
 constexpr Op smooth(std::string_view name, Slope) {
   return elementwise(name, kUnary | kFloating,
                      [](Backward& b, size_t) { return b.grad() * Slope{}(b.input(0)); }, {kIn0});
+}
+
+// The same, where a division by the derivative's reciprocal takes fewer steps.
+template <class Run>
+constexpr Op smooth_over(std::string_view name, Run) {
+  return elementwise(name, kUnary | kFloating,
+                     [](Backward& b, size_t) { return b.grad() / Run{}(b.input(0)); }, {kIn0});
 }
 
 Tensor bell(const Tensor& x) { return unary(exp_op, -(x * x)); }
@@ -107,7 +119,7 @@ Op polygamma_op =
 using Point = const Tensor&;
 Op smooth_ops[] = {
     smooth("expm1", [](Point x) { return unary(exp_op, x); }),
-    smooth("log1p", [](Point x) { return 1 / (x + 1); }),
+    smooth_over("log1p", [](Point x) { return x + 1; }),
     smooth("log2", [](Point x) { return M_LOG2E / x; }),
     smooth("log10", [](Point x) { return M_LOG10E / x; }),
     smooth("sin", [](Point x) { return apply_named("cos", x); }),
@@ -115,15 +127,17 @@ Op smooth_ops[] = {
     smooth("tan", [](Point x) { return pow(apply_named("cos", x), -2); }),
     smooth("asin", [](Point x) { return pow(one_minus_square(x), -0.5); }),
     smooth("acos", [](Point x) { return -pow(one_minus_square(x), -0.5); }),
-    smooth("atan", [](Point x) { return 1 / (x * x + 1); }),
+    smooth_over("atan", [](Point x) { return x * x + 1; }),
     smooth("sinh", [](Point x) { return apply_named("cosh", x); }),
     smooth("cosh", [](Point x) { return apply_named("sinh", x); }),
     smooth("asinh", [](Point x) { return pow(x * x + 1, -0.5); }),
     smooth("acosh", [](Point x) { return pow((x - 1) * (x + 1), -0.5); }),
-    smooth("atanh", [](Point x) { return 1 / one_minus_square(x); }),
+    smooth_over("atanh", [](Point x) { return one_minus_square(x); }),
     smooth("erf", [](Point x) { return bell(x) * M_2_SQRTPI; }),
     smooth("erfc", [](Point x) { return bell(x) * -M_2_SQRTPI; }),
-    smooth("erfinv", [](Point x) { return 1 / M_2_SQRTPI / bell(apply_named("erfinv", x)); }),
+    elementwise("erfinv", kUnary | kFloating,
+                [](Backward& b, size_t) { return b.grad() / (bell(b.output()) * M_2_SQRTPI); },
+                {kOut0}),
     smooth("lgamma", [](Point x) { return binary(polygamma_op, 0, x); })};
 
 // To the gradient, the input at position `x`, and the parameter after that if there is one.
@@ -185,10 +199,14 @@ Tensor hardswish_curvature(Point x, Point) { return cast(less(unary(abs_op, x), 
 
 Op square_backward_op = activation_backward<square_curvature>("square_backward");
 Op relu6_backward_op = activation_backward<no_curvature>("relu6_backward");
+Op hardtanh_backward_op = activation_backward<no_curvature>("hardtanh_backward");
 Op hardsigmoid_backward_op = activation_backward<no_curvature>("hardsigmoid_backward");
 Op hardswish_backward_op = activation_backward<hardswish_curvature>("hardswish_backward");
 Op square_op = activation<square_backward_op>("square");
 Op relu6_op = elementwise("relu6", kFloating, fused_gradient<relu6_backward_op>, {kOut0});
+// Takes x and a limit on its size.
+Op hardtanh_op =
+    elementwise("hardtanh", kFloating, gradient_from_result<hardtanh_backward_op>, {kIn1 | kOut0});
 Op hardsigmoid_op = activation<hardsigmoid_backward_op>("hardsigmoid");
 Op hardswish_op = activation<hardswish_backward_op>("hardswish");
 
@@ -216,6 +234,10 @@ Op leak_op =
                   return i == 1 ? Tensor() : where(less(0, b.input(1)), 0, b.grad() * b.input(0));
                 },
                 {kIn1 | kIn2, 0, kBoth});
+
+// Takes x and a positive slope. The result has the sign of x, so x need not be kept.
+Op leaky_relu_op =
+    elementwise("leaky_relu", kFloating, gradient_from_result<leak_op>, {kIn1 | kOut0});
 
 // Takes the two ends and the weight.
 Op lerp_op = elementwise("lerp", kFloating,
@@ -326,6 +348,7 @@ void register_elementwise_ops() {
   register_ops({&silu_backward_op, &gelu_backward_op, &gelu_tanh_backward_op});
   register_ops({&square_op, &relu6_op, &hardsigmoid_op, &hardswish_op, &square_backward_op});
   register_ops({&relu6_backward_op, &hardsigmoid_backward_op, &hardswish_backward_op});
+  register_ops({&hardtanh_op, &hardtanh_backward_op, &leaky_relu_op});
   register_ops({&elu_op, &softplus_op, &logistic_loss_op, &leak_op, &lerp_op, &huber_op});
   register_ops({&elu_backward_op, &softplus_backward_op, &logistic_loss_backward_op});
   register_ops({&relu_backward_op, &tanh_backward_op, &sigmoid_backward_op});

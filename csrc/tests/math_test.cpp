@@ -18,10 +18,10 @@ template <class T>
 std::vector<T> arguments() {
   using Limits = std::numeric_limits<T>;
   std::vector<T> xs;
-  for (T edge :
-       {T(0), Limits::denorm_min(), Limits::min(), Limits::max(), Limits::infinity(),
-        Limits::quiet_NaN(), std::log(Limits::max()), std::log(Limits::min()),
-        std::log(Limits::denorm_min()), std::sqrt(T(0.5)), T(1), T(4), T(6), T(10), T(20), T(40)}) {
+  for (T edge : {T(0), Limits::denorm_min(), Limits::min(), Limits::max(), Limits::infinity(),
+                 Limits::quiet_NaN(), std::log(Limits::max()), std::log(Limits::min()),
+                 std::log(Limits::denorm_min()), std::sqrt(T(0.5)), T(0.5), T(1), T(2), T(4), T(6),
+                 T(10), T(20), T(40)}) {
     for (T x : {std::nextafter(edge, T(0)), edge, std::nextafter(edge, Limits::infinity())}) {
       xs.insert(xs.end(), {x, -x});
     }
@@ -51,32 +51,57 @@ Exact error_of(T result, Exact exact) {
   return std::abs(result - exact) / std::ldexp(Exact(1), exponent - Limits::digits + 1);
 }
 
-template <class T>
-void check_bound(const char* op, DType dtype, double bound, Exact (*reference)(Exact)) {
+// `ys` is the second input, for the operations that have one.
+template <class T, class Reference>
+void check_bound(const char* op, double bound, Reference reference, std::vector<T> xs,
+                 std::vector<T> ys) {
   // Where long double is no wider than T, the reference has an error of its own.
-  if (sizeof(Exact) == sizeof(T)) bound += 1.5;
+  if (sizeof(Exact) == sizeof(T) && bound > 0) bound += 1.5;
+  const DType dtype = sizeof(T) == 4 ? DType::Float32 : DType::Float64;
   const Loop loop = find_loop(op, dtype, dtype);
-  const auto apply = [&](T* from, T* to, int64_t count) {
-    const Block blocks[] = {{reinterpret_cast<char*>(to), 0, sizeof(T)},
-                            {reinterpret_cast<char*>(from), 0, sizeof(T)}};
+  const auto apply = [&](size_t first, T* to, int64_t count) {
+    const auto block = [](T* data) { return Block{reinterpret_cast<char*>(data), 0, sizeof(T)}; };
+    const Block blocks[] = {block(to), block(&xs[first]), block(&ys[first])};
     loop(blocks, 1, count);
   };
-  std::vector<T> xs = arguments<T>(), ys(xs.size());
-  apply(xs.data(), ys.data(), xs.size());
+  std::vector<T> results(xs.size());
+  apply(0, results.data(), xs.size());
   for (size_t i = 0; i < xs.size(); ++i) {
-    const double error = error_of(ys[i], reference(xs[i]));
-    if (!(error <= bound)) fail(op, "(", xs[i], ") in ", dtype, " is off by ", error, " ulp");
+    const double error = error_of(results[i], reference(xs[i], ys[i]));
+    if (!(error <= bound)) {
+      fail(op, " at ", xs[i], ", ", ys[i], " in ", dtype, " is off by ", error, " ulp");
+    }
 
     // The end of a row runs other code than its body, and must give the same result.
     T alone;
-    apply(&xs[i], &alone, 1);
-    CHECK(alone == ys[i] || (std::isnan(alone) && std::isnan(ys[i])));
+    apply(i, &alone, 1);
+    CHECK(alone == results[i] || (std::isnan(alone) && std::isnan(results[i])));
   }
 }
 
 void check_bound(const char* op, double bound, Exact (*reference)(Exact)) {
-  check_bound<float>(op, DType::Float32, bound, reference);
-  check_bound<double>(op, DType::Float64, bound, reference);
+  const auto of_first = [&](Exact x, Exact) { return reference(x); };
+  check_bound(op, bound, of_first, arguments<float>(), arguments<float>());
+  check_bound(op, bound, of_first, arguments<double>(), arguments<double>());
+}
+
+// Each pair of the edges, and each other argument with a partner from anywhere in the list.
+template <class T>
+void check_pairs(const char* op, double bound, Exact (*reference)(Exact, Exact)) {
+  constexpr size_t kEdges = 108;
+  const std::vector<T> all = arguments<T>();
+  std::vector<T> xs = all, ys;
+  for (size_t i = 0; i < all.size(); ++i) ys.push_back(all[i * 7919 % all.size()]);
+  for (size_t i = 0; i < kEdges * kEdges; ++i) {
+    xs.push_back(all[i / kEdges]);
+    ys.push_back(all[i % kEdges]);
+  }
+  check_bound(op, bound, reference, xs, ys);
+}
+
+void check_pairs(const char* op, double bound, Exact (*reference)(Exact, Exact)) {
+  check_pairs<float>(op, bound, reference);
+  check_pairs<double>(op, bound, reference);
 }
 
 TEST(sqrt_is_accurate) { check_bound("sqrt", 0.5, sqrtl); }
@@ -89,6 +114,33 @@ TEST(log1p_is_accurate) { check_bound("log1p", 2, log1pl); }
 TEST(expm1_is_accurate) { check_bound("expm1", 3, expm1l); }
 TEST(sin_is_accurate) { check_bound("sin", 3, sinl); }
 TEST(cos_is_accurate) { check_bound("cos", 3, cosl); }
+TEST(tan_is_accurate) { check_bound("tan", 4, tanl); }
+TEST(asin_is_accurate) { check_bound("asin", 3, asinl); }
+TEST(acos_is_accurate) { check_bound("acos", 3, acosl); }
+TEST(atan_is_accurate) { check_bound("atan", 2, atanl); }
+TEST(sinh_is_accurate) { check_bound("sinh", 3, sinhl); }
+TEST(cosh_is_accurate) { check_bound("cosh", 2, coshl); }
+TEST(atanh_is_accurate) { check_bound("atanh", 3, atanhl); }
+TEST(log2_is_accurate) { check_bound("log2", 2, log2l); }
+
+TEST(atan2_is_accurate) { check_pairs("atan2", 2, atan2l); }
+TEST(fmod_is_exact) { check_pairs("fmod", 0, fmodl); }
+
+TEST(float32_pow_is_rounded_once) {
+  const std::vector<float> xs = arguments<float>();
+  for (float y : {1.7f, -12.5f, 4.0f, -5.0f, 600.0f}) {
+    check_bound("pow", 0.5001, powl, xs, std::vector(xs.size(), y));
+  }
+}
+
+TEST(softplus_is_accurate) {
+  const auto exact = [](Exact x, Exact) { return std::max(x, 0.0L) + log1pl(expl(-std::abs(x))); };
+  const auto check = [&]<class T>(std::vector<T> xs) {
+    check_bound("softplus", 3, exact, xs, std::vector<T>(xs.size(), INFINITY));
+  };
+  check(arguments<float>());
+  check(arguments<double>());
+}
 
 TEST(sigmoid_is_accurate) {
   check_bound("sigmoid", 3, [](Exact x) {

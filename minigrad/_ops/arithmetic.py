@@ -131,7 +131,7 @@ def trunc(input: Tensor) -> Tensor:
 @operation(in_place=True)
 def frac(input: Tensor) -> Tensor:
     """What `trunc` cuts off."""
-    return input - trunc(input)
+    return input - trunc(input.detach())
 
 
 @operation(in_place=True, widen=True)

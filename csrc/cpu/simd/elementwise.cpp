@@ -33,7 +33,7 @@ enum Flag : unsigned {
   kSelects = 1 << 5,   // the first input is bool
   kScalar = 1 << 6,    // the function takes single elements rather than vectors
   kDivides = 1 << 7,   // see ElementwiseOp::divides
-  kDivision = kNumbers | kScalar | kDivides,
+  kDivision = kIntegers | kScalar | kDivides,
   kRare = kFloats | kScalar,
 };
 
@@ -115,40 +115,48 @@ bool raise_cheaply(V& x, T y) {
   return true;
 }
 
-// exp(y log x) in float64, which leaves a float32 result only its own rounding. It is NaN wherever
-// pow() has a special rule, and always for float64.
-template <class V, class T = LaneOf<V>>
-V power_by_logarithm(V x, V y) {
-  const V nan = splat(T(__builtin_nan("")));
-  if constexpr (sizeof(T) == 4) {
-    using Half = Lanes<float, kLanes<double>>;
-    Half bases[2], exponents[2];
-    __builtin_memcpy(bases, &x, sizeof x);
-    __builtin_memcpy(exponents, &y, sizeof y);
-    for (int i = 0; i < 2; ++i) {
-      bases[i] =
-          convert<float>(exp(convert<double>(exponents[i]) * log(convert<double>(bases[i]))));
+// exp(y log x) for x >= 0 in float64, which leaves a float32 result only its own rounding. It is
+// NaN wherever pow() has a special rule.
+[[gnu::always_inline]] inline Vec<float> power_by_logarithm(Vec<float> x, Vec<float> y) {
+  const auto parts = Logarithm<float>::of(x);
+  Lanes<float, kLanes<double>> n[2], f[2], exponent[2], powers[2];
+  store(reinterpret_cast<float*>(n), parts.n);
+  store(reinterpret_cast<float*>(f), parts.f);
+  store(reinterpret_cast<float*>(exponent), y);
+  const auto nan = splat(__builtin_nanf(""));
+  const bool has_fraction = any(parts.f != 0);  // exp2() has none
+  for (int i = 0; i < 2; ++i) {
+    Vec<double> ln = {};
+    if (has_fraction) {
+      const auto s = convert<double>(f[i]) / (convert<double>(f[i]) + 2);
+      ln = s * (s * s * polynomial(s * s, Format<double>::kLog) + 2);
     }
-    V result;
-    __builtin_memcpy(&result, bases, sizeof result);
-    const V size = abs(y);
-    const auto maybe_cheap = (size == 0.5f) | (size == 1) | (size == 2) | (size == 3);
-    return ((copysign(splat(1.0f), x) < 0) | maybe_cheap) ? nan : result;
+    const Exponential<double> e((convert<double>(n[i]) * M_LN2 + ln) *
+                                convert<double>(exponent[i]));
+    powers[i] = convert<float>((e.excess + 1) * power_of_two(e.rounded));
   }
-  return nan;
+  const auto in_range =
+      (abs(y) * (abs(parts.n) + 2 * abs(parts.f)) < 1000) & (x < kInfinity<float>);
+  return x == 0 ? (y > 0 ? x : nan) : in_range ? load(reinterpret_cast<float*>(powers)) : nan;
 }
 
 // A lane's formula depends on its own values alone, so layout and fusion cannot change the bits.
-template <class V>
+template <class V, class T = LaneOf<V>>
 [[gnu::noinline]] V general_power(V x, V y) {
-  V result = power_by_logarithm(x, y);
-  if (!any(result != result)) return result;
-  for (int i = 0; i < kLanes<LaneOf<V>>; ++i) {
-    if (result[i] == result[i]) continue;
-    V base = splat(x[i]);
-    result[i] = raise_cheaply(base, y[i]) ? base[0] : MINIGRAD_LIBM(pow, x[i], y[i]);
+  const V nan = splat(T(__builtin_nan("")));
+  V result = nan;
+  if constexpr (sizeof(T) == 4) result = power_by_logarithm(abs(x), y);
+  const auto negative = copysign(splat(T(1)), x) < 0;
+  if (any(negative)) {
+    result = (negative & (2 * round(y / 2) != y)) ? (round(y) == y ? -result : nan) : result;
   }
-  return result;
+  const V size = abs(y);
+  const auto maybe_cheap = (size == T(0.5)) | (size == 1) | (size == 2) | (size == 3);
+  const auto exact = [](T a, T b) {
+    V base = splat(a);
+    return raise_cheaply(base, b) ? base[0] : MINIGRAD_LIBM(pow, a, b);
+  };
+  return unless(result, (result != result) | maybe_cheap, exact, x, y);
 }
 
 template <class V>
@@ -169,33 +177,40 @@ T integer_power(T x, int64_t y) {
 // The kernel has rejected zero, and the hardware traps on the most negative number over -1.
 template <class T>
 T truncated_remainder(T a, T b) {
-  if constexpr (kIsFloat<T>) {
-    return MINIGRAD_LIBM(fmod, a, b);
-  } else {
-    return b != 0 && int64_t{b} != -1 ? a % b : 0;
-  }
-}
-
-template <class T>
-T remainder(T a, T b) {
-  const T rest = truncated_remainder(a, b);
-  return rest != 0 && (rest < 0) != (b < 0) ? rest + b : rest;
+  return b != 0 && int64_t{b} != -1 ? a % b : 0;
 }
 
 template <class T>
 T floor_divide(T a, T b) {
-  if constexpr (kIsFloat<T>) {
-    if (b == 0) return a / b;
-    // floor(a / b) would be off by one where the quotient rounds up to an integer.
-    const T rest = MINIGRAD_LIBM(fmod, a, b);
-    const T quotient = (a - rest) / b - (rest != 0 && (rest < 0) != (b < 0));
-    if (quotient == 0) return MINIGRAD_LIBM(copysign, quotient, a / b);
-    const T whole = MINIGRAD_LIBM(floor, quotient);
-    return quotient - whole > T(0.5) ? whole + 1 : whole;
-  } else {
-    if (b == 0 || int64_t{b} == -1) return -static_cast<uint64_t>(a);
-    return a / b - (a % b != 0 && (a < 0) != (b < 0));
-  }
+  if (b == 0 || int64_t{b} == -1) return -static_cast<uint64_t>(a);
+  return a / b - (a % b != 0 && (a < 0) != (b < 0));
+}
+
+// A fused multiply-add takes a multiple of b off exactly, provided that less than b is left.
+template <class V, class T = LaneOf<V>>
+[[gnu::noinline]] V fmod(V a, V b) {
+  V rest = abs(a);
+#if defined(__FMA__) || defined(__aarch64__)
+  const V times = -round(abs(a / b)), size = abs(b);
+  for (int i = 0; i < kLanes<T>; ++i) rest[i] = MINIGRAD_LIBM(fma, times[i], size[i], rest[i]);
+#endif
+  const auto exact = [](T x, T y) { return MINIGRAD_LIBM(fmod, x, y); };
+  return unless(copysign(rest < 0 ? rest + abs(b) : rest, a), ~(abs(rest) < abs(b)), exact, a, b);
+}
+
+// Gives what a truncated division leaves the sign of the divisor. It takes numbers or vectors.
+template <class V>
+V floored(V rest, V b) {
+  return ((rest != 0) & ((rest < 0) ^ (b < 0))) ? rest + b : rest;
+}
+
+// floor(a / b) would be off by one where the quotient rounds up to an integer.
+template <class V, class T = LaneOf<V>>
+[[gnu::noinline]] V floored_quotient(V a, V b) {
+  const V rest = fmod(a, b), truncated = (a - rest) / b;
+  const V quotient = ((rest != 0) & ((rest < 0) ^ (b < 0))) ? truncated - 1 : truncated;
+  const V whole = floor(quotient);
+  return b == 0 ? a / b : copysign(quotient - whole > T(0.5) ? whole + 1 : whole, a / b);
 }
 
 // lgamma() would store the sign in a global variable, from several threads.
@@ -213,8 +228,8 @@ T floor_divide(T a, T b) {
     return periodic - sign * polygamma(n, 1 - x);
   }
   double sum = 0;
-  for (; x < 16; ++x) sum += n == 0 ? 1 / x : ::pow(x, -n - 1);
-  const double power = ::pow(x, -n);
+  for (; x < 16; ++x) sum += n == 0 ? 1 / x : __builtin_powi(1 / x, n + 1);
+  const double power = __builtin_powi(1 / x, n);
   sum += (n == 0 ? -::log(x) : power / n) + power / (2 * x);
   constexpr double kBernoulli[] = {1.0 / 12,       -1.0 / 720,     1.0 / 30240,
                                    -1.0 / 1209600, 1.0 / 47900160, -691.0 / 1307674368000};
@@ -291,9 +306,11 @@ V gated_slope(V v, V scaled_slope) {
 }
 
 // log(1 + exp(-|x|)), which a softplus has beyond its straight lines.
-template <class V>
+template <class V, class T = LaneOf<V>>
 V logistic_tail(V x) {
-  return log1p(exp(-abs(x)));
+  const V e = exp(-abs(x)), f = not_tiny(e);
+  const auto halved = f > T(M_SQRT2 - 1);
+  return f > e ? e : Logarithm<T>{halved ? splat(T(1)) : V{}, halved ? (f - 1) / 2 : f}.value();
 }
 
 template <class V, class T = LaneOf<V>>
@@ -315,8 +332,13 @@ constexpr ElementwiseTable make_table() {
   row<kFloats>(t, "pow", [](auto a, auto b) { return power(a, b); });
   row<kIntegers | kScalar>(t, "pow", [](auto a, auto b) { return integer_power(a, b); });
   row<kDivision>(t, "floor_divide", [](auto a, auto b) { return floor_divide(a, b); });
-  row<kDivision>(t, "remainder", [](auto a, auto b) { return remainder(a, b); });
+  row<kDivision>(t, "remainder", [](auto a, auto b) {
+    return floored(truncated_remainder(a, b), b);
+  });
   row<kDivision>(t, "fmod", [](auto a, auto b) { return truncated_remainder(a, b); });
+  row<kFloats>(t, "floor_divide", [](auto a, auto b) { return floored_quotient(a, b); });
+  row<kFloats>(t, "remainder", [](auto a, auto b) { return floored(fmod(a, b), b); });
+  row<kFloats>(t, "fmod", [](auto a, auto b) { return fmod(a, b); });
 
   row<kFloats>(t, "abs", [](auto x) { return abs(x); });
   row<kIntegers | kScalar>(t, "abs", [](auto x) { return x > 0 ? uint64_t(x) : -uint64_t(x); });
@@ -346,8 +368,17 @@ constexpr ElementwiseTable make_table() {
   row<kFloats>(t, "erf", [](auto x) { return erf(x); });
   row<kFloats>(t, "expm1", [](auto x) { return expm1(x); });
   row<kFloats>(t, "log1p", [](auto x) { return log1p(x); });
-  row<kFloats>(t, "sin", [](auto x) { return sine<false>(x); });
-  row<kFloats>(t, "cos", [](auto x) { return sine<true>(x); });
+  row<kFloats>(t, "log2", [](auto x) { return log2(x); });
+  row<kFloats>(t, "sin", [](auto x) { return circular<kSine>(x); });
+  row<kFloats>(t, "cos", [](auto x) { return circular<kCosine>(x); });
+  row<kFloats>(t, "tan", [](auto x) { return circular<kTangent>(x); });
+  row<kFloats>(t, "asin", [](auto x) { return atan2(x, other_leg(x)); });
+  row<kFloats>(t, "acos", [](auto x) { return atan2(other_leg(x), x); });
+  row<kFloats>(t, "atan", [](auto x) { return atan2(x, decltype(x){} + 1); });
+  row<kFloats>(t, "atan2", [](auto y, auto x) { return atan2(y, x); });
+  row<kFloats>(t, "sinh", [](auto x) { return hyperbolic<false>(x); });
+  row<kFloats>(t, "cosh", [](auto x) { return hyperbolic<true>(x); });
+  row<kFloats>(t, "atanh", [](auto x) { return atanh(x); });
   row<kFloats>(t, "floor", [](auto x) { return floor(x); });
   row<kFloats>(t, "round", [](auto x) { return round(x); });
   row<kFloats>(t, "gelu", [](auto x) { return x * normal_cdf<false>(x); });
@@ -355,9 +386,11 @@ constexpr ElementwiseTable make_table() {
   row<kFloats>(t, "silu", [](auto x) { return x * sigmoid(x); });
   row<kFloats>(t, "square", [](auto x) { return x * x; });
   row<kFloats>(t, "relu6", [](auto x) { return relu6(x); });
+  row<kFloats>(t, "hardtanh", [](auto x, auto limit) { return clamp(x, -limit, limit); });
   row<kFloats>(t, "hardsigmoid", [](auto x) { return relu6(x + 3) / 6; });
   row<kFloats>(t, "hardswish", [](auto x) { return x * (relu6(x + 3) / 6); });
   row<kFloats>(t, "leak", [](auto g, auto x, auto slope) { return x > 0 ? g : g * slope; });
+  row<kFloats>(t, "leaky_relu", [](auto x, auto slope) { return x > 0 ? x : x * slope; });
   row<kFloats>(t, "elu", [](auto x, auto alpha) { return x > 0 ? x : expm1(x) * alpha; });
   row<kFloats>(t, "softplus", [](auto x, auto threshold) {
     return x > threshold ? x : (x > 0 ? x : decltype(x){}) + logistic_tail(x);
@@ -374,19 +407,10 @@ constexpr ElementwiseTable make_table() {
     return (near ? weight : weight - 1) * (to - from) + (near ? from : to);
   });
 
-  row<kRare>(t, "log2", [](auto x) { return MINIGRAD_LIBM(log2, x); });
   row<kRare>(t, "log10", [](auto x) { return MINIGRAD_LIBM(log10, x); });
-  row<kRare>(t, "tan", [](auto x) { return MINIGRAD_LIBM(tan, x); });
-  row<kRare>(t, "asin", [](auto x) { return MINIGRAD_LIBM(asin, x); });
-  row<kRare>(t, "acos", [](auto x) { return MINIGRAD_LIBM(acos, x); });
-  row<kRare>(t, "atan", [](auto x) { return MINIGRAD_LIBM(atan, x); });
-  row<kRare>(t, "sinh", [](auto x) { return MINIGRAD_LIBM(sinh, x); });
-  row<kRare>(t, "cosh", [](auto x) { return MINIGRAD_LIBM(cosh, x); });
   row<kRare>(t, "asinh", [](auto x) { return MINIGRAD_LIBM(asinh, x); });
   row<kRare>(t, "acosh", [](auto x) { return MINIGRAD_LIBM(acosh, x); });
-  row<kRare>(t, "atanh", [](auto x) { return MINIGRAD_LIBM(atanh, x); });
   row<kRare>(t, "erfc", [](auto x) { return MINIGRAD_LIBM(erfc, x); });
-  row<kRare>(t, "atan2", [](auto y, auto x) { return MINIGRAD_LIBM(atan2, y, x); });
   row<kRare>(t, "erfinv", [](auto x) { return inverse_erf(x); });
   row<kRare>(t, "lgamma", [](auto x) { return log_gamma(x); });
   row<kRare>(t, "polygamma", [](auto n, auto x) { return polygamma(n, x); });
@@ -402,6 +426,9 @@ constexpr ElementwiseTable make_table() {
   row<kFloats>(t, "square_backward", [](auto g, auto x) { return g * x * 2; });
   row<kFloats>(t, "relu6_backward", [](auto g, auto y) {
     return y <= 0 ? decltype(g){} : y >= 6 ? decltype(g){} : g;
+  });
+  row<kFloats>(t, "hardtanh_backward", [](auto g, auto y, auto limit) {
+    return abs(y) >= limit ? decltype(g){} : g;
   });
   row<kFloats>(t, "hardsigmoid_backward", [](auto g, auto x) {
     return abs(x) >= 3 ? decltype(g){} : g / 6;

@@ -6,7 +6,9 @@
 // and denormals as the C library does, and a lane's result never depends on the other lanes.
 // tests/math_test.cpp holds them to these errors, in units in the last place:
 //
-//   sqrt 0.5    log 1    exp 1.5    erf, log1p 2    expm1, sigmoid, tanh, sin, cos 3
+//   0.5  sqrt   2  erf, log1p, log2, atan, atan2, cosh
+//   1    log    3  expm1, sigmoid, tanh, sin, cos, asin, acos, sinh, atanh
+//   1.5  exp    4  tan
 //
 // The polynomials with an interval beside them are minimax fits on it.
 namespace mg::cpu::MINIGRAD_ISA {
@@ -47,6 +49,9 @@ struct Format<float> {
   static constexpr float kSin[] = {-1.0f / 6, 1.0f / 120, -1.0f / 5040, 1.0f / 362880};
   static constexpr float kCos[] = {-1.0f / 2, 1.0f / 24, -1.0f / 720, 1.0f / 40320,
                                    -1.0f / 3628800};
+  // (atan(t) - t) / t^3 in powers of t^2, for |t| <= 1/2.
+  static constexpr float kAtan[] = {-0.33333236f, 0.1999432f, -0.14176138f, 0.10165381f,
+                                    -0.051414043f};
 };
 
 template <>
@@ -87,6 +92,10 @@ struct Format<double> {
   static constexpr double kCos[] = {
       -1.0 / 2,       1.0 / 24,        -1.0 / 720,         1.0 / 40320,
       -1.0 / 3628800, 1.0 / 479001600, -1.0 / 87178291200, 1.0 / 20922789888000};
+  static constexpr double kAtan[] = {
+      -0.33333333333332993, 0.19999999999905635, -0.142857142765893,    0.11111110667810377,
+      -0.09090896435558804, 0.07692076713694943, -0.06663837554869272,  0.058584711973408435,
+      -0.05122732026039755, 0.04188442839198262, -0.027464642532120817, 0.010136729629433506};
 };
 
 template <class T>
@@ -129,6 +138,20 @@ template <class V>
 inline V floor(V x) {
   const V nearest = round(x);
   return nearest > x ? nearest - 1 : nearest;
+}
+
+template <class V, class Mask, class Function, class... Arguments>
+[[gnu::noinline]] V replace_lanes(V y, Mask wanted, Function f, Arguments... x) {
+  for (int i = 0; i < kLanes<LaneOf<V>>; ++i) {
+    if (wanted[i]) y[i] = f(x[i]...);
+  }
+  return y;
+}
+
+// `y`, but the scalar function f(x...) in the rare lanes that are too hard for a vector formula.
+template <class V, class Mask, class Function, class... Arguments>
+[[gnu::always_inline]] inline V unless(V y, Mask hard, Function f, Arguments... x) {
+  return any(hard) ? replace_lanes(y, hard, f, x...) : y;
 }
 
 // The lowest power comes first.
@@ -189,28 +212,46 @@ template <class V, class T = LaneOf<V>>
   return vanishes ? V{} : times_power_of_two(e.excess + 1, e.n);
 }
 
-template <class V, class T = LaneOf<V>>
-[[gnu::always_inline]] inline V log(V x) {
-  using F = Format<T>;
-  const auto denormal = x < F::kSmallestNormal;
-  const V normal = x * (denormal ? splat(T(0x1p60)) : splat(T(1)));
-
-  // x = 2^n * (1 + f), with 1 + f between sqrt(1/2) and sqrt(2).
-  const auto one = bits_of(splat(T(1)));
-  const auto shift = one - bits_of(splat(T(0.7071067811865476)));
-  const auto biased = (bits_of(normal) + shift) >> F::kFractionBits;
-  const V f = reinterpret_cast<V>(bits_of(normal) - (biased << F::kFractionBits) + one) - 1;
-  const V n = reinterpret_cast<V>(biased | bits_of(splat(kRounder<T>))) -
-              (denormal ? splat(kRounder<T> + F::kBias + 60) : splat(kRounder<T> + F::kBias));
+// A positive number as 2^n * (1 + f), with 1 + f between sqrt(1/2) and sqrt(2).
+template <class T, class V = Vec<T>, class F = Format<T>>
+struct Logarithm {
+  [[gnu::always_inline]] static Logarithm of(V x) {
+    const auto denormal = x < F::kSmallestNormal;
+    const auto bits = bits_of(x * (denormal ? splat(T(0x1p60)) : splat(T(1))));
+    const auto one = bits_of(splat(T(1))), shift = one - bits_of(splat(T(0.7071067811865476)));
+    const auto biased = (bits + shift) >> F::kFractionBits;
+    return {reinterpret_cast<V>(biased | bits_of(splat(kRounder<T>))) -
+                (denormal ? splat(kRounder<T> + F::kBias + 60) : splat(kRounder<T> + F::kBias)),
+            reinterpret_cast<V>(bits - (biased << F::kFractionBits) + one) - 1};
+  }
 
   // log(1 + f) = 2 atanh(s), written as f plus a correction whose rounding errors are small.
-  const V s = f / (f + 2), half_square = f * f * T(0.5);
-  const V tail = s * (s * s * polynomial(s * s, F::kLog) + half_square) + n * F::kLn2Low;
-  V y = n * F::kLn2High + (f - (half_square - tail));
+  [[gnu::always_inline]] V value() const {
+    const V s = f / (f + 2), half_square = f * f * T(0.5);
+    const V tail = s * (s * s * polynomial(s * s, F::kLog) + half_square) + n * F::kLn2Low;
+    return n * F::kLn2High + (f - (half_square - tail));
+  }
 
+  V n, f;
+};
+
+// The logarithm `y` of x, corrected where x is not a positive number.
+template <class V, class T = LaneOf<V>>
+inline V with_log_limits(V y, V x) {
   y = x < kInfinity<T> ? y : x;
   y = x == 0 ? splat(-kInfinity<T>) : y;
   return x < 0 ? splat(T(__builtin_nan(""))) : y;
+}
+
+template <class V, class T = LaneOf<V>>
+[[gnu::always_inline]] inline V log(V x) {
+  return with_log_limits(Logarithm<T>::of(x).value(), x);
+}
+
+template <class V, class T = LaneOf<V>>
+[[gnu::always_inline]] inline V log2(V x) {
+  const auto [n, f] = Logarithm<T>::of(x);
+  return with_log_limits(Logarithm<T>{V{}, f}.value() * T(1.4426950408889634) + n, x);
 }
 
 template <class V, class T = LaneOf<V>>
@@ -261,30 +302,66 @@ template <class V, class T = LaneOf<V>>
   return copysign(size < 1 ? near : far, x);
 }
 
-template <bool kCosine, class V, class Mask>
-[[gnu::noinline]] V sine_by_lane(V x, V y, Mask wanted) {
-  for (int i = 0; i < kLanes<LaneOf<V>>; ++i) {
-    if (wanted[i]) y[i] = kCosine ? __builtin_cos(x[i]) : __builtin_sin(x[i]);
-  }
-  return y;
-}
+enum Circular { kSine, kCosine, kTangent };
 
-template <bool kCosine, class V, class T = LaneOf<V>>
-[[gnu::always_inline]] inline V sine(V x) {
+template <Circular kWhich, class V, class T = LaneOf<V>>
+[[gnu::always_inline]] inline V circular(V x) {
   using F = Format<T>;
   // |x| = n pi / 2 + r, and the low bits of `rounded` tell the quadrant.
   const V rounded = abs(x) * T(0.6366197723675814) + kRounder<T>, n = rounded - kRounder<T>;
   const V r = ((abs(x) - n * F::kQuarter[0]) - n * F::kQuarter[1]) - n * F::kQuarter[2];
-  const auto quadrant = bits_of(rounded) + int{kCosine};
-  const V square = r * r;
-  V y = (quadrant & 1) != 0 ? square * polynomial(square, F::kCos) + 1
-                            : r * square * polynomial(square, F::kSin) + r;
-  y = (quadrant & 2) != 0 ? -y : y;
-  if (!kCosine) y = reinterpret_cast<V>(bits_of(y) ^ (bits_of(x) & bits_of(-V{})));
+  const auto quadrant = bits_of(rounded) + int{kWhich == kCosine};
+  const V square = r * r, cosine = square * polynomial(square, F::kCos) + 1;
+  const V sine = r * square * polynomial(square, F::kSin) + r;
+  const auto odd = (quadrant & 1) != 0;
+  V y = odd ? cosine : sine;
+  y = kWhich == kTangent ? y / (odd ? -sine : cosine) : (quadrant & 2) != 0 ? -y : y;
+  if (kWhich != kCosine) y = reinterpret_cast<V>(bits_of(y) ^ (bits_of(x) & bits_of(-V{})));
 
   // Far out, or very near a multiple of pi / 2, r has too few good digits.
-  const auto hard = (n > F::kMostQuarters) | (abs(r) < n * T(0x1p-22));
-  return any(hard) ? sine_by_lane<kCosine>(x, y, hard) : y;
+  const auto exact = [](double a) {
+    return kWhich == kSine     ? __builtin_sin(a)
+           : kWhich == kCosine ? __builtin_cos(a)
+                               : __builtin_tan(a);
+  };
+  return unless(y, (n > F::kMostQuarters) | (abs(r) < n * T(0x1p-22)), exact, x);
+}
+
+template <class V, class T = LaneOf<V>>
+[[gnu::noinline]] V atan2(V y, V x) {
+  // The angle is a number of eighths of a turn, plus or minus atan(t).
+  const auto steep = abs(y) > abs(x);
+  const V small = steep ? abs(x) : abs(y), large = steep ? abs(y) : abs(x), sum = small + large;
+  const auto diagonal = small + small > large;
+  V t = (diagonal ? small - large : small) / (diagonal ? sum : large);
+  V eighths = diagonal ? splat(T(1)) : steep ? splat(T(2)) : V{};
+  eighths = x < 0 ? 4 - eighths : eighths;
+  t = (steep ^ (x < 0)) ? -t : t;
+  const V square = not_tiny(abs(t)) * not_tiny(abs(t));
+  constexpr T kHigh = 0x1.922p-1, kLow = -2.2272275516903845e-06;  // the parts of pi / 4
+  const V rest = t * square * polynomial(square, Format<T>::kAtan) + eighths * kLow;
+  const auto exact = [](double a, double b) { return __builtin_atan2(a, b); };
+  return unless(copysign(eighths * kHigh + (t + rest), y), (sum == 0) | (sum == kInfinity<T>),
+                exact, y, x);
+}
+
+// sqrt(1 - x^2), the other side of the triangle of asin() and acos().
+template <class V>
+inline V other_leg(V x) {
+  return sqrt(abs(x + x) < 1 ? 1 - x * x : (1 - abs(x)) * abs(x) + (1 - abs(x)));
+}
+
+template <bool kCosh, class V, class T = LaneOf<V>>
+[[gnu::noinline]] V hyperbolic(V x) {
+  const V e = kCosh ? exp(abs(x)) : expm1(abs(x));
+  const V y = kCosh ? e + 1 / e : copysign(e + e / (e + 1), x);
+  const auto exact = [](double a) { return kCosh ? __builtin_cosh(a) : __builtin_sinh(a); };
+  return unless(y / 2, e == kInfinity<T>, exact, x);
+}
+
+template <class V>
+[[gnu::noinline]] V atanh(V x) {
+  return copysign(log1p(abs(x + x) / (1 - abs(x))) / 2, x);
 }
 
 }  // namespace mg::cpu::MINIGRAD_ISA

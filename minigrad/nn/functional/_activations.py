@@ -58,6 +58,8 @@ def hardtanh(
     """As `clamp`, but without a gradient at the bounds themselves."""
     if min_val > max_val:
         raise ValueError(f"hardtanh: min_val={min_val} exceeds max_val={max_val}")
+    if input.dtype.is_floating_point and min_val == -max_val:
+        return delivered(primitive("hardtanh", input, max_val), input, inplace)
     low, high = (_C._full((), bound, input.dtype, input.device) for bound in (min_val, max_val))
     result = where(input <= low, low, where(input >= high, high, input))
     return delivered(result, input, inplace)
@@ -85,6 +87,8 @@ def hardswish(input: Tensor, inplace: bool = False) -> Tensor:
 @function
 def leaky_relu(input: Tensor, negative_slope: float = 0.01, inplace: bool = False) -> Tensor:
     """Each element, times `negative_slope` if it is negative."""
+    if negative_slope > 0 and input.dtype.is_floating_point and not is_half(input):
+        return delivered(primitive("leaky_relu", input, negative_slope), input, inplace)
 
     def formula(x: Tensor) -> Tensor:
         return primitive("leak", x, x.detach(), negative_slope)

@@ -29,8 +29,8 @@ ROWS = [
     # PyTorch rounds the slope of 1/6 to float32, also for float64.
     Row("F.hardsigmoid(a * 2), F.hardswish(a * 2)",
         "h = np.clip(a / 3 + 0.5, 0, 1); h, 2 * a * h", X, without="torch_gradients"),
-    Row("F.leaky_relu(a), F.leaky_relu(a, 0.3)",
-        "np.maximum(a, a / 100), np.maximum(a, 0.3 * a)", X),
+    Row("F.leaky_relu(a), F.leaky_relu(a, 0.3), F.leaky_relu(a, -0.5)",
+        "np.maximum(a, a / 100), np.maximum(a, 0.3 * a), np.maximum(a, -a / 2)", X),
     Row("F.prelu(a, b), F.prelu(a, c)", "[np.where(a > 0, a, a * s) for s in (b[:, None], c)]",
         X3, "k", "1"),
     Row("F.elu(a, 0.7), F.selu(a)",

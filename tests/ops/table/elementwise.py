@@ -22,7 +22,7 @@ REFERENCES = {"lgamma": lgamma, "digamma": digamma, "erfinv": erfinv}
 
 
 def rare(name, reference, argument="a", *aliases, without=""):
-    """A function that has no vector loop of its own, under each name and in place."""
+    """A less common function, under each name and in place."""
     calls = [f"m.{n}(x), x.clone().{n}_()" for n in (name, *aliases)]
     wanted = ", ".join([reference] * 2 * len(calls))
     return Row(
@@ -164,6 +164,7 @@ ROWS = [
         positive(X)),
     Row("a**b", "a**b", X, positive(X), dtypes=INTEGERS),
     Row("a // -b, a % -b", "a // -b, a % -b", X, positive(X), dtypes=INTEGERS[1:]),
+    Row("a**4, a**5, a % -b", "a**4, a**5, a % -b", X, positive(X)),
     Row("a / b, a.exp()", "a / b, np.exp(a * 1.0)", X, positive(X), dtypes=INTEGERS),
     Row("m.add(a, b, alpha=3), a.sub_(b, alpha=2)", "a + 3 * b, a - 2 * b", X, "k", dtypes=NUMBERS),
     Row("~a, m.logical_not(a)", "~a, a == 0", X, dtypes=BITS),
