@@ -6,6 +6,7 @@
 
 #include "autograd/anomaly.h"
 #include "autograd/custom.h"
+#include "autograd/products.h"
 #include "autograd/slices.h"
 #include "core/launch.h"
 #include "core/recorder.h"
@@ -42,7 +43,8 @@ class Pass {
     Tensor leaf;
     Gradient grad;
     bool hooked = false;
-    std::unique_ptr<Slices> slices = {};  // not in `grad` yet
+    std::unique_ptr<Slices> slices = {};      // not in `grad` yet
+    std::unique_ptr<Products> products = {};  // nor are these
 
     void add(Tensor part) {
       if (part) accumulate(grad, {std::move(part)});
@@ -114,6 +116,7 @@ class Pass {
       }
       run_hooks_of_finished_leaves(*next.node);
     }
+    join_products();
     for (Found& found : leaves) finish_leaf(found);
   }
 
@@ -173,6 +176,26 @@ class Pass {
     pending.add(edge.index, slices.add(slice, grad));
   }
 
+  // Programs have a pass for this. A weight's first gradient does not wait: most have only one.
+  bool put_off_product(const Backward& step) {
+    if (options_.create_graph || context().recorder || context().detects_anomalies ||
+        !Products::is_thin(step) || !leaf_positions_.contains(step.node->edges[1].leaf.get())) {
+      return false;
+    }
+    Found& found = found_for(step.node->edges[1]);
+    if (!found.products) found.products = std::make_unique<Products>();
+    found.add(found.products->add(step));
+    return has_products_ = true;
+  }
+
+  // Also before the user's code runs, which may change their operands.
+  void join_products() {
+    if (!std::exchange(has_products_, false)) return;
+    for (Found& found : leaves) {
+      if (found.products) found.add(found.products->join());
+    }
+  }
+
   void send(const Edge& edge, Gradient grad) {
     if (!known_equal(grad.value->shape, edge.shape)) grad.value = sum_to(grad.value, edge.shape);
     if (grad.value->dtype != edge.dtype) grad.value = cast(grad.value, edge.dtype);
@@ -183,6 +206,7 @@ class Pass {
   void finish_leaf(Found& found) {
     if (found.slices) found.add(found.slices->join());
     if (found.leaf->hooks && options_.runs_leaf_hooks && !std::exchange(found.hooked, true)) {
+      join_products();
       run_hooks(hooks_of(found.leaf->hooks), found.grad);
     }
   }
@@ -202,6 +226,7 @@ class Pass {
   }
 
   void visit(const Ref<Node>& node, Gradients& grads) {
+    if (node->hooks || &node->op == &function_op) join_products();
     for (uint32_t i = 0; node->hooks && i < grads.size(); ++i) {
       run_hooks(hooks_of(node->hooks, i), grads[i]);
     }
@@ -217,7 +242,7 @@ class Pass {
     }
     Backward rule{node, node->attrs, grads, needed};
     for (size_t i = 0; i < needed.size(); ++i) {
-      if (!needed[i]) continue;
+      if (!needed[i] || (i == 1 && put_off_product(rule))) continue;
       rule.present = grads[0].present;
       if (Tensor grad = node->op.gradient(rule, i)) {
         if (context().detects_anomalies) check_gradient(*node, grad);
@@ -236,7 +261,7 @@ class Pass {
   std::map<uint64_t, Pending, std::greater<>> pending_;
   std::unordered_map<const TensorImpl*, size_t> leaf_positions_;
   std::unordered_map<const TensorImpl*, const Node*> first_users_;  // by leaf
-  bool restricted_ = false;
+  bool restricted_ = false, has_products_ = false;
   std::unordered_set<const void*> wanted_;
   std::unordered_map<const Node*, Gradients> captured_;
 };

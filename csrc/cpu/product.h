@@ -29,6 +29,11 @@ struct Product {
   bool accumulate = false;
   const T* row_bias = nullptr;
   const T* column_bias = nullptr;
+
+  // For `outer`: a line to fetch at each step of the first tile, since the caller will read it
+  // soon.
+  const T* upcoming = nullptr;
+  int64_t upcoming_step = 0;
 };
 
 // Rows of the tallest register tile of `outer`: a strip of A.

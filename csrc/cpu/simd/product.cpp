@@ -56,6 +56,11 @@ template <class T, int R, int V>
   asm("" : "+r"(last));  // or GCC derives it from `b` at every step
   if (p.b_offsets) {
     for (int64_t k = 0; k < p.depth; ++k) step(b + p.b_offsets[k], last + p.b_offsets[k]);
+  } else if (R == kOuterRows && V == kOuterVectors && p.upcoming && row + column == 0) {
+    for (int64_t k = 0; k < p.depth; ++k) {
+      __builtin_prefetch(p.upcoming + k * p.upcoming_step, 0, 2);
+      step(b + k * b_stride, last + k * b_stride);
+    }
   } else if (kVectorRegisters == 16 && R * V >= 10 && b_stride == kWidth && width == kWidth) {
     // With few registers, a step is so short that counting it shows. GCC spills a sum if the
     // unrolling is written as an inner loop.

@@ -80,13 +80,16 @@ def _per_channel(name: str, x: Tensor, values: Tensor) -> Tensor:
             f"{name}: expected a {x.dtype} value per channel of {tuple(x.shape)}, "
             f"got {values.dtype} of shape {tuple(values.shape)}"
         )
-    return values.view(x.shape[1], *[1] * (x.ndim - 2))
+    return values
 
 
 def _scaled(name: str, x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
-    if weight is not None:
-        x = x * _per_channel(name, x, weight)
-    return x if bias is None else x + _per_channel(name, x, bias)
+    """Batch normalization by a mean of 0 and a variance of 1 does this in one pass each way."""
+    if weight is None and bias is None:
+        return x
+    weight, bias = (None if t is None else _per_channel(name, x, t) for t in (weight, bias))
+    mean, variance = x.new_zeros(x.shape[1]), x.new_ones(x.shape[1])
+    return _C._batch_norm(x, mean, variance, weight, bias, False, 0.0, 0.0)
 
 
 @function
@@ -132,7 +135,7 @@ def instance_norm(
     # As one sample of N * C channels, this is a batch normalization, which a test program switches.
     takes_training_flag()
     x, (n, c) = widened(input), input.shape[:2]
-    states = [_per_channel("instance_norm", x, t).view(c) for t in (running_mean, running_var)]
+    states = [_per_channel("instance_norm", x, t) for t in (running_mean, running_var)]
     operands = [x.reshape(1, n * c, count), None, None, *(t.expand(n, c).flatten() for t in states)]
     y, mean, variance = _C._apply("batch_norm", operands, (1,), (eps,))
     result = _scaled("instance_norm", _C._as_new(y.view(input.shape)), weight, bias)
