@@ -247,3 +247,26 @@ def test_floored_division_of_floats_is_exact(run, name):
     with np.errstate(all="ignore"):
         expected = getattr(np, name)(x[:, None], x)
     np.testing.assert_array_equal(run(getattr(m, name), x[:, None], x), expected)
+
+
+@pytest.mark.parametrize(
+    ("function", "slopes"),
+    [
+        (m.nn.functional.leaky_relu, [0.01, 1.0]),
+        (m.nn.functional.hardtanh, [1.0, 1.0]),
+        (m.erfinv, [1.1125848, 0.9545204]),
+    ],
+)
+def test_a_result_that_backward_does_not_need_may_be_overwritten(function, slopes):
+    x = m.tensor([-0.5, 0.3], requires_grad=True)
+    y = function(x)
+    y += 1
+    y.sum().backward()
+    assert x.grad.tolist() == pytest.approx(slopes)
+
+
+def test_intermediate_products_do_not_overflow():
+    x = m.tensor([1e30, 1e-15, 1e-15, 1.0], requires_grad=True)
+    (slopes,) = grad(x.prod(), x, m.tensor(1e10))
+    assert slopes.tolist() == pytest.approx([1e-20, 1e25, 1e25, 1e10], rel=1e-6, abs=0)
+    assert (m.tensor(1e20) ** -2).item() == pytest.approx(1e-40, rel=1e-4, abs=0)

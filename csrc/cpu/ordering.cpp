@@ -89,12 +89,12 @@ void scan(const Call& call) {
 template <class T>
 void prod_backward_line(T* y, int64_t y_step, const T* x, int64_t x_step, int64_t length,
                         double grad) {
-  double before = grad, after = 1;
+  double before = 1, after = 1;
   for (int64_t i = 0, j = length - 1; j >= 0; ++i, --j) {
     const T left = x[i * x_step], right = x[j * x_step];
-    const T first = static_cast<T>(before), last = static_cast<T>(after);
-    y[i * y_step] = i <= j ? first : first * y[i * y_step];
-    y[j * y_step] = i < j ? last : last * y[j * y_step];
+    T &first = y[i * y_step], &last = y[j * y_step];
+    first = static_cast<T>(i <= j ? before : before * grad * first);
+    last = static_cast<T>(i < j ? after : after * grad * last);
     before *= left;
     after *= right;
   }

@@ -79,11 +79,6 @@ Tensor fused_gradient(Backward& b, size_t) {
   return binary(derivative, b.grad(), b.output());
 }
 
-template <Op& derivative>
-Tensor gradient_from_result(Backward& b, size_t i) {  // the parameter gets none
-  return i ? Tensor() : apply_one(derivative, {b.grad(), b.output(), b.input(1)});
-}
-
 Op relu_op = elementwise("relu", kUnary | kNumeric, fused_gradient<relu_backward_op>, {kOut0});
 Op tanh_op = elementwise("tanh", kUnary | kFloating, fused_gradient<tanh_backward_op>, {kOut0});
 Op sigmoid_op =
@@ -135,9 +130,7 @@ Op smooth_ops[] = {
     smooth_over("atanh", [](Point x) { return one_minus_square(x); }),
     smooth("erf", [](Point x) { return bell(x) * M_2_SQRTPI; }),
     smooth("erfc", [](Point x) { return bell(x) * -M_2_SQRTPI; }),
-    elementwise("erfinv", kUnary | kFloating,
-                [](Backward& b, size_t) { return b.grad() / (bell(b.output()) * M_2_SQRTPI); },
-                {kOut0}),
+    smooth_over("erfinv", [](Point x) { return bell(apply_named("erfinv", x)) * M_2_SQRTPI; }),
     smooth("lgamma", [](Point x) { return binary(polygamma_op, 0, x); })};
 
 // To the gradient, the input at position `x`, and the parameter after that if there is one.
@@ -205,8 +198,7 @@ Op hardswish_backward_op = activation_backward<hardswish_curvature>("hardswish_b
 Op square_op = activation<square_backward_op>("square");
 Op relu6_op = elementwise("relu6", kFloating, fused_gradient<relu6_backward_op>, {kOut0});
 // Takes x and a limit on its size.
-Op hardtanh_op =
-    elementwise("hardtanh", kFloating, gradient_from_result<hardtanh_backward_op>, {kIn1 | kOut0});
+Op hardtanh_op = activation<hardtanh_backward_op>("hardtanh");
 Op hardsigmoid_op = activation<hardsigmoid_backward_op>("hardsigmoid");
 Op hardswish_op = activation<hardswish_backward_op>("hardswish");
 
@@ -235,9 +227,13 @@ Op leak_op =
                 },
                 {kIn1 | kIn2, 0, kBoth});
 
-// Takes x and a positive slope. The result has the sign of x, so x need not be kept.
+// Takes x and a positive slope. The result has the sign of x, so x may be overwritten.
 Op leaky_relu_op =
-    elementwise("leaky_relu", kFloating, gradient_from_result<leak_op>, {kIn1 | kOut0});
+    elementwise("leaky_relu", kFloating,
+                [](Backward& b, size_t i) {
+                  return i ? Tensor() : apply_one(leak_op, {b.grad(), b.output(), b.input(1)});
+                },
+                {kIn1 | kOut0});
 
 // Takes the two ends and the weight.
 Op lerp_op = elementwise("lerp", kFloating,

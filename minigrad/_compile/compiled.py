@@ -34,6 +34,12 @@ def _share(array: np.ndarray[Any, Any]) -> Tensor | None:
     return from_numpy(array)
 
 
+@functools.lru_cache
+def _positional(count: int) -> _tree.Structure:
+    """The usual call. As one object, it is quick to compare."""
+    return tuple, None, [(tuple, None, [None] * count), (dict, [], [])]
+
+
 def _flatten_call(
     args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> tuple[_tree.Structure, list[Tensor]]:
@@ -41,8 +47,8 @@ def _flatten_call(
         if not isinstance(arg, Tensor):
             break
     else:
-        if not kwargs:  # the usual call, whose structure needs no search
-            return (tuple, None, [(tuple, None, [None] * len(args)), (dict, [], [])]), list(args)
+        if not kwargs:
+            return _positional(len(args)), list(args)
     tensors: list[Tensor] = []
     return _tree.flatten((args, kwargs), tensors, _share), tensors
 

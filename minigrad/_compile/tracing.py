@@ -133,7 +133,7 @@ class Trace(_recording.Recording):
         self, structure: _tree.Structure, tensors: list[Tensor], guarded: bool = True
     ) -> _C._Bound | None:
         """The inputs for a replay, if that would do what the function does with these arguments."""
-        if structure != self.structure:
+        if structure is not self.structure and structure != self.structure:
             return None
         if self._carried:
             tensors = list(tensors)

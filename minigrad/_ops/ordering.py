@@ -156,7 +156,8 @@ def median(input: Tensor, dim: int | None = None, keepdim: bool = False) -> Any:
     if dim is None:
         x = input.flatten()
         if _is_zero(x.shape[0]):
-            _require_floats("median", x)
+            if not x.dtype.is_floating_point:
+                raise RuntimeError(f"median: an empty {x.dtype} tensor has none, and holds no NaN")
             return x.sum() * math.nan
         middle = median(x.detach(), 0).values
         if not x.dtype.is_floating_point:

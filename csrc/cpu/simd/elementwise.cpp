@@ -108,7 +108,7 @@ bool raise_cheaply(V& x, T y) {
     const V root = x == -kInfinity<T> ? -x : abs(sqrt(x));
     x = y > 0 ? root : 1 / root;
   } else if (y == -1 || y == -2) {
-    x = 1 / (y == -1 ? x : x * x);
+    x = y == -1 ? 1 / x : 1 / x / x;
   } else if (y != 1) {
     return false;
   }

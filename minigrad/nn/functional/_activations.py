@@ -59,7 +59,7 @@ def hardtanh(
     if min_val > max_val:
         raise ValueError(f"hardtanh: min_val={min_val} exceeds max_val={max_val}")
     if input.dtype.is_floating_point and min_val == -max_val:
-        return delivered(primitive("hardtanh", input, max_val), input, inplace)
+        return _activate("hardtanh", lambda x: primitive("hardtanh", x, max_val), input, inplace)
     low, high = (_C._full((), bound, input.dtype, input.device) for bound in (min_val, max_val))
     result = where(input <= low, low, where(input >= high, high, input))
     return delivered(result, input, inplace)
@@ -87,7 +87,7 @@ def hardswish(input: Tensor, inplace: bool = False) -> Tensor:
 @function
 def leaky_relu(input: Tensor, negative_slope: float = 0.01, inplace: bool = False) -> Tensor:
     """Each element, times `negative_slope` if it is negative."""
-    if negative_slope > 0 and input.dtype.is_floating_point and not is_half(input):
+    if inplace and negative_slope > 0 and input.dtype.is_floating_point and not is_half(input):
         return delivered(primitive("leaky_relu", input, negative_slope), input, inplace)
 
     def formula(x: Tensor) -> Tensor:
