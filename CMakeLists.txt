@@ -4,6 +4,9 @@ project(minigrad LANGUAGES CXX)
 option(MINIGRAD_PYTHON "Build the Python module" ON)
 option(MINIGRAD_TESTS "Build the C++ tests" ON)
 option(MINIGRAD_WERROR "Treat warnings as errors" OFF)
+set(MINIGRAD_CUDA AUTO CACHE STRING "Build the CUDA back end: ON, OFF, or AUTO if nvcc and a GPU are here")
+set(MINIGRAD_CUDA_ARCHITECTURES "" CACHE STRING "Such as 80;90. By default the GPUs here, or else 75")
+option(MINIGRAD_CUDA_CHECK "Also build test modules with nvcc and over the emulator" OFF)
 set(MINIGRAD_BASELINE_VECTOR_BYTES 16 CACHE STRING
     "Vector width of the baseline loops; 64 tests the AVX-512 shapes on any processor")
 set(MINIGRAD_MODULE_DIR "${PROJECT_SOURCE_DIR}/minigrad" CACHE PATH "Where the Python module goes")
@@ -19,7 +22,10 @@ set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 
-add_compile_options(-Wall -Wextra -Wno-sign-compare -Wno-psabi $<$<BOOL:${MINIGRAD_WERROR}>:-Werror>)
+include(csrc/cuda/toolkit.cmake)
+
+set(warnings -Wall -Wextra -Wno-sign-compare -Wno-psabi $<$<BOOL:${MINIGRAD_WERROR}>:-Werror>)
+add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:${warnings}>")
 # Only the vector loops gain from -O3; everything else builds faster without it.
 string(REPLACE "-O3" "-O2" CMAKE_CXX_FLAGS_RELEASE "${CMAKE_CXX_FLAGS_RELEASE}")
 include_directories(csrc)
@@ -61,6 +67,14 @@ add_instruction_set(baseline ${MINIGRAD_BASELINE_VECTOR_BYTES})
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   add_instruction_set(avx2 32 -mavx2 -mfma)
   add_instruction_set(avx512 64 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma -mbmi2)
+endif()
+
+add_subdirectory(csrc/cuda)
+if(with_cuda)
+  target_link_libraries(minigrad_core PUBLIC minigrad_cuda)
+else()
+  # The linker leaves this out of a test module that brings a back end of its own.
+  target_sources(minigrad_core PRIVATE csrc/cuda/absent.cpp)
 endif()
 
 if(MINIGRAD_PYTHON)

@@ -22,6 +22,9 @@ class CMakeBuild(build_ext):
             f"-DMINIGRAD_MODULE_DIR={module_dir}",
             f"-DPython_EXECUTABLE={sys.executable}",
         ]
+        for name in "MINIGRAD_CUDA", "MINIGRAD_CUDA_ARCHITECTURES":
+            if name in os.environ:
+                configure.append(f"-D{name}={os.environ[name]}")
         build = ["--build", self.build_temp, "--target", "_C"]
         if shutil.which("ninja") and "CMAKE_GENERATOR" not in os.environ:
             configure.append("-GNinja")

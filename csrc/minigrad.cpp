@@ -1,5 +1,6 @@
 #include "minigrad.h"
 
+#include "core/gpu.h"
 #include "cpu/backend.h"
 #include "ops/ops.h"
 #include "program/control_flow.h"
@@ -11,6 +12,7 @@ void initialize() {
   register_elementwise_ops();
   register_view_ops();
   register_copy_ops();
+  register_transfer_op();
   register_creation_ops();
   register_random_ops();
   register_check_ops();
@@ -28,6 +30,7 @@ void initialize() {
   register_explicit_ops();
   register_ops({&fused_op});
   cpu::initialize();
+  cuda::initialize();
 }
 
 }  // namespace mg

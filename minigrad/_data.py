@@ -30,8 +30,7 @@ def checked_device(device: DeviceLike) -> _C.device:
     if device is None:
         return _CPU
     device = _C.device("cuda", device) if isinstance(device, int) else _C.device(device)
-    _C._require_device(device)
-    return device
+    return _C._resolved(device)
 
 
 def checked_dtype(dtype: object) -> _C.dtype | None:

@@ -10,7 +10,7 @@ namespace {
 bool has_nan(const Tensor& tensor) {
   if (context().recorder || !is_floating(tensor->dtype)) return false;
   const Scoped no_grad(context().grad_enabled, false);
-  return *sum(binary(ne_op, tensor, tensor))->data_as<int64_t>() > 0;
+  return value_of<int64_t>(sum(binary(ne_op, tensor, tensor))) > 0;
 }
 
 bool gave_nan(const Node* node) { return node && node->hooks && node->hooks->gave_nan; }

@@ -124,10 +124,10 @@ bool expand_hook(const Inputs& in, const Attrs& attrs, Tensors&) {
 }  // namespace
 
 const Op function_op = {.name = "function",
-                        .tags = kView | kManyGradients,
+                        .tags = kView | kManyGradients | kAnyDevices,
                         .gradient = function_gradient,
                         .expand = expand_function};
-const Op hook_op = {.name = "register_hook", .expand = expand_hook};
+const Op hook_op = {.name = "register_hook", .tags = kAnyDevices, .expand = expand_hook};
 
 Rule::State::State() : id(Recorder::unique_id()), recorder(active_recorder()) {}
 

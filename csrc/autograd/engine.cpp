@@ -379,6 +379,9 @@ void set_grad(const Tensor& tensor, Gradient grad) {
   if (value && (value->dtype != tensor->dtype || !known_equal(value->shape, tensor->shape))) {
     fail("grad: a ", tensor, " tensor cannot have a ", value, " gradient");
   }
+  if (value && devices_known() && !same_memory(value->device(), tensor->device())) {
+    fail("grad: a tensor on ", tensor->device(), " cannot have a gradient on ", value->device());
+  }
   if (value == tensor) fail("grad: a tensor cannot be its own gradient");
   Recorder* recorder = context().recorder;
   if (!recorder) {

@@ -52,6 +52,7 @@ class Cache {
  public:
   std::mutex mutex;
   MemoryUse use;
+  Backend* backend = nullptr;  // once it has allocated; a forked child may not look it up again
 
   void* take(Backend& backend, size_t bytes) {
     void* block = nullptr;
@@ -71,6 +72,8 @@ class Cache {
     }
     use.live += bytes;
     peak_ = std::max(peak_, use.live);
+    use.most_live = std::max(use.most_live, use.live);
+    use.most_held = std::max(use.most_held, use.live + use.cached);
     return block;
   }
 
@@ -79,13 +82,6 @@ class Cache {
     use.live -= bytes;
     use.cached += bytes;
   }
-
- private:
-  static constexpr size_t kSlack = 8 << 20;
-  struct Bin {
-    std::vector<void*> blocks;
-    uint64_t last_used = 0;
-  };
 
   // Releases the sizes that have gone unused the longest.
   void trim(Backend& backend, size_t limit) {
@@ -101,24 +97,31 @@ class Cache {
     }
   }
 
+ private:
+  static constexpr size_t kSlack = 8 << 20;
+  struct Bin {
+    std::vector<void*> blocks;
+    uint64_t last_used = 0;
+  };
+
   std::map<size_t, Bin> bins_;
   size_t peak_ = 0;
   uint64_t clock_ = 0;
 };
 
 // Never destroyed, since tensors may outlive static objects. The locks are held across a fork.
-Cache& cache_of(Device device) {
+Cache& cache_of(int memory) {
   static Cache* const caches = [] {
     static constexpr auto lock = [] {
-      for (int i = 0; i < kDeviceTypeCount; ++i) cache_of({DeviceType(i)}).mutex.lock();
+      for (int i = 0; i <= kMaxGpus; ++i) cache_of(i).mutex.lock();
     };
     static constexpr auto unlock = [] {
-      for (int i = 0; i < kDeviceTypeCount; ++i) cache_of({DeviceType(i)}).mutex.unlock();
+      for (int i = 0; i <= kMaxGpus; ++i) cache_of(i).mutex.unlock();
     };
     pthread_atfork(lock, unlock, unlock);
-    return new Cache[kDeviceTypeCount];
+    return new Cache[1 + kMaxGpus];
   }();
-  return caches[static_cast<int>(device.type)];
+  return caches[memory];
 }
 
 // Eight sizes per doubling, so that at most an eighth is wasted.
@@ -159,24 +162,40 @@ void release_object(void* block, size_t bytes) {
 void* allocate(Device device, size_t bytes) {
   if (pooled(device, bytes)) return allocate_object(bytes);
   Backend& backend = backend_of(device);
-  Cache& cache = cache_of(device);
+  Cache& cache = cache_of(device.memory());
   const std::lock_guard lock(cache.mutex);
-  if (void* block = cache.take(backend, rounded(bytes))) return block;
+  cache.backend = &backend;
+  if (void* block = cache.take(backend, backend.caches() ? rounded(bytes) : bytes)) return block;
   fail<ErrorKind::OutOfMemory>("cannot allocate ", bytes, " bytes (", bytes >> 20, " MiB) on ",
                                device);
 }
 
 void release(Device device, void* block, size_t bytes) {
   if (pooled(device, bytes)) return release_object(block, bytes);
-  Cache& cache = cache_of(device);
+  Cache& cache = cache_of(device.memory());
   const std::lock_guard lock(cache.mutex);
-  cache.give(block, rounded(bytes));
+  Backend& backend = *cache.backend;
+  cache.give(block, backend.caches() ? rounded(bytes) : bytes);
+  if (!backend.caches()) cache.trim(backend, 0);
 }
 
 MemoryUse memory_use(Device device) {
-  Cache& cache = cache_of(device);
+  Cache& cache = cache_of(device.memory());
   const std::lock_guard lock(cache.mutex);
   return cache.use;
+}
+
+void reset_peaks(Device device) {
+  Cache& cache = cache_of(device.memory());
+  const std::lock_guard lock(cache.mutex);
+  cache.use.most_live = cache.use.live;
+  cache.use.most_held = cache.use.live + cache.use.cached;
+}
+
+void empty_cache(Device device) {
+  Cache& cache = cache_of(device.memory());
+  const std::lock_guard lock(cache.mutex);
+  if (cache.backend) cache.trim(*cache.backend, 0);
 }
 
 }  // namespace mg

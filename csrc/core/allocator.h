@@ -16,10 +16,13 @@ void* allocate(Device device, size_t bytes);
 void release(Device device, void* block, size_t bytes);
 
 struct MemoryUse {
-  size_t live = 0;    // in blocks that the cache has handed out
-  size_t cached = 0;  // kept for reuse
+  size_t live = 0;                      // in blocks that the cache has handed out
+  size_t cached = 0;                    // kept for reuse
+  size_t most_live = 0, most_held = 0;  // since reset_peaks(); the second counts the cache too
 };
 MemoryUse memory_use(Device device);
+void reset_peaks(Device device);
+void empty_cache(Device device);
 
 // A block of device memory for the length of a scope.
 class Block {

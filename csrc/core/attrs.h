@@ -60,7 +60,7 @@ struct Attrs {
   SmallVector<Scalar, 2> scalars = {};
   DType dtype = DType::Float32;  // of the result, where the inputs do not decide it
   std::shared_ptr<const Payload> payload = {};
-  Device device = {};  // of the result, where there are no inputs
+  Device device = {};  // of the result, for kCreates and transfers
 
   int64_t integer(size_t i) const { return ints[i].value(); }
   double real(size_t i) const { return scalars[i].to<double>(); }

@@ -17,6 +17,7 @@ struct Context {
   bool updating = false;  // what is recorded belongs to an update, which a test program drops
   uint64_t body = 0;      // identifies the control-flow body that is running, if any
   const Tensor* random_state = nullptr;  // replaces the default generator in such a body
+  const Device* place = nullptr;      // where the explicit program that is running creates tensors
   const std::string* line = nullptr;  // where the instruction that is being replayed was recorded
 };
 

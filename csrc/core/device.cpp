@@ -3,12 +3,13 @@
 #include <charconv>
 
 #include "core/error.h"
+#include "core/gpu.h"
 
 namespace mg {
 namespace {
 
 constexpr std::string_view kNames[kDeviceTypeCount] = {"cpu", "cuda"};
-Backend* backends[kDeviceTypeCount];
+Backend* host_backend;
 
 }  // namespace
 
@@ -30,14 +31,25 @@ std::string to_text(Device device) {
   return device.index < 0 ? std::string(name) : concat(name, ":", device.index);
 }
 
-void register_backend(DeviceType type, Backend& backend) {
-  backends[static_cast<int>(type)] = &backend;
+Device resolved(Device device) {
+  if (device.is_host()) return device;
+  gpu_of(device);
+  return {device.type, device.index < 0 ? static_cast<int8_t>(current_gpu) : device.index};
 }
 
-Backend& backend_of(Device device) {
-  Backend* backend = backends[static_cast<int>(device.type)];
-  if (!backend) fail("device '", device, "' is not available: this build has no back end for it");
-  return *backend;
+void register_host_backend(Backend& backend) { host_backend = &backend; }
+
+Backend& backend_of(Device device) { return device.is_host() ? *host_backend : gpu_of(device); }
+
+Gpu& gpu_of(Device device) {
+  const int index = device.index < 0 ? current_gpu : device.index;
+  if (cuda_driver && index < cuda_driver->count()) return cuda_driver->gpu(index);
+  std::string why =
+      "this build has no CUDA back end. Install it again with MINIGRAD_CUDA=ON and nvcc on the "
+      "path";
+  if (const int count = cuda_driver ? cuda_driver->count(&why) : 0)
+    why = concat("the last GPU is cuda:", count - 1);
+  fail("device '", device, "' is not available: ", why);
 }
 
 }  // namespace mg

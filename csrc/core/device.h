@@ -16,11 +16,21 @@ struct Device {
 
   static Device parse(std::string_view name);
   bool operator==(const Device&) const = default;
+  bool is_host() const { return type == DeviceType::CPU; }
+  // Numbers the memories: 0 is the host's, which all "cpu:N" share. A GPU needs its index.
+  int memory() const { return is_host() ? 0 : 1 + index; }
 };
+
+inline constexpr int kMaxGpus = 16;
+
+inline bool same_memory(Device a, Device b) { return a.memory() == b.memory(); }
+
+// Gives "cuda" the index of this thread's current GPU. Raises if the device cannot be used.
+Device resolved(Device device);
 
 std::string to_text(Device device);
 
-// What the core needs from a kind of device, besides a kernel per operation (see kernel.h).
+// What the core needs from a device, besides a kernel per operation (see kernel.h).
 class Backend {
  public:
   virtual ~Backend() = default;
@@ -29,13 +39,16 @@ class Backend {
   virtual void* allocate(size_t bytes) = 0;
   virtual void release(void* block) = 0;
 
+  // False sends each request to allocate(), exactly, so that a checker sees every overrun.
+  virtual bool caches() const { return true; }
+
   // Changes whenever prepared kernels are no longer the best choice, as with the thread count.
   virtual int64_t configuration() const = 0;
 };
 
 inline constexpr size_t kAlignment = 64;
 
-void register_backend(DeviceType type, Backend& backend);
+void register_host_backend(Backend& backend);
 
 // Raises, saying what is missing, if this build cannot use the device.
 Backend& backend_of(Device device);

@@ -17,6 +17,7 @@ struct Array {
   bool defined = false;  // false for an optional input that was left out
   std::span<const int64_t> shape = {};
   std::span<const int64_t> strides = {};
+  Device device = {};
 
   template <class T>
   T* as() const {
@@ -54,6 +55,7 @@ struct Call {
   const Attrs& attrs;
   const Prepared* prepared = nullptr;
   std::byte* scratch = nullptr;  // prepared->scratch_bytes of them, aligned to kAlignment
+  Device device = {};
 
   template <class T>
   const T& prepared_as() const {
@@ -62,7 +64,8 @@ struct Call {
 };
 
 // `run` never allocates. It throws only if the operation is tagged kCanFail, and then before it
-// writes any input. `prepare` is optional, and sees no data pointers.
+// writes any input; on a GPU it leaves a fault instead (see gpu.h). `prepare` is optional, and sees
+// no data pointers.
 struct Kernel {
   void (*run)(const Call&) = nullptr;
   std::shared_ptr<const Prepared> (*prepare)(const Call&) = nullptr;

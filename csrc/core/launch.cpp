@@ -19,6 +19,7 @@ std::shared_ptr<const Prepared> prepared_for(const Kernel& kernel, const Call& c
   Key key;
   key.add(&kernel);
   key.add(backend_of(device).configuration());
+  key.add(device.memory());
   key.add(call.attrs);
   for (std::span<const Array> arrays : {call.in, call.out}) {
     for (const Array& array : arrays) {
@@ -36,7 +37,7 @@ std::shared_ptr<const Prepared> prepared_for(const Kernel& kernel, const Call& c
 void prepare_and_run(const Op& op, std::span<const Array> arrays, size_t inputs, const Attrs& attrs,
                      Device device) {
   const Kernel& kernel = kernel_of(op, device);
-  Call call{arrays.first(inputs), arrays.subspan(inputs), attrs};
+  Call call{arrays.first(inputs), arrays.subspan(inputs), attrs, nullptr, nullptr, device};
   if (is_idle(op, call.out)) return;
   if (!kernel.prepare) return run_kernel(op, kernel.run, call);
 
@@ -59,6 +60,7 @@ void Key::add(const Attrs& attrs) {
   add(static_cast<int64_t>(attrs.ints.size()) * kDTypeCount + static_cast<int>(attrs.dtype));
   words.append(as_ints(attrs.ints));
   add(attrs.payload.get());
+  add(attrs.device.memory());
   for (const Scalar& scalar : attrs.scalars) {
     add(static_cast<int64_t>(scalar.dtype()));
     add(scalar.bits());
@@ -83,7 +85,8 @@ void launch(const Op& op, const Inputs& inputs, const Attrs& attrs, const Tensor
   for (const Tensor& input : inputs) arrays.push_back(input ? input->array() : Array());
   for (const Tensor& output : outputs) arrays.push_back(output->array());
   for (const Array& array : arrays) elements = std::max(elements, array.numel());
-  if (elements < kUnlockedElements)
+  // A transfer may wait for all that the device has queued.
+  if (elements < kUnlockedElements && !op.is(kAnyDevices))
     return prepare_and_run(op, arrays, inputs.size(), attrs, device);
 
   // Another thread may give a tensor other memory meanwhile, so the kernel gets handles of its own.

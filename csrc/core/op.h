@@ -40,6 +40,8 @@ enum Tag : uint32_t {
   kManyGradients = 1
       << 4,                // every float output has a history, not just the first; saves all inputs
   kStoresHalves = 1 << 5,  // takes 16-bit floats as they are, since it only moves them
+  kAnyDevices = 1 << 6,    // its operands may be on several devices; it says where its results are
+  kCreates = 1 << 7,       // its result is on Attrs::device
 
   // What an elementwise operation takes and gives.
   kUnary = 1 << 8,       // Python gets a function, a method and an in-place method of this name
@@ -48,6 +50,8 @@ enum Tag : uint32_t {
   kNumeric = 1 << 11,    // not for bool
   kIntegral = 1 << 12,   // not for floats
   kPredicate = 1 << 13,  // the result is bool
+
+  kUploads = 1 << 14,  // on a GPU, takes from the host any input that it does not write
 };
 
 // What a gradient rule reads of the forward call.
@@ -107,6 +111,11 @@ struct Inference {
   // Declares the next result. It is contiguous, unless the rule gives it other dense strides.
   TensorImpl& result(const Dims& shape, DType dtype) {
     return *out.emplace_back(Tensor::make(shape, dtype));
+  }
+  // For an operation with kAnyDevices.
+  TensorImpl& result(const Dims& shape, DType dtype, Device device) {
+    result(shape, dtype).storage = Storage::borrow(device, nullptr);
+    return *out.back();
   }
 
   template <ErrorKind kind = ErrorKind::Runtime, class... Parts>

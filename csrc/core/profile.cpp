@@ -58,8 +58,11 @@ std::vector<KernelRun> stop_profile() {
 }
 
 void run_profiled(const Op& op, void (*run)(const Call&), const Call& call) {
+  Gpu* const gpu = call.device.is_host() ? nullptr : &gpu_of(call.device);
+  if (gpu) gpu->synchronize();
   const int64_t start = profile_clock();
-  run(call);
+  gpu ? gpu->run(run, call) : run(call);
+  if (gpu) gpu->synchronize();
   const int64_t duration = profile_clock() - start;
   std::string name(op.name);
   if (op.is(kElementwise) && call.attrs.payload)

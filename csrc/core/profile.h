@@ -3,6 +3,7 @@
 #include <atomic>
 #include <vector>
 
+#include "core/gpu.h"
 #include "core/op.h"
 
 // Times every kernel, in eager mode and in plans, on all threads.
@@ -24,7 +25,8 @@ inline std::atomic<bool> profiling = false;
 void run_profiled(const Op& op, void (*run)(const Call&), const Call& call);
 
 inline void run_kernel(const Op& op, void (*run)(const Call&), const Call& call) {
-  profiling.load(std::memory_order_relaxed) ? run_profiled(op, run, call) : run(call);
+  if (profiling.load(std::memory_order_relaxed)) return run_profiled(op, run, call);
+  call.device.is_host() ? run(call) : gpu_of(call.device).run(run, call);
 }
 
 }  // namespace mg

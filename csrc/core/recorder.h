@@ -28,14 +28,18 @@ class Recorder {
 
   const uint64_t id = unique_id();
   const bool has_strides;  // whether proxies have concrete sizes and strides
+  // False in an explicit program, which runs wherever its executor is. Its proxies claim the CPU.
+  const bool has_devices;
 
   static uint64_t unique_id();
 
  protected:
-  explicit Recorder(bool has_strides) : has_strides(has_strides) {}
+  explicit Recorder(bool has_strides, bool has_devices = true)
+      : has_strides(has_strides), has_devices(has_devices) {}
 };
 
 inline bool strides_known() { return !context().recorder || context().recorder->has_strides; }
+inline bool devices_known() { return !context().recorder || context().recorder->has_devices; }
 
 // The tensor as the active recorder sees it, if there is one.
 inline Tensor lifted(const Tensor& tensor) {

@@ -21,6 +21,7 @@ struct Storage : Counted {
   std::shared_ptr<void> owner;
   Device device;
   bool read_only = false;
+  bool lent = false;     // an array of another library may point into it
   uint64_t version = 0;  // counts writes, so that backward can tell that a saved tensor changed
   uint64_t body = 0;     // the control-flow body that made it, which alone may write it
   int buffer = -1;       // its number in a graph that is being lowered
@@ -33,7 +34,7 @@ using Tensor = Ref<TensorImpl>;
 using Tensors = SmallVector<Tensor, 3>;
 
 // In a program, whether a gradient exists can depend on the branch that a run takes. Then `present`
-// is a 0-d bool that tells; otherwise it is null.
+// is a 0-d bool on the host that tells; otherwise it is null.
 struct Gradient {
   Tensor value = {};
   Tensor present = {};
@@ -71,7 +72,7 @@ struct TensorImpl : Counted, Layout {
   T* data_as() const {
     return reinterpret_cast<T*>(data());
   }
-  Array array() const { return {data(), dtype, true, sizes(), strides}; }
+  Array array() const { return {data(), dtype, true, sizes(), strides, device()}; }
 };
 
 // The bytes that a dense tensor needs. Raises, with the shape, if they overflow.

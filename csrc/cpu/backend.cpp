@@ -29,7 +29,7 @@ void initialize() {
 
   // Never destroyed: tensors may outlive the static objects.
   static Backend& backend = *new CpuBackend;
-  register_backend(DeviceType::CPU, backend);
+  register_host_backend(backend);
 
   register_elementwise_kernels();
   register_fused_kernel();

@@ -8,18 +8,40 @@
 namespace mg {
 namespace {
 
-// The device of the call: that of its inputs.
-Device check_inputs(const Op& op, const Inputs& inputs, const Attrs& attrs, const Context& now) {
-  const TensorImpl* first = nullptr;
+struct Placement {
+  Device device;
+  bool mixed = false;
+};
+
+// The device of the call: the first GPU among the inputs and the target, if there is one.
+Placement check_inputs(const Op& op, const Inputs& inputs, const Attrs& attrs, const Context& now) {
+  Placement place = {attrs.device};
+  bool placed = op.is(kCreates) || !attrs.device.is_host();
   for (const Tensor& input : inputs) {
     if (!input) continue;
     if (input->recorder && !now.recorder) fail_stray_proxy(input);
-    if (!first) first = input.get();
-    if (input->device().type != first->device().type) {
-      fail(op.name, ": expected one device, got ", first->device(), " and ", input->device());
-    }
+    const Device device = input->device();
+    if (!std::exchange(placed, true)) place.device = device;
+    if (same_memory(device, place.device)) continue;
+    place.mixed = true;
+    if (place.device.is_host()) place.device = device;
   }
-  return first ? first->device() : attrs.device;
+  return place;
+}
+
+// As in PyTorch, a 0-d tensor on the host serves an elementwise operation anywhere.
+Tensors uploaded(const Op& op, const Inputs& inputs, Device device) {
+  Tensors moved;
+  for (const Tensor& input : inputs) {
+    const bool may_move = input && input->device().is_host() && !op.writes_input(moved.size()) &&
+                          (op.is(kUploads) || (op.is(kElementwise) && input->rank() == 0));
+    if (input && !may_move && !same_memory(input->device(), device)) {
+      fail(op.name, ": expected all tensors on one device, got ", device, " and ", input->device(),
+           " (", input, "); move one with .to()");
+    }
+    moved.push_back(input ? transfer(input, device) : input);
+  }
+  return moved;
 }
 
 void check_write(std::string_view op, const Tensor& target, const Context& now) {
@@ -89,7 +111,8 @@ Tensors apply_in_float32(const Op& op, const Inputs& inputs, Attrs attrs, const 
 }
 
 Tensors apply_lifted(const Op& op, const Inputs& inputs, const Attrs& attrs, const Context& now) {
-  const Device device = check_inputs(op, inputs, attrs, now);
+  const auto [device, mixed] = check_inputs(op, inputs, attrs, now);
+  if (mixed && !op.is(kAnyDevices)) return apply(op, uploaded(op, inputs, device), attrs);
   Tensors outputs;
   if (op.expand && op.expand(inputs, attrs, outputs)) return outputs;
 
@@ -112,7 +135,8 @@ Tensors apply_lifted(const Op& op, const Inputs& inputs, const Attrs& attrs, con
       const size_t bytes = has_strides ? byte_size(output->shape, output->dtype) : 0;
       if (has_strides && output->strides.empty())
         output->strides = contiguous_strides(output->shape);
-      output->storage = Storage::allocate(device, now.recorder ? 0 : bytes);
+      output->storage =
+          Storage::allocate(output->storage ? output->device() : device, now.recorder ? 0 : bytes);
     }
   }
   if (now.recorder) {
@@ -142,7 +166,12 @@ Tensors apply(const Op& op, const Inputs& inputs, const Attrs& attrs) {
 
 void apply_into(const Op& op, const Inputs& inputs, const Tensor& target) {
   const Attrs attrs;
-  const Device device = check_inputs(op, inputs, attrs, context());
+  const auto [device, mixed] = check_inputs(op, inputs, attrs, context());
+  if (mixed) {
+    const Tensors moved = uploaded(op, inputs, device);
+    if (moved[0] == target) return apply_into(op, moved, target);
+    fail(op.name, "_: cannot store a result from ", device, " in a tensor on ", target->device());
+  }
   Tensors outputs;
   Inference inference{op, inputs, attrs, outputs, false};
   op.infer(inference);

@@ -157,7 +157,8 @@ Tensor arranged_like(const Tensor& x, const Tensor& model) {
 }
 
 void copy_(const Tensor& target, const Operand& source) {
-  if (source.tensor) return void(apply(copy_op, {target, *source.tensor}));
+  if (source.tensor)
+    return void(apply(copy_op, {target, transfer(*source.tensor, target->device())}));
   if (!source.number.fits(target->dtype)) {
     fail("fill_: ", source.number, " does not fit in a ", target->dtype, " tensor");
   }

@@ -1,6 +1,7 @@
 #include <cmath>
 
 #include "autograd/engine.h"
+#include "core/recorder.h"
 #include "ops/ops.h"
 #include "ops/shape_rules.h"
 
@@ -11,15 +12,14 @@ constexpr size_t kMaxRank = 64;
 
 void infer_created(Inference& c) {
   check_shape(c.op.name, c.attrs.ints);
-  backend_of(c.attrs.device);
   c.result(c.attrs.ints, c.attrs.dtype);
 }
 
 // ints: the shape. scalars: the value.
-Op full_op = {.name = "full", .infer = infer_created};
+Op full_op = {.name = "full", .tags = kCreates, .infer = infer_created};
 
 // ints: the count. scalars: start and step.
-Op arange_op = {.name = "arange", .infer = infer_created};
+Op arange_op = {.name = "arange", .tags = kCreates, .infer = infer_created};
 
 void infer_cat(Inference& c) {
   const int64_t dim = c.attrs.integer(0);
@@ -63,9 +63,16 @@ void check_shape(std::string_view op, const Dims& shape) {
   }
 }
 
+Device creation_device(Device device) {
+  if (device.is_host()) return device;
+  device = resolved(device);
+  return devices_known() ? device : Device();
+}
+
 Tensor full(const Dims& shape, Scalar value, DType dtype, Device device) {
-  return apply_one(full_op, {},
-                   {.ints = shape, .scalars = {value}, .dtype = dtype, .device = device});
+  return apply_one(
+      full_op, {},
+      {.ints = shape, .scalars = {value}, .dtype = dtype, .device = creation_device(device)});
 }
 
 Tensor full_like(const Tensor& x, Scalar value) {
@@ -95,7 +102,10 @@ Tensor arange(Scalar start, Scalar stop, Scalar step, DType dtype, Device device
   }
   if (backwards) fail("arange: a step of ", step, " does not lead from ", start, " to ", stop);
   return apply_one(arange_op, {},
-                   {.ints = {count}, .scalars = {start, step}, .dtype = dtype, .device = device});
+                   {.ints = {count},
+                    .scalars = {start, step},
+                    .dtype = dtype,
+                    .device = creation_device(device)});
 }
 
 Tensor cat(const Tensors& parts, int64_t dim) {

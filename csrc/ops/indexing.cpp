@@ -125,8 +125,11 @@ FlatIndex flat_index(const Tensor& x, const Tensors& indices) {
       kept.push_back(d);
       continue;
     }
+    if (x->device().is_host() && !lifted(indices[d])->device().is_host())
+      fail("index: a tensor on the CPU cannot take indices from ", indices[d]->device());
     const Tensor checked =
-        apply_one(wrap_index_op, {as_index("index", indices[d])}, {.ints = {x->shape[d], d, true}});
+        apply_one(wrap_index_op, {transfer(as_index("index", indices[d]), x->device())},
+                  {.ints = {x->shape[d], d, true}});
     if (!flat || flat->rank() == 0) {
       first = kept.size();
     } else if (checked->rank() > 0 && first != kept.size()) {
@@ -204,7 +207,8 @@ void put_(const Tensor& x, const Tensors& indices, Tensor values) {
   Dims merged = table->shape;
   for (int64_t d = first; d < last; ++d) merged.erase(first);
   const Tensor index = spread(positions, first, merged);
-  const Tensor source = reshape(expand(cast(values, x->dtype), shape), index->shape);
+  const Tensor source =
+      reshape(expand(cast(transfer(values, x->device()), x->dtype), shape), index->shape);
   apply(put_op, {table, index, source}, {.ints = {first, last}});
 }
 

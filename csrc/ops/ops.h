@@ -101,8 +101,24 @@ struct BaseAndView {
 };
 BaseAndView zero_base_and_view(const Attrs& description, const Tensor& like);
 
+// ---- transfer.cpp ----
+
+extern Op transfer_op;
+
+// The tensor on that device: itself, if it is there already.
+Tensor transfer(const Tensor& x, Device device);
+// The first element, for the host to act on.
+template <class T>
+T value_of(const Tensor& x) {
+  return *transfer(alias(x), {})->data_as<T>();
+}
+// Moves a storage, and so every tensor over it.
+void move_storage(Storage& storage, Device device);
+
 // ---- creation.cpp ----
 
+// Attrs::device for an operation with kCreates.
+Device creation_device(Device device);
 Tensor full(const Dims& shape, Scalar value, DType dtype, Device device = {});
 Tensor full_like(const Tensor& x, Scalar value);
 Tensor arange(Scalar start, Scalar stop, Scalar step, DType dtype, Device device = {});
@@ -119,7 +135,8 @@ Tensor checked(const Tensor& value, const Tensor& condition, const Error& error)
 // ---- random.cpp ----
 
 // A generator's state is an int64 tensor: the seed and the number of ticks taken. Where a function
-// takes a state, null stands for the default one.
+// takes a state, null stands for the default one. States and keys are on the host, so that one
+// generator serves all devices.
 extern Op random_tick_op, dropout_op;
 
 Tensor make_random_state(uint64_t seed, uint64_t tick = 0);
@@ -129,10 +146,13 @@ Tensor random_tick(const Tensor& state = {});
 // A new state, whose draws depend on the key alone.
 Tensor random_fork(const Tensor& key);
 
-Tensor uniform(const Dims& shape, double low, double high, DType dtype, const Tensor& state);
-Tensor normal(const Dims& shape, double mean, double deviation, DType dtype, const Tensor& state);
-Tensor randint(const Dims& shape, Dim low, Dim high, DType dtype, const Tensor& state);
-Tensor randperm(Dim count, const Tensor& state);
+Tensor uniform(const Dims& shape, double low, double high, DType dtype, const Tensor& state,
+               Device device = {});
+Tensor normal(const Dims& shape, double mean, double deviation, DType dtype, const Tensor& state,
+              Device device = {});
+Tensor randint(const Dims& shape, Dim low, Dim high, DType dtype, const Tensor& state,
+               Device device = {});
+Tensor randperm(Dim count, const Tensor& state, Device device = {});
 Tensor dropout(const Tensor& x, double p, bool training);
 
 // ---- reductions.cpp ----
@@ -209,6 +229,7 @@ void optimizer_update(const Op& op, const Tensor& rate, const Tensor& settings,
 void register_elementwise_ops();
 void register_view_ops();
 void register_copy_ops();
+void register_transfer_op();
 void register_creation_ops();
 void register_random_ops();
 void register_check_ops();

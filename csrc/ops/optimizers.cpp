@@ -1,4 +1,6 @@
-#include "core/context.h"
+#include <map>
+
+#include "core/recorder.h"
 #include "ops/ops.h"
 
 // An update takes the rate (0-d) and the settings (a vector), both float64 so that they are data.
@@ -39,8 +41,10 @@ constexpr Op optimizer(std::string_view name) {
     const size_t role = (input - kShared) % (kFirstSlot + kSlots);
     return input >= kShared && role != kGrad && role != kPresent;
   };
-  return {
-      .name = name, .tags = kUpdate, .infer = infer_update<kSettings, kSlots>, .writes = writes};
+  return {.name = name,
+          .tags = kUpdate | kUploads,
+          .infer = infer_update<kSettings, kSlots>,
+          .writes = writes};
 }
 
 Op sgd_op = optimizer<5, 1>("sgd");
@@ -55,15 +59,27 @@ Op adamax_op = optimizer<5, 2>("adamax");
 void optimizer_update(const Op& op, const Tensor& rate, const Tensor& settings,
                       std::span<const UpdateTarget> targets) {
   if (!op.is(kUpdate)) fail<ErrorKind::Value>(op.name, " is not an optimizer");
-  Tensors inputs = {rate, settings};
+  std::map<int, Tensors> calls;  // by memory
   for (const UpdateTarget& target : targets) {
+    const Tensor parameter = lifted(target.parameter);
+    Tensors& inputs = calls[parameter->device().memory()];
+    if (inputs.empty()) inputs = {rate, settings};
     inputs.push_back(target.parameter);
     inputs.push_back(target.grad.value);
     inputs.push_back(target.grad.present);
     inputs.append(target.state);
   }
+  for (const auto& [memory, inputs] : calls) {
+    if (calls.size() == 1) break;
+    // No device is updated unless all can be.
+    Tensors none;
+    const Inputs borrowed = inputs;
+    const Attrs attrs;
+    Inference check{op, borrowed, attrs, none, false};
+    op.infer(check);
+  }
   const Scoped update(context().updating, true);
-  apply(op, inputs);
+  for (const auto& [memory, inputs] : calls) apply(op, inputs);
 }
 
 void register_optimizer_ops() {

@@ -27,13 +27,14 @@ void infer_randint(Inference& c) {
 Op random_fork_op = {.name = "random_fork", .infer = infer_key};
 
 // Each takes a key. ints: the shape. scalars: the two parameters of the distribution.
-Op uniform_op = {.name = "uniform", .infer = infer_draw};
-Op normal_op = {.name = "normal", .infer = infer_draw};
-Op randint_op = {.name = "randint", .infer = infer_randint};
-Op randperm_op = {.name = "randperm", .infer = infer_draw};
+Op uniform_op = {.name = "uniform", .tags = kCreates | kUploads, .infer = infer_draw};
+Op normal_op = {.name = "normal", .tags = kCreates | kUploads, .infer = infer_draw};
+Op randint_op = {.name = "randint", .tags = kCreates | kUploads, .infer = infer_randint};
+Op randperm_op = {.name = "randperm", .tags = kCreates | kUploads, .infer = infer_draw};
 
 // A draw that is refused takes no tick.
-Tensor draw(const Op& op, const Attrs& attrs, const Tensor& state) {
+Tensor draw(const Op& op, Attrs attrs, const Tensor& state, Device device) {
+  attrs.device = creation_device(device);
   Tensors unused;
   const Inputs none = {};
   Inference check{op, none, attrs, unused, false};
@@ -49,6 +50,7 @@ Op random_tick_op = {
 // Takes the tensor and a key. scalars: the probability. The gradient draws the same mask again.
 Op dropout_op = {
     .name = "dropout",
+    .tags = kUploads,
     .infer = [](Inference& c) { c.result(c.in[0]->shape, c.floats({0})); },
     .gradient = [](Backward& b,
                    size_t) { return apply_one(dropout_op, {b.grad(), b.input(1)}, b.attrs); },
@@ -77,28 +79,32 @@ Tensor random_tick(const Tensor& state) {
 
 Tensor random_fork(const Tensor& key) { return apply_one(random_fork_op, {key}); }
 
-Tensor uniform(const Dims& shape, double low, double high, DType dtype, const Tensor& state) {
+Tensor uniform(const Dims& shape, double low, double high, DType dtype, const Tensor& state,
+               Device device) {
   if (!is_floating(dtype))
     fail<ErrorKind::NotImplemented>("uniform: expected a floating-point dtype, got ", dtype);
   if (!(low <= high) || !std::isfinite(high - low)) {
     fail("uniform: expected finite bounds with low <= high, got ", low, " and ", high);
   }
-  return draw(uniform_op, {.ints = shape, .scalars = {low, high}, .dtype = dtype}, state);
+  return draw(uniform_op, {.ints = shape, .scalars = {low, high}, .dtype = dtype}, state, device);
 }
 
-Tensor normal(const Dims& shape, double mean, double deviation, DType dtype, const Tensor& state) {
+Tensor normal(const Dims& shape, double mean, double deviation, DType dtype, const Tensor& state,
+              Device device) {
   if (!is_floating(dtype))
     fail<ErrorKind::NotImplemented>("normal: expected a floating-point dtype, got ", dtype);
   if (!(deviation >= 0)) fail("normal: expected std >= 0, got ", deviation);
-  return draw(normal_op, {.ints = shape, .scalars = {mean, deviation}, .dtype = dtype}, state);
+  return draw(normal_op, {.ints = shape, .scalars = {mean, deviation}, .dtype = dtype}, state,
+              device);
 }
 
-Tensor randint(const Dims& shape, Dim low, Dim high, DType dtype, const Tensor& state) {
-  return draw(randint_op, {.ints = shape, .scalars = {low, high}, .dtype = dtype}, state);
+Tensor randint(const Dims& shape, Dim low, Dim high, DType dtype, const Tensor& state,
+               Device device) {
+  return draw(randint_op, {.ints = shape, .scalars = {low, high}, .dtype = dtype}, state, device);
 }
 
-Tensor randperm(Dim count, const Tensor& state) {
-  return draw(randperm_op, {.ints = {count}, .dtype = DType::Int64}, state);
+Tensor randperm(Dim count, const Tensor& state, Device device) {
+  return draw(randperm_op, {.ints = {count}, .dtype = DType::Int64}, state, device);
 }
 
 Tensor dropout(const Tensor& x, double p, bool training) {

@@ -83,9 +83,19 @@ Arena plan_arena(const Graph& graph, const std::vector<size_t>& scratch_bytes, b
   for (const GraphNode& node : graph.nodes)
     for_each_temporary(node, [&](int b) { last_use[b] = &node; });
 
-  Arena arena{.offsets = std::vector<size_t>(graph.buffers.size()), .scratch = {}, .freed = {}};
+  Arena arena{.parts = {},
+              .offsets = std::vector<size_t>(graph.buffers.size()),
+              .scratch = {},
+              .freed = {}};
   std::vector<Range> held(graph.buffers.size());
-  Gaps gaps;
+  std::vector<Gaps> gaps;
+  const auto gaps_on = [&](Device device) -> Gaps& {
+    const size_t memory = device.memory();
+    if (memory >= gaps.size()) gaps.resize(memory + 1), arena.parts.resize(memory + 1);
+    arena.parts[memory].device = device;
+    return gaps[memory];
+  };
+  gaps_on({});
   for (const GraphNode& node : graph.nodes) {
     for (const Access& output : node.out) {
       if (output.version > 0 || !graph.buffers[output.buffer].is_temporary()) continue;
@@ -93,22 +103,26 @@ Arena plan_arena(const Graph& graph, const std::vector<size_t>& scratch_bytes, b
         return reuse && node.op->is(kElementwise) && last_use[a.buffer] == &node &&
                held[a.buffer].bytes && can_overwrite(node, a.buffer, output);
       });
-      held[output.buffer] = donor == node.in.end() ? gaps.take(graph.buffers[output.buffer].bytes)
+      const Buffer& buffer = graph.buffers[output.buffer];
+      held[output.buffer] = donor == node.in.end() ? gaps_on(buffer.device).take(buffer.bytes)
                                                    : std::exchange(held[donor->buffer], {});
       arena.offsets[output.buffer] = held[output.buffer].offset;
     }
-    const Range scratch = gaps.take(scratch_bytes[arena.scratch.size()]);
-    arena.scratch.push_back(scratch.offset);
     std::vector<Range>& freed = arena.freed.emplace_back();
-    if (scratch.bytes) freed.push_back(scratch);
+    const auto release = [&](Device device, Range range) {
+      if (reuse) gaps_on(device).give(range);
+      if (range.bytes && device.is_host()) freed.push_back(range);
+    };
+    const Device device = device_of(graph, node);
+    const Range scratch = gaps_on(device).take(scratch_bytes[arena.scratch.size()]);
+    arena.scratch.push_back(scratch.offset);
+    release(device, scratch);
     for_each_temporary(node, [&](int b) {
-      if (last_use[b] == &node && held[b].bytes) freed.push_back(std::exchange(held[b], {}));
+      if (last_use[b] == &node) release(graph.buffers[b].device, std::exchange(held[b], {}));
     });
-    for (const Range& range : freed) {
-      if (reuse) gaps.give(range);
-    }
   }
-  arena.bytes = gaps.end();
+  for (size_t memory = 0; memory < gaps.size(); ++memory)
+    arena.parts[memory].bytes = gaps[memory].end();
   return arena;
 }
 

@@ -8,12 +8,16 @@ struct Range {
   size_t offset = 0, bytes = 0;
 };
 
-// Where the temporary buffers and the scratch of a graph lie in one block of memory.
+// Where the temporary buffers and the scratch of a graph lie, in one block for each device.
 struct Arena {
-  size_t bytes = 0;
+  struct Part {
+    Device device;
+    size_t bytes;
+  };
+  std::vector<Part> parts;                // by Device::memory()
   std::vector<size_t> offsets;            // by buffer
   std::vector<size_t> scratch;            // by node
-  std::vector<std::vector<Range>> freed;  // by node: what is dead after it
+  std::vector<std::vector<Range>> freed;  // by node: what is dead after it on the host
 };
 
 // With `reuse`, a dead range is given out again, and an elementwise result overwrites an input that

@@ -20,13 +20,13 @@ Tensor stand_in_for(const Tensor& outside, Ref<Storage> storage) {
 void Builder::number(const Tensor& proxy) {
   proxy->recorder = id;
   proxy->value = static_cast<int>(program.values.size());
-  program.values.push_back({proxy->shape, proxy->dtype});
+  program.values.push_back({proxy->shape, proxy->dtype, proxy->device()});
   if (!has_strides) proxy->strides.clear();
 }
 
-Tensor Builder::add_input(const Dims& shape, DType dtype, bool wants_grad) {
+Tensor Builder::add_input(const Dims& shape, DType dtype, bool wants_grad, Device device) {
   Tensor proxy = Tensor::make(Layout{shape, has_strides ? contiguous_strides(shape) : Ints()},
-                              dtype, Storage::borrow({}, nullptr));
+                              dtype, Storage::borrow(device, nullptr));
   proxy->wants_grad = wants_grad;
   number(proxy);
   program.inputs.push_back(proxy->value);
@@ -38,6 +38,7 @@ Tensor Builder::capture(const Tensor& outside) {
   Ref<Storage>& storage = storages_[outside->storage.get()];
   const Tensor proxy = stand_in_for(outside, storage);
   storage = proxy->storage;
+  if (!has_devices) storage->device = {};
   number(proxy);
   program.inputs.push_back(proxy->value);
   sources.push_back(outside);

@@ -13,8 +13,9 @@ struct Rule;
 class Builder : public Recorder {
  public:
   // The builder of a control-flow body has a parent, and takes its outside tensors through it.
-  explicit Builder(bool has_strides, Recorder* parent = nullptr)
-      : Recorder(has_strides), parent_(parent) {}
+  Builder(bool has_strides, Recorder* parent)
+      : Recorder(has_strides, parent->has_devices), parent_(parent) {}
+  explicit Builder(bool concrete) : Recorder(concrete, concrete), parent_(nullptr) {}
 
   Tensor lift(const Tensor& tensor) override;
   void record(const Op& op, const Inputs& inputs, const Attrs& attrs,
@@ -22,7 +23,7 @@ class Builder : public Recorder {
   void copied_instead_of_viewed(const Tensor& copy, const Tensor& source) override;
 
   // An input that whoever runs the program supplies. With strides, it is taken to be contiguous.
-  Tensor add_input(const Dims& shape, DType dtype, bool wants_grad = false);
+  Tensor add_input(const Dims& shape, DType dtype, bool wants_grad = false, Device device = {});
   void emit(int64_t id, const Tensors& tensors);
 
   // Puts programs in the place of the code of Functions and hooks, which a replay must not call.

@@ -52,16 +52,19 @@ void check_predicate(std::string_view op, const Tensors& predicate) {
 bool holds(std::string_view op, const Tensors& predicate) {
   check_predicate(op, predicate);
   if (predicate[0]->recorder) fail_stray_proxy(predicate[0]);
-  return *cast(predicate[0], DType::Bool)->data_as<bool>();
+  return value_of<bool>(cast(predicate[0], DType::Bool));
 }
 
 void check_alike(const Op& op, const Tensors& a, const Tensors& b) {
   const auto alike = [](const Tensor& x, const Tensor& y) {
-    return x->dtype == y->dtype && !known_different(x->shape, y->shape);
+    return x->dtype == y->dtype && (!devices_known() || same_memory(x->device(), y->device())) &&
+           !known_different(x->shape, y->shape);
   };
   if (std::ranges::equal(a, b, alike)) return;
-  fail(&op == &cond_op ? "cond: both branches must give the same shapes and dtypes, got "
-                       : "while_loop: the loop variables must keep their shapes and dtypes, got ",
+  fail(&op == &cond_op
+           ? "cond: both branches must give the same shapes and dtypes, on the same devices, got "
+           : "while_loop: the loop variables must keep their shapes and dtypes, and their devices, "
+             "got ",
        a, " and ", b);
 }
 
@@ -112,14 +115,15 @@ void infer_control(Inference& c) {
   const Control& control = c.attrs.payload_as<Control>();
   const Bindings bindings = control.bindings(c.attrs);
   for (const Value& result : control.results) {
-    for (Dim& size : c.result(result.shape, result.dtype).shape) size = size.bind(bindings);
+    const Device device = context().place ? *context().place : result.device;
+    for (Dim& size : c.result(result.shape, result.dtype, device).shape) size = size.bind(bindings);
   }
 }
 
 template <Op& op>
 constexpr Op control_op(std::string_view name) {
   return {.name = name,
-          .tags = kCanFail | kManyGradients,
+          .tags = kCanFail | kManyGradients | kAnyDevices,
           .infer = infer_control,
           .gradient = gradient_by_running_again,
           .expand =
@@ -161,7 +165,8 @@ Tensors record(const Op& op, const Tensor& key, const Tensors& values,
     const Tensor state = builder.add_input({2}, DType::Int64);
     Tensors parameters;
     for (const Tensor& var : loop_vars) {
-      parameters.push_back(builder.add_input(var->shape, var->dtype, is_floating(var->dtype)));
+      parameters.push_back(builder.add_input(var->shape, var->dtype, is_floating(var->dtype),
+                                             outer->lift(var)->device()));
     }
     results[which] = call_user(*bodies[which], state, parameters);
     builder.emit(0, results[which]);
@@ -175,7 +180,8 @@ Tensors record(const Op& op, const Tensor& key, const Tensors& values,
   const Tensors& declared = &op == &while_op ? loop_vars : results[0];
   check_alike(op, declared, results[1]);
   for (const Tensor& result : declared) {
-    control->results.push_back({result->shape, result->dtype});
+    control->results.push_back(
+        {result->shape, result->dtype, outer->has_devices ? result->device() : Device()});
     for (Dim size : result->shape) size.collect_symbols(control->symbols);
   }
   // The gradient runs the bodies again, perhaps after an input has changed. A plan skips the copies

@@ -1,6 +1,7 @@
 #include "program/executable.h"
 
 #include "autograd/tape.h"
+#include "core/gpu.h"
 #include "core/recorder.h"
 
 namespace mg {
@@ -65,10 +66,11 @@ Signature Executable::signature(const Tensors& inputs, const Bindings& bindings,
     key.add(*t, t->dtype);
     const bool differentiable = requires_grad(t), leaf = differentiable && !edge_of(t).node;
     key.add(differentiable | leaf << 1 | t->silent << 2 | t->untracked << 3 |
-            t->storage->read_only << 4 | static_cast<int>(t->device().type) << 5);
+            t->storage->read_only << 4 | t->device().memory() << 5);
     const auto begin = reinterpret_cast<uintptr_t>(t->data());
     spans.push_back({begin, begin + t->extent() * item_size(t->dtype), t.get(), i});
   }
+  key.add(context().place ? context().place->memory() : -1);
   for (const auto& binding : bindings) key.add(binding.second.value());
   describe_aliasing({spans.data(), spans.size()}, written, signature);
   return signature;
@@ -79,8 +81,7 @@ std::shared_ptr<const Plan> Executable::plan(const Tensors& inputs, const Bindin
   if (signature.overlaps) return nullptr;
   const Scoped no_deadlock(leaves_lock_alone, true);
   const std::lock_guard lock(mutex_);
-  const int64_t configuration =
-      backend_of(inputs.empty() ? Device() : inputs[0]->device()).configuration();
+  const int64_t configuration = backend_of({}).configuration() * 2 + allow_tf32;
   if (std::exchange(configuration_, configuration) != configuration) plans_.clear();
   const auto found =
       std::ranges::find(plans_, signature.key, [](auto& entry) -> auto& { return entry.first; });

@@ -12,7 +12,7 @@ namespace {
 // ints: the number of targets. It builds a graph of its own if the tape is on.
 Op gradients_op = {
     .name = "gradients",
-    .tags = kManyGradients,
+    .tags = kManyGradients | kAnyDevices,
     .infer =
         [](Inference& c) {
           for (size_t i = 2 * c.attrs.integer(0); i < c.in.size(); ++i) {
@@ -61,8 +61,33 @@ std::string describe_feeds(const Program& program, const Tensors& inputs) {
 
 }  // namespace
 
-void Job::run(const Tensors& feeds, std::vector<Event>& events, PlanRunner runner) const {
+void move_with_grad(const Tensor& tensor, Device place) {
+  move_storage(*tensor->storage, place);
+  if (const Tensor& grad = tensor->grad.value) move_storage(*grad->storage, place);
+}
+
+// What a program trains or changes moves to its place for good, and the rest is copied for a run.
+Tensor Job::placed_source(size_t input, Device place) const {
+  const Tensor& source = sources[input];
+  if (same_memory(source->device(), place) || generators[input]) return source;
+  if (!executable->written[input] && !requires_grad(source)) return transfer(source, place);
+  move_with_grad(source, place);
+  return source;
+}
+
+Device Job::natural_place(const Tensors& feeds) const {
+  for (const Tensors* tensors : {&sources, &feeds}) {
+    for (const Tensor& tensor : *tensors) {
+      if (tensor && !tensor->device().is_host()) return tensor->device();
+    }
+  }
+  return {};
+}
+
+void Job::run(const Tensors& feeds, std::vector<Event>& events, PlanRunner runner,
+              Device place) const {
   const Program& program = executable->program;
+  const Scoped placed(context().place, &place);
   for (const auto& [tensor, fingerprint] : hooks) {
     if (hooks_fingerprint(tensor) == fingerprint) continue;
     fail<ErrorKind::Trace>("the hooks of a ", tensor,
@@ -76,7 +101,7 @@ void Job::run(const Tensors& feeds, std::vector<Event>& events, PlanRunner runne
     const Value& value = program.values[program.inputs[i]];
     if (sources[i]) {
       if (fixed[i]) check_unchanged(value, sources[i]);
-      inputs.push_back(sources[i]);
+      inputs.push_back(placed_source(i, place));
       continue;
     }
     if (feed == feeds.end() || (*feed)->dtype != value.dtype ||
@@ -85,7 +110,7 @@ void Job::run(const Tensors& feeds, std::vector<Event>& events, PlanRunner runne
                              ", got ", feed == feeds.end() ? Tensor() : *feed);
     }
     // A program sees every feed as contiguous, and never changes the caller's.
-    Tensor data = alias(*feed++);
+    Tensor data = transfer(alias(*feed++), place);
     inputs.push_back(executable->written[i] ? clone(data, MemoryFormat::Contiguous)
                                             : contiguous(data));
     for (int d = 0; d < data->rank(); ++d) {
@@ -357,6 +382,11 @@ Job ExplicitBuilder::prune(const Tensors& fetches, bool with_updates,
     fail<ErrorKind::Value>("the variable ", value_name(program, missing - needed.begin()),
                            " is part of an update, which a test program does not compute");
   }
+  std::vector<bool> ticked(owners.size());
+  for (const Instruction& at : part.code) {
+    if (at.op == &random_tick_op) ticked[owners[at.inputs[0]]] = true;
+  }
+  for (int value : part.inputs) job.generators.push_back(ticked[value]);
   job.fixed = inputs_used_outside_updates(part);
   job.executable = std::make_shared<Executable>(std::move(part));
   return job;
@@ -373,7 +403,12 @@ Tensor ExplicitBuilder::evaluate(const Tensor& variable) {
   }
   const Scoped paused(context().recorder, nullptr);
   std::vector<Event> events;
-  job.executable->interpret(job.sources, {}, events);
+  const Device place = job.natural_place({});
+  const Scoped placed(context().place, &place);
+  Tensors inputs;
+  for (size_t i = 0; i < job.sources.size(); ++i)
+    inputs.push_back(job.generators[i] ? job.sources[i] : transfer(job.sources[i], place));
+  job.executable->interpret(inputs, {}, events);
   for (size_t n = 0; n < kept.size(); ++n) program.code[n].retired |= kept[n];
   return alias(events.back().tensors[0]);
 }

@@ -14,7 +14,6 @@ class Lowering : public Recorder {
       proxy->offset = 0;
       add_buffer(proxy).input = static_cast<int>(proxies.size()) - 1;
       identify(proxy);
-      graph.device = input->device();
     }
   }
 
@@ -57,7 +56,8 @@ class Lowering : public Recorder {
   Buffer& add_buffer(const Tensor& proxy) {
     proxy->recorder = id;
     proxy->storage->buffer = static_cast<int>(graph.buffers.size());
-    return graph.buffers.emplace_back(Buffer{size_t(proxy->extent() * item_size(proxy->dtype))});
+    return graph.buffers.emplace_back(
+        Buffer{size_t(proxy->extent() * item_size(proxy->dtype)), proxy->device()});
   }
 
   GraphNode& add_node(const Op& op, const Inputs& inputs, const Attrs& attrs) {
@@ -102,6 +102,17 @@ std::string describe(const GraphNode& node) {
 }
 
 }  // namespace
+
+Device device_of(const Graph& graph, const GraphNode& node) {
+  if (node.op == &emit_op || node.op->is(kManyGradients)) return {};
+  for (const auto* accesses : {&node.out, &node.in}) {
+    for (const Access& a : *accesses) {
+      if (a.buffer >= 0 && !graph.buffers[a.buffer].device.is_host())
+        return graph.buffers[a.buffer].device;
+    }
+  }
+  return {};
+}
 
 Graph lower(const Program& program, const Tensors& inputs, const Bindings& bindings) {
   Lowering lowering(inputs);

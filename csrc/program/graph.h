@@ -9,6 +9,7 @@ namespace mg {
 
 struct Buffer {
   size_t bytes = 0;
+  Device device = {};
   int input = -1;        // its place among the inputs of the program
   Tensor constant = {};  // its contents, if they are known
   uint32_t writes = 0;
@@ -43,10 +44,12 @@ struct GraphNode {
 
 struct Graph {
   size_t input_count = 0;
-  Device device;
   std::vector<Buffer> buffers;
   std::vector<GraphNode> nodes;
 };
+
+// Where the node's kernel runs. Control flow and events are the host's business.
+Device device_of(const Graph& graph, const GraphNode& node);
 
 // Keeps pointers into the program.
 Graph lower(const Program& program, const Tensors& inputs, const Bindings& bindings);
@@ -63,6 +66,7 @@ void fold_constants(Graph& graph);
 void pool_before_relu(Graph& graph);
 void batch_shared_weights(Graph& graph);
 void fuse_elementwise(Graph& graph);
+void hoist_host_work(Graph& graph);
 extern Op fused_op;
 
 }  // namespace mg

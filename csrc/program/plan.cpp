@@ -3,6 +3,8 @@
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
+#include <list>
+#include <map>
 
 #include "core/launch.h"
 #include "core/profile.h"
@@ -15,9 +17,12 @@ struct Pass {
   void (*run)(Graph&);
 };
 constexpr Pass kPasses[] = {
-    {"dce", remove_dead_code}, {"elide", elide_copies},       {"cse", merge_common_subexpressions},
-    {"fold", fold_constants},  {"reorder", pool_before_relu}, {"batch", batch_shared_weights},
-    {"fuse", fuse_elementwise}};
+    {"dce", remove_dead_code},  {"elide", elide_copies},       {"cse", merge_common_subexpressions},
+    {"fold", fold_constants},   {"reorder", pool_before_relu}, {"batch", batch_shared_weights},
+    {"fuse", fuse_elementwise}, {"hoist", hoist_host_work}};
+
+// A graph may need a launch before it and one after, to copy its feeds and results.
+constexpr size_t kFewestCaptured = 4;
 
 // The comma-separated words of MINIGRAD_DEBUG.
 class DebugOptions {
@@ -28,11 +33,12 @@ class DebugOptions {
       const std::string_view word = rest.substr(0, rest.find(','));
       rest.remove_prefix(std::min(rest.size(), word.size() + 1));
       const auto disables = [&](const Pass& pass) { return word == concat("no-", pass.name); };
-      if (word != "dump" && word != "poison" && word != "no-reuse" &&
+      if (word != "dump" && word != "poison" && word != "no-reuse" && word != "no-capture" &&
           std::ranges::none_of(kPasses, disables)) {
         fail<ErrorKind::Value>(
             "MINIGRAD_DEBUG: expected dump, poison, no-dce, no-elide, no-cse, no-fold, "
-            "no-reorder, no-batch, no-fuse or no-reuse, separated by commas; got '",
+            "no-reorder, no-batch, no-fuse, no-hoist, no-reuse or no-capture, separated by commas; "
+            "got '",
             word, "'");
       }
       words_.emplace_back(word);
@@ -72,11 +78,15 @@ Plan::Plan(Graph graph) : graph_(std::move(graph)) {
   arena_ = plan_arena(graph_, scratch, !debug.has("no-reuse"));
   assign_slots();
   poison_ = debug.has("poison");
-  if (debug.has("dump")) {
-    std::fputs(
-        concat("plan: ", steps_.size(), " kernels, an arena of ", arena_.bytes, " bytes\n").c_str(),
-        stderr);
-  }
+  if (!debug.has("no-capture")) choose_capture();
+  if (!debug.has("dump")) return;
+  size_t bytes = 0;
+  for (const Arena::Part& part : arena_.parts) bytes += part.bytes;
+  std::fputs(
+      concat("plan: ", steps_.size(), " kernels, an arena of ", bytes, " bytes",
+             capture_ ? concat(", ", captured_.size(), " kernels in a CUDA graph") : "", "\n")
+          .c_str(),
+      stderr);
 }
 
 void Plan::prepare_steps() {
@@ -90,17 +100,21 @@ void Plan::prepare_steps() {
     const size_t first = operands_.size();
     for (const auto* accesses : {&node.in, &node.out}) {
       for (const Access& a : *accesses) {
-        operands_.push_back({nullptr, a.dtype, a.buffer >= 0, a.layout.sizes(), a.layout.strides});
+        operands_.push_back({nullptr, a.dtype, a.buffer >= 0, a.layout.sizes(), a.layout.strides,
+                             a.buffer < 0 ? Device() : graph_.buffers[a.buffer].device});
       }
     }
     const auto arrays = std::span<const Array>(operands_).subspan(first);
-    const Call call{arrays.first(node.in.size()), arrays.last(node.out.size()), node.attrs};
+    const Call call{
+        arrays.first(node.in.size()), arrays.last(node.out.size()), node.attrs, nullptr, nullptr,
+        device_of(graph_, node)};
     if (is_idle(*node.op, call.out)) {
       operands_.resize(first);
       continue;
     }
-    const Kernel& kernel = kernel_of(*node.op, graph_.device);
-    steps_.push_back({kernel.run, &node, kernel.prepare ? kernel.prepare(call) : nullptr, first});
+    const Kernel& kernel = kernel_of(*node.op, call.device);
+    steps_.push_back(
+        {kernel.run, &node, kernel.prepare ? kernel.prepare(call) : nullptr, first, call.device});
     most_operands_ = std::max(most_operands_, arrays.size());
   }
 }
@@ -109,8 +123,9 @@ void Plan::assign_slots() {
   slot_of_.resize(graph_.buffers.size());
   shared_.resize(graph_.buffers.size());
   std::vector<int64_t> tensor_in(graph_.buffers.size(), -1);
-  for (size_t i = 0; i < graph_.input_count; ++i) slot_of_[i] = 1 + (tensor_in[i] = i);
-  uint32_t next = 1 + graph_.input_count;
+  for (size_t i = 0; i < graph_.input_count; ++i)
+    slot_of_[i] = arena_.parts.size() + (tensor_in[i] = i);
+  uint32_t next = arena_.parts.size() + graph_.input_count;
   for (const GraphNode* emit : emits_) {
     for (size_t i = 0; i < emit->in.size(); ++i) {
       const int buffer = emit->in[i].buffer;
@@ -133,10 +148,11 @@ void Plan::assign_slots() {
           constants_.push_back(a.buffer);
           footprint_ += graph_.buffers[a.buffer].bytes;
         }
-        const size_t offset = a.layout.offset * item_size(a.dtype);
-        addresses_.push_back(a.buffer < 0
-                                 ? Address{0, 0}
-                                 : Address{slot_of_[a.buffer], arena_.offsets[a.buffer] + offset});
+        Address& address = addresses_.emplace_back();
+        if (a.buffer < 0) continue;
+        address.slot =
+            slot_of_[a.buffer] ? slot_of_[a.buffer] : graph_.buffers[a.buffer].device.memory();
+        address.offset = arena_.offsets[a.buffer] + a.layout.offset * item_size(a.dtype);
       }
     }
   }
@@ -145,13 +161,54 @@ void Plan::assign_slots() {
   }
 }
 
+// The longest stretch of kernels on one GPU, unless the plan has control flow.
+void Plan::choose_capture() {
+  for (size_t begin = 0, end = 0; end < steps_.size(); ++end) {
+    const Step& step = steps_[end];
+    if (step.node->op->is(kManyGradients)) return void(captured_ = {});
+    if (!same_memory(step.device, steps_[begin].device)) begin = end;
+    if (step.device.is_host() || step.node->op->is(kAnyDevices)) begin = end + 1;
+    if (end + 1 - begin > captured_.size())
+      captured_ = std::span(steps_).subspan(begin, end + 1 - begin);
+  }
+  if (captured_.size() < kFewestCaptured) return void(captured_ = {});
+
+  std::map<uint32_t, Capture::Use> by_slot;
+  const auto note = [&](const Access& a, bool creates, bool writes) {
+    if (a.buffer < 0 || !slot_of_[a.buffer]) return;
+    const Buffer& buffer = graph_.buffers[a.buffer];
+    if (buffer.constant || buffer.bytes == 0) return;
+    const Capture::Use first = {slot_of_[a.buffer], buffer.bytes, !creates, false};
+    by_slot.try_emplace(first.slot, first).first->second.written |= writes;
+  };
+  for (const Step& step : captured_) {
+    const GraphNode& node = *step.node;
+    for (size_t i = 0; i < node.in.size(); ++i) note(node.in[i], false, node.op->writes_input(i));
+    for (const Access& output : node.out) note(output, output.version == 0, true);
+  }
+  std::vector<Capture::Use> uses;
+  for (const auto& [slot, use] : by_slot) uses.push_back(use);
+  const Device device = captured_[0].device;
+  capture_ =
+      std::make_unique<Capture>(device, arena_.parts[device.memory()].bytes, std::move(uses));
+  footprint_ += arena_.parts[device.memory()].bytes;
+}
+
 void Plan::run(const Tensors& inputs, std::vector<Event>& events) const {
-  const Block arena(graph_.device, arena_.bytes);
-  SmallVector<std::byte*, 128> slots = {arena.data()};
+  const bool replays = capture_ && !profiling;
+  const auto turn = replays ? std::unique_lock(capture_->mutex) : std::unique_lock<std::mutex>();
+  const Block host_arena({}, arena_.parts[0].bytes);
+  std::list<Block> arenas;
+  SmallVector<std::byte*, 128> slots = {host_arena.data()};
+  for (const auto& [device, bytes] : std::span(arena_.parts).subspan(1)) {
+    const bool pinned = replays && same_memory(device, captured_[0].device);
+    slots.push_back(pinned ? capture_->arena() : arenas.emplace_back(device, bytes).data());
+  }
   for (const Tensor& input : inputs) slots.push_back(input->data());
   Storages results;
   for (int buffer : results_) {
-    results.push_back(Storage::allocate(graph_.device, graph_.buffers[buffer].bytes));
+    results.push_back(
+        Storage::allocate(graph_.buffers[buffer].device, graph_.buffers[buffer].bytes));
     slots.push_back(results.back()->data);
   }
   for (int buffer : constants_) slots.push_back(graph_.buffers[buffer].constant->data());
@@ -161,7 +218,16 @@ void Plan::run(const Tensors& inputs, std::vector<Event>& events) const {
 
   const Step* step = steps_.data();
   try {
-    run_steps(slots, step);
+    if (poison_) poison(slots[0], {0, arena_.parts[0].bytes});
+    if (replays) {
+      run_steps(slots, step, captured_.data());
+      capture_->run(slots, [&](std::span<std::byte* const> frozen) {
+        const Step* inner = step;
+        run_steps(frozen, inner, step + captured_.size());
+      });
+      step += captured_.size();
+    }
+    run_steps(slots, step, steps_.data() + steps_.size());
   } catch (...) {
     deliver(inputs, results, step->node, events);
     try {
@@ -174,10 +240,9 @@ void Plan::run(const Tensors& inputs, std::vector<Event>& events) const {
   deliver(inputs, results, nullptr, events);
 }
 
-void Plan::run_steps(std::span<std::byte* const> slots, const Step*& step) const {
-  if (poison_) poison(slots[0], {0, arena_.bytes});
+void Plan::run_steps(std::span<std::byte* const> slots, const Step*& step, const Step* end) const {
   SmallVector<Array, 32> arrays(most_operands_);
-  for (; step != steps_.data() + steps_.size(); ++step) {
+  for (; step != end; ++step) {
     const GraphNode& node = *step->node;
     const size_t inputs = node.in.size(), outputs = node.out.size(),
                  n = &node - graph_.nodes.data();
@@ -191,7 +256,8 @@ void Plan::run_steps(std::span<std::byte* const> slots, const Step*& step) const
                 {arrays.data() + inputs, outputs},
                 node.attrs,
                 step->prepared.get(),
-                slots[0] + arena_.scratch[n]});
+                slots[step->device.memory()] + arena_.scratch[n],
+                step->device});
     if (!poison_) continue;
     for (const Range& range : arena_.freed[n]) poison(slots[0], range);
   }
@@ -206,9 +272,10 @@ void Plan::deliver(const Tensors& inputs, const Storages& results, const GraphNo
     Tensor& tensor = made[number - inputs.size()];
     if (tensor) return tensor;
     const bool in_input = a.buffer < inputs.size();
-    tensor = Tensor::make(
-        a.layout, a.dtype,
-        in_input ? inputs[a.buffer]->storage : results[slot_of_[a.buffer] - 1 - inputs.size()]);
+    tensor =
+        Tensor::make(a.layout, a.dtype,
+                     in_input ? inputs[a.buffer]->storage
+                              : results[slot_of_[a.buffer] - arena_.parts.size() - inputs.size()]);
     if (in_input) tensor->offset += inputs[a.buffer]->offset;
     tensor->untracked = shared_[a.buffer];  // its siblings would not learn of a new history
     return tensor;

@@ -1,12 +1,14 @@
 #pragma once
 
 #include "program/arena.h"
+#include "program/capture.h"
 
 namespace mg {
 
 // A flat list of prepared kernels. It owns no memory but its constants: an operand is an offset
 // into a slot, and each run fills the slots with its inputs, fresh results and a borrowed arena.
-// Any number of threads may run one plan at a time.
+// Only a plan that is captured as a CUDA graph keeps its arena. Any number of threads may run one
+// plan at a time.
 class Plan {
  public:
   // Runs the passes, as MINIGRAD_DEBUG says.
@@ -28,12 +30,14 @@ class Plan {
     const GraphNode* node;
     std::shared_ptr<const Prepared> prepared;
     size_t first_operand;
+    Device device;
   };
   using Storages = SmallVector<Ref<Storage>, 16>;
 
   void prepare_steps();
   void assign_slots();
-  void run_steps(std::span<std::byte* const> slots, const Step*& step) const;
+  void choose_capture();
+  void run_steps(std::span<std::byte* const> slots, const Step*& step, const Step* end) const;
   void deliver(const Tensors& inputs, const Storages& results, const GraphNode* failed,
                std::vector<Event>& events) const;
 
@@ -43,12 +47,14 @@ class Plan {
   std::vector<const GraphNode*> emits_;
   std::vector<Array> operands_;  // without their data
   std::vector<Address> addresses_;
-  // The slots are the arena, the inputs, then these buffers.
+  // The slots are the arenas, the inputs, then these buffers.
   std::vector<int> results_, constants_;
-  std::vector<uint32_t> slot_of_;  // by buffer
+  std::vector<uint32_t> slot_of_;  // by buffer; 0 for one in an arena
   std::vector<bool> shared_;       // by buffer: several tensors that leave the run lie in it
   size_t tensor_count_ = 0, most_operands_ = 0, footprint_ = 0;
   bool poison_ = false;
+  std::unique_ptr<Capture> capture_;
+  std::span<const Step> captured_;
 };
 
 }  // namespace mg

@@ -35,7 +35,9 @@ void replay(const Program& program, const Tensors& inputs, const Bindings& bindi
     try {
       const Scoped mode(context().grad_enabled, instruction.grad_enabled);
       const Scoped line(context().line, &instruction.line);
-      Tensors results = apply(*instruction.op, arguments, instruction.attrs.bind(bindings));
+      Attrs attrs = instruction.attrs.bind(bindings);
+      if (context().place && instruction.op->is(kCreates)) attrs.device = *context().place;
+      Tensors results = apply(*instruction.op, arguments, attrs);
       for (size_t i = 0; i < results.size(); ++i) {
         const int value = instruction.outputs[i];
         if (last_use[value] != &instruction) values[value] = std::move(results[i]);

@@ -14,6 +14,7 @@ namespace mg {
 struct Value {
   Dims shape;
   DType dtype;
+  Device device = {};
   std::string name = {};  // of a feed or a global variable
   bool is_feed = false;
 };

@@ -20,8 +20,8 @@ void infer_pullback(Inference& c) {
   const Forward& forward = c.attrs.payload_as<Forward>();
   for (size_t i = 0; i < forward.needed.size(); ++i) {
     if (!forward.needed[i]) continue;
-    c.result(c.in[i]->shape, c.in[i]->dtype);
-    c.result({}, DType::Bool);
+    c.result(c.in[i]->shape, c.in[i]->dtype, c.in[i]->device());
+    c.result({}, DType::Bool, {});
   }
 }
 
@@ -74,7 +74,7 @@ bool expand_pullback(const Inputs& in, const Attrs& attrs, Tensors& results) {
 }  // namespace
 
 Op pullback_op = {.name = "pullback",
-                  .tags = kCanFail | kManyGradients,
+                  .tags = kCanFail | kManyGradients | kAnyDevices,
                   .infer = infer_pullback,
                   .gradient = gradient_by_running_again,
                   .expand = expand_pullback,
@@ -106,7 +106,7 @@ void run_on_tensors(const Call& call,
     Tensors tensors;
     for (const Array& a : arrays) {
       const Layout layout{to_dims(a.shape), Ints(a.strides)};
-      tensors.push_back(a.defined ? Tensor::make(layout, a.dtype, Storage::borrow({}, a.data))
+      tensors.push_back(a.defined ? Tensor::make(layout, a.dtype, Storage::borrow(a.device, a.data))
                                   : Tensor());
     }
     return tensors;

@@ -75,7 +75,7 @@ void Builder::record_rule(size_t position, Rule& form, const Rule& rule, int ord
   const Scoped on_tape(context().grad_enabled, true);
   const auto parameter = [&](size_t input) {
     const Value& value = program.values[program.code[position].inputs[input]];
-    return builder.add_input(value.shape, value.dtype, is_floating(value.dtype));
+    return builder.add_input(value.shape, value.dtype, is_floating(value.dtype), value.device);
   };
   Tensors saved, grads;
   for (size_t input : rule.saved) saved.push_back(parameter(input));

@@ -17,9 +17,9 @@ constexpr int64_t kSmallSum = 4096;
 // Measured with 1 to 64 rows: a transposed copy pays only if it stays in L2 for this many products.
 constexpr size_t kFewestProducts = 8, kMostTransposedBytes = 256 << 10;
 
-Access new_buffer(Graph& graph, const Layout& layout, DType dtype) {
-  graph.buffers.push_back({.bytes = byte_size(layout.shape, dtype)});
-  return {static_cast<int>(graph.buffers.size()) - 1, 0, dtype, layout};
+Access new_buffer(Graph& graph, const Layout& layout, const Access& like) {
+  graph.buffers.push_back({byte_size(layout.shape, like.dtype), graph.buffers[like.buffer].device});
+  return {static_cast<int>(graph.buffers.size()) - 1, 0, like.dtype, layout};
 }
 
 // The operands of which a node sums over the rows, so that the sum of several such nodes is the
@@ -103,7 +103,7 @@ void join_sums(Graph& graph) {
       Dims shape = {0, whole.in[i].layout.shape[1]};
       for (const GraphNode* term : terms)
         shape[0] = shape[0] + join.in.emplace_back(term->in[i]).layout.shape[0];
-      whole.in[i] = new_buffer(graph, {shape, contiguous_strides(shape)}, whole.in[i].dtype);
+      whole.in[i] = new_buffer(graph, {shape, contiguous_strides(shape)}, whole.in[i]);
       join.out = {whole.in[i]};
       nodes.push_back(std::move(join));
     }
@@ -119,6 +119,7 @@ void transpose_once(Graph& graph) {
   for (GraphNode& node : graph.nodes) {
     if (node.op->name != "matmul" || !node.attrs.integer(1)) continue;
     const Access& weight = node.in[1];
+    if (!graph.buffers[weight.buffer].device.is_host()) continue;
     if (weight.layout.rank() != 2 || !weight.layout.is_contiguous()) continue;
     if (byte_size(weight.layout.shape, weight.dtype) > kMostTransposedBytes) continue;
     Key key{{weight.buffer, weight.version, weight.layout.offset}};
@@ -135,7 +136,7 @@ void transpose_once(Graph& graph) {
     if (const auto found = by_first.find(&node); found != by_first.end()) {
       const Access weight = node.in[1];
       const Dims& shape = weight.layout.shape;
-      const Access copy = new_buffer(graph, {shape, dense_strides(shape, {0, 1})}, weight.dtype);
+      const Access copy = new_buffer(graph, {shape, dense_strides(shape, {0, 1})}, weight);
       nodes.push_back(
           {&cast_op, {.ints = {0, 1}, .dtype = weight.dtype}, {weight}, {copy}, node.line});
       for (GraphNode* user : *found->second) user->in[1] = copy;

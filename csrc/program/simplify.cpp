@@ -138,10 +138,10 @@ void fold_constants(Graph& graph) {
     }
     for (const Access& a : node.out) {
       buffer(a).constant =
-          Tensor::make(a.layout, a.dtype, Storage::allocate(graph.device, buffer(a).bytes));
+          Tensor::make(a.layout, a.dtype, Storage::allocate(buffer(a).device, buffer(a).bytes));
       outputs.push_back(buffer(a).constant);
     }
-    launch(*node.op, inputs, node.attrs, outputs, graph.device);
+    launch(*node.op, inputs, node.attrs, outputs, device_of(graph, node));
     for (const Access& a : node.in) {
       if (a.buffer >= 0 && last_use[a.buffer] == &node && !needed_in_runs[a.buffer]) {
         buffer(a).constant = {};

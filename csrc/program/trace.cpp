@@ -10,7 +10,7 @@ namespace {
 
 bool same_contents(const Tensor& a, const Tensor& b) {
   if (a->dtype != b->dtype || !a->matches(*b)) return false;
-  const Tensor x = contiguous(alias(a)), y = contiguous(alias(b));
+  const Tensor x = contiguous(transfer(alias(a), {})), y = contiguous(transfer(alias(b), {}));
   const size_t bytes = byte_size(x->shape, x->dtype);
   return bytes == 0 || std::memcmp(x->data(), y->data(), bytes) == 0;
 }

@@ -9,9 +9,20 @@ if(pybind11_missing)
 endif()
 
 sources_in(sources python)
-Python_add_library(_C MODULE WITH_SOABI ${sources})
-target_include_directories(_C SYSTEM PRIVATE ${pybind11_include})
-target_link_libraries(_C PRIVATE minigrad_core)
+add_library(binding OBJECT ${sources})
+target_include_directories(binding SYSTEM PRIVATE ${pybind11_include})
+target_link_libraries(binding PRIVATE Python::Module)
 # Every file would compile pybind11's own functions again, which takes longer than the file itself.
-set_target_properties(_C PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0
-                                    LIBRARY_OUTPUT_DIRECTORY "$<1:${MINIGRAD_MODULE_DIR}>")
+set_target_properties(binding PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
+
+function(add_module target folder)
+  Python_add_library(${target} MODULE WITH_SOABI $<TARGET_OBJECTS:binding>)
+  target_link_libraries(${target} PRIVATE ${ARGN} minigrad_core)
+  set_target_properties(${target} PROPERTIES OUTPUT_NAME _C LIBRARY_OUTPUT_DIRECTORY "$<1:${folder}>")
+endfunction()
+
+add_module(_C ${MINIGRAD_MODULE_DIR})
+if(MINIGRAD_CUDA_CHECK)
+  add_module(_C_nvcc ${PROJECT_BINARY_DIR}/nvcc/minigrad minigrad_cuda)
+  add_module(_C_emulated ${PROJECT_BINARY_DIR}/emulated/minigrad minigrad_emulated minigrad_emulator)
+endif()

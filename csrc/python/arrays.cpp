@@ -171,7 +171,7 @@ py::object item(const Tensor& x, std::string_view reader) {
   require_values(x, reader);
   if (x->numel() != 1) fail(reader, " needs a tensor of one element, got shape ", x->shape);
   if (is_half(x->dtype)) return item(cast(alias(x), DType::Float32), reader);
-  return dispatch(x->dtype, [&]<class T>() { return py::cast(*x->data_as<T>()); });
+  return dispatch(x->dtype, [&]<class T>() { return py::cast(value_of<T>(x)); });
 }
 
 void define_arrays(py::module_& module) {

@@ -148,6 +148,7 @@ void define_copies(Definer& define, py::module_& module) {
       "input"_a, "src"_a, "non_blocking"_a = false,
       "Overwrite the elements, broadcasting and casting the source.");
   module.def("_cast", cast);
+  module.def("_transfer", transfer);
   module.def("_arranged_like", arranged_like);
   module.def("_as_new", as_new);
   module.def("_clone", [](const Tensor& x, int format) {
@@ -229,18 +230,18 @@ void define_random(py::module_& module) {
   module.def("_random_state", make_random_state);
   module.def("_default_random_state", default_random_state);
   module.def("_uniform",
-             [](const Dims& shape, double low, double high, DType dtype, const MaybeTensor& state) {
-               return uniform(shape, low, high, dtype, state);
-             });
-  module.def("_normal",
-             [](const Dims& shape, double mean, double deviation, DType dtype,
-                const MaybeTensor& state) { return normal(shape, mean, deviation, dtype, state); });
+             [](const Dims& shape, double low, double high, DType dtype, const MaybeTensor& state,
+                Device device) { return uniform(shape, low, high, dtype, state, device); });
+  module.def("_normal", [](const Dims& shape, double mean, double deviation, DType dtype,
+                           const MaybeTensor& state, Device device) {
+    return normal(shape, mean, deviation, dtype, state, device);
+  });
   module.def("_randint",
-             [](const Dims& shape, Dim low, Dim high, DType dtype, const MaybeTensor& state) {
-               return randint(shape, low, high, dtype, state);
-             });
-  module.def("_randperm",
-             [](Dim count, const MaybeTensor& state) { return randperm(count, state); });
+             [](const Dims& shape, Dim low, Dim high, DType dtype, const MaybeTensor& state,
+                Device device) { return randint(shape, low, high, dtype, state, device); });
+  module.def("_randperm", [](Dim count, const MaybeTensor& state, Device device) {
+    return randperm(count, state, device);
+  });
 }
 
 }  // namespace

@@ -86,9 +86,11 @@ void define_explicit(py::module_& module) {
              return false;
            })
       .def("plan_count", [](const Job& job) { return job.executable->plan_count(); })
-      .def("run", [](const Job& job, const Tensors& feeds, py::list reached) {
-        collect_events(
-            reached, [&](std::vector<Event>& events) { job.run(feeds, events, run_without_gil); });
+      .def("run", [](const Job& job, py::handle place, const Tensors& feeds, py::list reached) {
+        const Device device = place.is_none() ? job.natural_place(feeds) : place.cast<Device>();
+        collect_events(reached, [&](std::vector<Event>& events) {
+          job.run(feeds, events, run_without_gil, device);
+        });
       });
 
   py::class_<ExplicitBuilder, Builder, std::shared_ptr<ExplicitBuilder>>(module, "_ExplicitBuilder")
@@ -161,6 +163,7 @@ void define_programs(py::module_& module) {
   });
   module.def("_set_updating",
              [](bool updating) { return std::exchange(context().updating, updating); });
+  module.def("_move_with_grad", move_with_grad);
   module.def("_in_body", [] { return context().body != 0; });
   module.def("_times_written", times_written);
   module.def("_recorder_of", [](const Tensor& x) { return x->recorder; });

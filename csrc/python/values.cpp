@@ -78,7 +78,7 @@ void define_device(py::module_& module) {
   type.def_property_readonly("index", [](const Device& self) -> py::object {
     return self.index < 0 ? py::none() : from_dim(self.index);
   });
-  module.def("_require_device", [](const Device& device) { backend_of(device); });
+  module.def("_resolved", resolved);
 }
 
 void define_free_dim(py::module_& module) {

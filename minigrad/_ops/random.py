@@ -112,9 +112,14 @@ def state_of(generator: Generator | None) -> Tensor | None:
 
 
 def _uniform(
-    shape: Shape, low: float, high: float, dtype: _C.dtype, generator: Generator | None
+    shape: Shape,
+    low: float,
+    high: float,
+    dtype: _C.dtype,
+    generator: Generator | None,
+    device: _C.device,
 ) -> Tensor:
-    draws = _C._uniform(shape, low, high, dtype, state_of(generator))
+    draws = _C._uniform(shape, low, high, dtype, state_of(generator), device)
     if dtype.itemsize > 2:
         return draws
     # Rounding to 16 bits takes half a step's draws from `low`, and gives as many to `high`.
@@ -122,11 +127,16 @@ def _uniform(
 
 
 def _integers(
-    shape: Shape, low: int, high: int, dtype: _C.dtype, generator: Generator | None
+    shape: Shape,
+    low: int,
+    high: int,
+    dtype: _C.dtype,
+    generator: Generator | None,
+    device: _C.device,
 ) -> Tensor:
     if dtype in (_C.float16, _C.bfloat16) and max(1 - low, high) > _DISTINCT[dtype]:
         raise RuntimeError(f"randint: {dtype} cannot hold all the numbers from {low} to {high}")
-    return _C._randint(shape, low, high, dtype, state_of(generator))
+    return _C._randint(shape, low, high, dtype, state_of(generator), device)
 
 
 def _floats(name: str, x: Tensor) -> Tensor:
@@ -148,8 +158,8 @@ def rand(
 ) -> Tensor:
     """Draws from the uniform distribution on [0, 1). The options are those of `full`."""
 
-    def make(dtype: _C.dtype, _: _C.device) -> Tensor:
-        return _uniform(shape_of(sizes, size), 0, 1, dtype, generator)
+    def make(dtype: _C.dtype, device: _C.device) -> Tensor:
+        return _uniform(shape_of(sizes, size), 0, 1, dtype, generator, device)
 
     return _made("rand", make, _C.get_default_dtype(), **options)
 
@@ -159,8 +169,8 @@ def randn(
 ) -> Tensor:
     """Draws from the standard normal distribution. The options are those of `full`."""
 
-    def make(dtype: _C.dtype, _: _C.device) -> Tensor:
-        return _C._normal(shape_of(sizes, size), 0, 1, dtype, state_of(generator))
+    def make(dtype: _C.dtype, device: _C.device) -> Tensor:
+        return _C._normal(shape_of(sizes, size), 0, 1, dtype, state_of(generator), device)
 
     return _made("randn", make, _C.get_default_dtype(), **options)
 
@@ -192,7 +202,7 @@ def randint(
         raise TypeError(f"randint: expected a tuple of sizes last, got {size!r}")
     return _made(
         "randint",
-        lambda dtype, _: _integers(size, low, high, dtype, generator),
+        lambda dtype, device: _integers(size, low, high, dtype, generator, device),
         _C.int64,
         **options,
     )
@@ -206,10 +216,10 @@ def randint_like(input: Tensor, low: int = 0, high: int | None = None, **options
 def randperm(n: int, *, generator: Generator | None = None, **options: Any) -> Tensor:
     """The integers below `n` in a random order. The options are those of `full`."""
 
-    def make(dtype: _C.dtype, _: _C.device) -> Tensor:
+    def make(dtype: _C.dtype, device: _C.device) -> Tensor:
         if isinstance(n, int) and n > _DISTINCT[dtype]:
             raise RuntimeError(f"randperm: {dtype} cannot hold the numbers below {n}")
-        return _C._cast(_C._randperm(n, state_of(generator)), dtype)
+        return _C._cast(_C._randperm(n, state_of(generator), device), dtype)
 
     return _made("randperm", make, _C.int64, **options)
 
@@ -241,14 +251,14 @@ def normal(
     return _with_zero_gradient((noise * std + mean).detach().to(dtype), mean, std)
 
 
-def _trials(shape: Shape, p: Operand, generator: Generator | None) -> Tensor:
+def _trials(shape: Shape, p: Operand, generator: Generator | None, device: _C.device) -> Tensor:
     message = "bernoulli: expected probabilities between 0 and 1"
     if isinstance(p, Tensor):
         p = checked(_floats("bernoulli", p), (p >= 0) & (p <= 1), RuntimeError, message)
     elif not 0 <= p <= 1:
         raise RuntimeError(f"{message}, got {p}")
     # In float32, nothing would be rarer than one in 2**24.
-    return _uniform(shape, 0, 1, _C.float64, generator) < p
+    return _uniform(shape, 0, 1, _C.float64, generator, device) < p
 
 
 @operation()
@@ -256,7 +266,7 @@ def bernoulli(
     input: Tensor, p: float | None = None, *, generator: Generator | None = None
 ) -> Tensor:
     """Ones with the probabilities in `input`, or else with probability `p`, and zeros otherwise."""
-    draws = _trials(input.shape, input if p is None else p, generator)
+    draws = _trials(input.shape, input if p is None else p, generator, input.device)
     return _with_zero_gradient(draws.to(input.dtype), input)
 
 
@@ -286,10 +296,12 @@ def multinomial(
     weights = checked(weights, valid, RuntimeError, message)
     if replacement or (isinstance(num_samples, int) and num_samples == 1):
         sums = weights.cumsum(-1)
-        fractions = _uniform((*input.shape[:-1], num_samples), 0, 1, _C.float64, generator)
+        fractions = _uniform(
+            (*input.shape[:-1], num_samples), 0, 1, _C.float64, generator, input.device
+        )
         return ordering.searchsorted(sums / sums[..., -1:], fractions, right=True)
     # Categories arrive after exponential times, at rates that are their weights.
-    times = -_uniform(input.shape, 0, 1, _C.float64, generator).log()
+    times = -_uniform(input.shape, 0, 1, _C.float64, generator, input.device).log()
     return (weights.log() - times.log()).topk(num_samples).indices
 
 
@@ -298,7 +310,7 @@ def uniform_(
     self: Tensor, a: float = 0.0, b: float = 1.0, *, generator: Generator | None = None
 ) -> Tensor:
     """Fill with draws from the uniform distribution on [a, b)."""
-    return self.copy_(_uniform(self.shape, a, b, self.dtype, generator))
+    return self.copy_(_uniform(self.shape, a, b, self.dtype, generator, self.device))
 
 
 @method
@@ -306,13 +318,15 @@ def normal_(
     self: Tensor, mean: float = 0.0, std: float = 1.0, *, generator: Generator | None = None
 ) -> Tensor:
     """Fill with draws from a normal distribution."""
-    return self.copy_(_C._normal(self.shape, mean, std, self.dtype, state_of(generator)))
+    return self.copy_(
+        _C._normal(self.shape, mean, std, self.dtype, state_of(generator), self.device)
+    )
 
 
 @method
 def bernoulli_(self: Tensor, p: Operand = 0.5, *, generator: Generator | None = None) -> Tensor:
     """Fill with ones with probability `p`, and with zeros otherwise."""
-    return self.copy_(_trials(self.shape, p, generator))
+    return self.copy_(_trials(self.shape, p, generator, self.device))
 
 
 @method
@@ -320,7 +334,9 @@ def exponential_(self: Tensor, lambd: float = 1.0, *, generator: Generator | Non
     """Fill with draws from the exponential distribution of rate `lambd`."""
     if not lambd > 0:
         raise RuntimeError(f"exponential_: expected lambd > 0, got {lambd}")
-    fractions = _uniform(_floats("exponential_", self).shape, 0, 1, _C.float64, generator)
+    fractions = _uniform(
+        _floats("exponential_", self).shape, 0, 1, _C.float64, generator, self.device
+    )
     return self.copy_((1 - fractions).log() / -lambd)
 
 
@@ -335,4 +351,4 @@ def random_(
         raise TypeError(f"random_: expected at most two bounds, got {bounds}")
     low, high = (0, *bounds)[-2:]
     high = _DISTINCT[self.dtype] if high is None else high
-    return self.copy_(_integers(self.shape, low, high, self.dtype, generator))
+    return self.copy_(_integers(self.shape, low, high, self.dtype, generator, self.device))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -78,7 +79,7 @@ class Executor:
     """Runs programs on one device."""
 
     def __init__(self, place: DeviceLike = None) -> None:
-        self.place = checked_device(place)
+        self.place = None if place is None else checked_device(place)
 
     def run(
         self,
@@ -108,11 +109,12 @@ class Executor:
         with program._running:
             job = _job_for(program, fetches)
             feeds = _feeds_for(program, job, feed or {})
+            start = functools.partial(job.native.run, self.place)
             for restore in program._restorers:
                 restore()
             if not job.is_pure:
-                return _fetched(job, program._recording.run(job.native.run, feeds), return_numpy)
-        return _fetched(job, program._recording.run(job.native.run, feeds), return_numpy)
+                return _fetched(job, program._recording.run(start, feeds), return_numpy)
+        return _fetched(job, program._recording.run(start, feeds), return_numpy)
 
 
 def _job_for(program: Program, fetch_list: Sequence[Tensor | str]) -> _Job:

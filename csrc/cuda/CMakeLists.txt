@@ -1,0 +1,26 @@
+# The back end, as objects that define cuda::initialize(). Without them, absent.cpp does.
+file(GLOB sources CONFIGURE_DEPENDS *.cu)
+
+# NVRTC compiles fused groups at run time, from the same functions as the kernels here.
+file(READ functions.h functions)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS functions.h)
+file(CONFIGURE OUTPUT cuda/functions_source.h CONTENT "R\"source(@functions@)source\"\n" @ONLY)
+
+if(with_cuda OR MINIGRAD_CUDA_CHECK)
+  set(CMAKE_CUDA_STANDARD 20)
+  # CMake before 3.25.2 does not know that nvcc has C++20.
+  set(CMAKE_CUDA20_STANDARD_COMPILE_OPTION -std=c++20)
+  set(CMAKE_CUDA20_EXTENSION_COMPILE_OPTION -std=c++20)
+  add_library(minigrad_cuda OBJECT ${sources})
+  set_target_properties(minigrad_cuda PROPERTIES CUDA_VISIBILITY_PRESET hidden)
+  target_include_directories(minigrad_cuda PRIVATE ${CMAKE_CURRENT_BINARY_DIR})
+  # Without all-warnings, calling the host from device code is only a warning.
+  target_compile_options(minigrad_cuda PRIVATE --expt-relaxed-constexpr --threads=0
+                         "$<$<BOOL:${MINIGRAD_WERROR}>:SHELL:-Werror all-warnings>")
+  # The run-time library is static, so that the module loads without a driver.
+  target_link_libraries(minigrad_cuda PUBLIC CUDA::cudart_static ${CMAKE_DL_LIBS})
+endif()
+
+if(MINIGRAD_CUDA_CHECK)
+  add_subdirectory(../tests/emulator emulator)
+endif()

@@ -1,0 +1,4 @@
+#include "core/gpu.h"
+
+// For a build without the back end.
+void mg::cuda::initialize() {}

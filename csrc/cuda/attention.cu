@@ -1,0 +1,7 @@
+#include "cuda/kernels.h"
+
+namespace mg::cuda {
+
+void register_attention_kernels() {}
+
+}  // namespace mg::cuda

@@ -1,0 +1,7 @@
+#include "cuda/kernels.h"
+
+namespace mg::cuda {
+
+void register_matmul_kernel() {}
+
+}  // namespace mg::cuda

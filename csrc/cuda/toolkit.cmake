@@ -1,0 +1,42 @@
+# Sets `with_cuda` from MINIGRAD_CUDA, and finds the toolkit if anything needs it.
+string(TOUPPER "${MINIGRAD_CUDA}" wanted)
+if(NOT wanted MATCHES "^(ON|OFF|AUTO)$")
+  message(FATAL_ERROR "MINIGRAD_CUDA: expected ON, OFF or AUTO, got '${MINIGRAD_CUDA}'")
+endif()
+
+set(with_cuda OFF)
+if(wanted STREQUAL "OFF" AND NOT MINIGRAD_CUDA_CHECK)
+  return()
+endif()
+
+find_program(MINIGRAD_NVCC nvcc HINTS ENV CUDA_HOME ENV CUDA_PATH PATHS /usr/local/cuda PATH_SUFFIXES bin)
+execute_process(COMMAND nvidia-smi --query-gpu=compute_cap --format=csv,noheader
+                OUTPUT_VARIABLE listed RESULT_VARIABLE no_driver ERROR_QUIET)
+string(REGEX MATCHALL "[0-9]+\\.[0-9]" gpus "${listed}")
+if(no_driver)
+  set(gpus "")
+endif()
+
+if(wanted STREQUAL "ON" OR (wanted STREQUAL "AUTO" AND MINIGRAD_NVCC AND gpus))
+  set(with_cuda ON)
+elseif(NOT MINIGRAD_CUDA_CHECK)
+  message(STATUS "No CUDA back end, since nvcc or a GPU is missing. MINIGRAD_CUDA=ON insists on it")
+  return()
+endif()
+if(NOT MINIGRAD_NVCC AND NOT CMAKE_CUDA_COMPILER AND NOT DEFINED ENV{CUDACXX})
+  message(FATAL_ERROR "The CUDA back end needs nvcc. Put it on the path, or set CUDA_HOME")
+endif()
+
+if(MINIGRAD_CUDA_ARCHITECTURES)
+  string(REGEX REPLACE "[ ,]+" ";" CMAKE_CUDA_ARCHITECTURES "${MINIGRAD_CUDA_ARCHITECTURES}")
+elseif(gpus)
+  string(REPLACE "." "" CMAKE_CUDA_ARCHITECTURES "${gpus}")
+  list(REMOVE_DUPLICATES CMAKE_CUDA_ARCHITECTURES)
+elseif(NOT CMAKE_CUDA_ARCHITECTURES)
+  set(CMAKE_CUDA_ARCHITECTURES 75)  # the oldest; drivers compile its PTX for any later GPU
+endif()
+if(NOT CMAKE_CUDA_COMPILER AND NOT DEFINED ENV{CUDACXX})
+  set(CMAKE_CUDA_COMPILER ${MINIGRAD_NVCC})
+endif()
+enable_language(CUDA)
+find_package(CUDAToolkit 13 REQUIRED)

@@ -1,0 +1,11 @@
+"""These tests need a build with a CUDA device, real or emulated. Nothing here is ever skipped."""
+
+import pytest
+
+import minigrad
+
+
+@pytest.fixture(autouse=True)
+def leaves_no_fault():
+    yield
+    minigrad.cuda.synchronize()
