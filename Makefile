@@ -3,6 +3,8 @@
 #   make mnist     train on MNIST; pass options as ARGS="--mode static"
 #   make test      run the C++ tests, then the Python tests
 #   make parity    compare results with PyTorch's
+#   make cuda-check  compile the CUDA back end, and test it on an emulator; needs nvcc 13
+#   make gpu-check   test and time it on a GPU; pass stages as ARGS="build suite"
 #   make sanitize  run the kernels and passes under ASan and UBSan, and the pool under TSan
 #   make lint      check style and types
 #   make format    fix the style
@@ -12,6 +14,8 @@
 
 PYTHON ?= python3
 WERROR ?= OFF
+CUDA ?= AUTO
+ARCHITECTURES ?=
 
 BIN := .venv/bin
 BUILD := build/make
@@ -19,16 +23,17 @@ CONFIGURE := $(BIN)/cmake -S . -G Ninja --log-level=WARNING \
     -DCMAKE_MAKE_PROGRAM="$(CURDIR)/$(BIN)/ninja" -DPython_EXECUTABLE="$(CURDIR)/$(BIN)/python"
 SANITIZED = -DCMAKE_BUILD_TYPE=Sanitized \
     -DCMAKE_CXX_FLAGS="-O1 -g1 -fsanitize=$(1) -fno-sanitize-recover=all"
-CXX_FILES = $(shell find csrc -name '*.h' -o -name '*.cpp')
+CXX_FILES = $(shell find csrc -name '*.h' -o -name '*.cpp' -o -name '*.cu')
 
 build_packages := 'cmake>=3.25' ninja 'pybind11>=2.13' 'numpy>=1.24' tqdm
 test_packages := pytest hypothesis matplotlib
 torch_packages := torch==2.13.0 expecttest
+cuda_packages := 'nvidia-cuda-nvrtc==13.0.*'
 bench_packages := jax optax matplotlib
 # Pinned, because each release formats and warns a little differently.
 lint_packages := ruff==0.17.8 clang-format==23.1.5 mypy==2.5.0
 
-.PHONY: module configure mnist test parity sanitize lint format bench clean
+.PHONY: module configure mnist test parity cuda-check gpu-check sanitize lint format bench clean
 # Two runs of pip or Ninja must not share a folder. Ninja uses every core by itself.
 .NOTPARALLEL:
 
@@ -36,7 +41,8 @@ module: configure
 	$(BIN)/cmake --build $(BUILD) --target _C
 
 configure: .venv/has-build
-	$(CONFIGURE) -B $(BUILD) -DMINIGRAD_WERROR=$(WERROR)
+	$(CONFIGURE) -B $(BUILD) -DMINIGRAD_WERROR=$(WERROR) -DMINIGRAD_CUDA=$(CUDA) \
+	    -DMINIGRAD_CUDA_ARCHITECTURES="$(ARCHITECTURES)" -DMINIGRAD_CUDA_CHECK=OFF
 
 mnist: module
 	$(BIN)/python examples/mnist.py $(ARGS)
@@ -51,6 +57,25 @@ parity: module .venv/has-test .venv/has-torch
 	$(BIN)/python tests/parity/opinfo.py
 	$(BIN)/python tests/parity/opinfo.py --compiled
 	$(BIN)/python tests/parity/opinfo_errors.py
+
+# Each test module lies in a folder of links to the package. The emulator's two orders of threads
+# run side by side, one with exact allocations and our own products, and one as users have it.
+IN_BUILD = PYTHONPATH="$(CURDIR)/$(BUILD)/$(1)" $(BIN)/pytest -q -o pythonpath=tests -p no:cacheprovider
+cuda-check: .venv/has-build .venv/has-test .venv/has-cuda
+	$(CONFIGURE) -B $(BUILD) -DMINIGRAD_WERROR=$(WERROR) -DMINIGRAD_CUDA=OFF \
+	    -DMINIGRAD_CUDA_ARCHITECTURES=90 -DMINIGRAD_CUDA_CHECK=ON
+	$(BIN)/cmake --build $(BUILD) --target _C_nvcc _C_emulated emulator_tests
+	for build in nvcc emulated; do for part in minigrad/*; do \
+	    case $$part in *.so) ;; *) ln -sfn "$(CURDIR)/$$part" $(BUILD)/$$build/$$part ;; esac; done; done
+	CUDA_VISIBLE_DEVICES= $(call IN_BUILD,nvcc) tests/cuda/without_a_device.py
+	$(BIN)/ctest --test-dir $(BUILD) --output-on-failure --no-tests=error -R emulator
+	MINIGRAD_EMULATOR_ORDER=reverse MINIGRAD_CUDA_CACHE=0 MINIGRAD_CUDA_CUBLAS=0 \
+	    $(call IN_BUILD,emulated) -m "not hardware" tests/cuda > $(BUILD)/reverse.log 2>&1 & \
+	$(call IN_BUILD,emulated) -m "not hardware" tests/cuda; forward=$$?; \
+	wait $$!; reverse=$$?; cat $(BUILD)/reverse.log; exit $$((forward || reverse))
+
+gpu-check:
+	$(PYTHON) tests/cuda/gpu_check.py $(ARGS)
 
 # For GCC. The instrumented module goes into a copy of the package. Python itself is not
 # instrumented, so the run-time libraries are loaded first, and leaks are left to the C++ tests.

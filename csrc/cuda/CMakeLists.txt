@@ -16,7 +16,7 @@ if(with_cuda OR MINIGRAD_CUDA_CHECK)
   target_include_directories(minigrad_cuda PRIVATE ${CMAKE_CURRENT_BINARY_DIR})
   # Without all-warnings, calling the host from device code is only a warning.
   target_compile_options(minigrad_cuda PRIVATE --expt-relaxed-constexpr --threads=0
-                         "$<$<BOOL:${MINIGRAD_WERROR}>:SHELL:-Werror all-warnings>")
+                         "$<$<OR:$<BOOL:${MINIGRAD_WERROR}>,$<BOOL:${MINIGRAD_CUDA_CHECK}>>:SHELL:-Werror all-warnings>")
   # The run-time library is static, so that the module loads without a driver.
   target_link_libraries(minigrad_cuda PUBLIC CUDA::cudart_static ${CMAKE_DL_LIBS})
 endif()

@@ -66,15 +66,6 @@ void move_with_grad(const Tensor& tensor, Device place) {
   if (const Tensor& grad = tensor->grad.value) move_storage(*grad->storage, place);
 }
 
-// What a program trains or changes moves to its place for good, and the rest is copied for a run.
-Tensor Job::placed_source(size_t input, Device place) const {
-  const Tensor& source = sources[input];
-  if (same_memory(source->device(), place) || generators[input]) return source;
-  if (!executable->written[input] && !requires_grad(source)) return transfer(source, place);
-  move_with_grad(source, place);
-  return source;
-}
-
 Device Job::natural_place(const Tensors& feeds) const {
   for (const Tensors* tensors : {&sources, &feeds}) {
     for (const Tensor& tensor : *tensors) {
@@ -94,6 +85,11 @@ void Job::run(const Tensors& feeds, std::vector<Event>& events, PlanRunner runne
                            " tensor have changed since the program took ",
                            "its gradient. Register them before that, or build the program again");
   }
+  // What a program trains or changes moves to its place for good, and the rest is copied for a run.
+  for (size_t i = 0; i < sources.size(); ++i) {
+    if (!sources[i] || generators[i] || same_memory(sources[i]->device(), place)) continue;
+    if (executable->written[i] || requires_grad(sources[i])) move_with_grad(sources[i], place);
+  }
   Tensors inputs;
   Bindings bindings;
   const Tensor* feed = feeds.begin();
@@ -101,7 +97,7 @@ void Job::run(const Tensors& feeds, std::vector<Event>& events, PlanRunner runne
     const Value& value = program.values[program.inputs[i]];
     if (sources[i]) {
       if (fixed[i]) check_unchanged(value, sources[i]);
-      inputs.push_back(placed_source(i, place));
+      inputs.push_back(generators[i] ? sources[i] : transfer(sources[i], place));
       continue;
     }
     if (feed == feeds.end() || (*feed)->dtype != value.dtype ||

@@ -16,7 +16,6 @@ struct Job {
            Device place = {}) const;
   // The first GPU that a source or a feed is on, or else the CPU.
   Device natural_place(const Tensors& feeds) const;
-  Tensor placed_source(size_t input, Device place) const;
 
   std::shared_ptr<const Executable> executable;
   Tensors sources;

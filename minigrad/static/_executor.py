@@ -76,7 +76,10 @@ def _checked_feed(name: str, variable: Tensor, value: Any) -> Tensor:
 
 
 class Executor:
-    """Runs programs on one device."""
+    """Runs programs on one device: without a `place`, that of their parameters or feeds.
+
+    What a program trains or changes, and what a startup program restores, moves there for good.
+    """
 
     def __init__(self, place: DeviceLike = None) -> None:
         self.place = None if place is None else checked_device(place)
@@ -110,6 +113,9 @@ class Executor:
             job = _job_for(program, fetches)
             feeds = _feeds_for(program, job, feed or {})
             start = functools.partial(job.native.run, self.place)
+            if self.place is not None:
+                for tensor in program._restored:
+                    _C._move_with_grad(tensor, self.place)
             for restore in program._restorers:
                 restore()
             if not job.is_pure:
@@ -146,4 +152,4 @@ def _fetched(job: _Job, computed: list[Tensor], return_numpy: bool) -> list[Any]
         next(results) if is_computed else fetch.detach().clone()
         for fetch, is_computed in zip(job.fetches, job.computed, strict=True)
     ]
-    return [value.numpy() for value in values] if return_numpy else values
+    return [value.cpu().numpy() for value in values] if return_numpy else values

@@ -21,6 +21,7 @@ class Program:
         self._feeds: dict[str, Tensor] = {}
         self._globals: dict[str, Tensor] = {}
         self._restorers: list[Callable[[], object]] = []  # of a startup program
+        self._restored: list[Tensor] = []  # the tensors among what those restore
         self._jobs: dict[object, Any] = {}  # the Executor's, by fetch list
         self._open = threading.Lock()  # held while a guard writes the program
         self._running = threading.RLock()
@@ -52,7 +53,7 @@ class Program:
             recording.preparations.pop(recording.updated.pop(), None)
         twin = Program(recording)
         twin._feeds, twin._globals = dict(self._feeds), dict(self._globals)
-        twin._restorers = list(self._restorers)
+        twin._restorers, twin._restored = list(self._restorers), list(self._restored)
         return twin
 
     def __deepcopy__(self, memo: dict[int, Any]) -> NoReturn:
@@ -111,7 +112,9 @@ def program_guard(main_program: Program, startup_program: Program | None = None)
         if not reentered:
             main_program._open.release()
     with _recording.using(None):
-        startup._restorers += map(_restorer, {id(item): item for item in created}.values())
+        items = {id(item): item for item in created}.values()
+        startup._restorers += map(_restorer, items)
+        startup._restored += [item for item in items if isinstance(item, Tensor)]
 
 
 def guarded_programs(caller: str) -> tuple[Program, Program]:

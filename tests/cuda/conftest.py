@@ -8,4 +8,5 @@ import minigrad
 @pytest.fixture(autouse=True)
 def leaves_no_fault():
     yield
-    minigrad.cuda.synchronize()
+    if minigrad.cuda.is_initialized():
+        minigrad.cuda.synchronize()

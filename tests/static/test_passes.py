@@ -184,9 +184,12 @@ def test_an_elementwise_result_overwrites_an_input_that_dies(dump):
     assert (arena(mg.sin), arena(lambda y: y + y.T)) == (1, 2)
 
 
-@pytest.mark.parametrize("name", ["dce", "elide", "cse", "fold", "reorder", "batch", "fuse"])
+PASSES = ["dce", "elide", "cse", "fold", "reorder", "batch", "fuse", "hoist"]
+
+
+@pytest.mark.parametrize("name", PASSES)
 def test_each_pass_can_be_switched_off(dump, name):
-    stages = {"lowering", "dce", "elide", "cse", "fold", "reorder", "batch", "fuse", "arena"}
+    stages = {"lowering", *PASSES, "arena"}
     assert set(dump(mg.sin, matrix(), options=f"no-{name}")) == stages - {name}
 
 
