@@ -1,7 +1,196 @@
+#include <bit>
+#include <limits>
+#include <vector>
+
+#include "cuda/axes.h"
 #include "cuda/kernels.h"
 
 namespace mg::cuda {
+namespace {
 
-void register_reduction_kernels() {}
+// A thread takes kPerThread elements before its output gets more threads, and kPerPart before it
+// gets more blocks, which cost a second launch. kEnoughBlocks fill an H100.
+constexpr int64_t kPerThread = 8, kPerPart = 32, kEnoughBlocks = 1024;
+
+// Floats accumulate in double, and integers as unsigned ones, which wrap around.
+template <class T, bool kMultiplies>
+struct Arithmetic {
+  using Item = T;
+  using Total = std::conditional_t<std::is_floating_point_v<T>, double, uint64_t>;
+
+  __device__ Total start() const { return kMultiplies; }
+  __device__ Total lift(T value, int64_t) const { return value; }
+  __device__ Total operator()(Total a, Total b) const { return kMultiplies ? a * b : a + b; }
+  __device__ void store(void* out, int64_t at, Total total) const {
+    static_cast<T*>(out)[at] = static_cast<T>(total);
+  }
+};
+
+// A NaN beats every number, and the first of equals wins.
+template <class T>
+struct Extremum {
+  using Item = T;
+  struct Total {
+    T value;
+    int64_t position;
+  };
+  bool largest, gives_position;
+
+  __device__ Total start() const {
+    using Limits = std::numeric_limits<T>;
+    if constexpr (Limits::has_infinity) {
+      return {largest ? -Limits::infinity() : Limits::infinity(), INT64_MAX};
+    } else {
+      return {largest ? Limits::min() : Limits::max(), INT64_MAX};
+    }
+  }
+  __device__ Total lift(T value, int64_t position) const { return {value, position}; }
+  __device__ bool beats(T a, T b) const { return !(largest ? a <= b : a >= b) && b == b; }
+  __device__ Total operator()(Total a, Total b) const {
+    return (a.position < b.position ? !beats(b.value, a.value) : beats(a.value, b.value)) ? a : b;
+  }
+  __device__ void store(void* out, int64_t at, Total total) const {
+    if (gives_position) {
+      static_cast<int64_t*>(out)[at] = total.position;
+    } else {
+      static_cast<T*>(out)[at] = total.value;
+    }
+  }
+};
+
+// A block has `depth` threads for each of `width` outputs, and `parts` blocks share those outputs.
+// Neighbouring threads read neighbouring elements: of one output if `along`, else of several.
+struct Tile {
+  int width = 1, depth = 1, parts = 1;
+  bool along = true;
+
+  Tile() = default;
+  Tile(int64_t outputs, int64_t length, bool along) : along(along) {
+    const auto enough = [](int64_t count, int most) {
+      return static_cast<int>(std::bit_ceil<uint64_t>(std::min<int64_t>(count, most)));
+    };
+    depth = enough(ceil_div(length, kPerThread), along ? kBlock : kBlock / enough(outputs, kWarp));
+    width = enough(outputs, kBlock / depth);
+  }
+};
+
+// With several parts, a first launch leaves totals of shape [outputs, parts] for a second.
+struct Split : Prepared {
+  Axes<2> kept;  // of x and the result
+  Axes<1> reduced;
+  Tile tile;
+};
+
+// Reads totals if there is no x, and writes them if the tile has several parts.
+template <class Op>
+__global__ void reduce_tiles(Op op, void* out, const typename Op::Item* x,
+                             typename Op::Total* totals, Axes<2> kept, Axes<1> reduced, Tile tile) {
+  using Total = typename Op::Total;
+  Total* const room = shared<Total>() + threadIdx.x;
+  const int lane = tile.along ? threadIdx.x % tile.depth : threadIdx.x / tile.width;
+  const int column = tile.along ? threadIdx.x / tile.depth : threadIdx.x % tile.width;
+  const int64_t length = reduced.count, step = tile.depth * tile.parts;
+  const int64_t blocks = ceil_div(kept.count, tile.width) * tile.parts;
+  for (int64_t block = blockIdx.x; block < blocks; block += gridDim.x) {
+    const int64_t output = block / tile.parts * tile.width + column, part = block % tile.parts;
+    const auto at = kept(output);
+    const auto load = [&](int64_t j) {
+      return op.lift(x[at[0] + (reduced.rank > 1 ? reduced(j)[0] : j * reduced.strides[0][0])], j);
+    };
+    Total total = op.start();
+    int64_t j = output < kept.count ? part * tile.depth + lane : length;
+    for (; x && j + 3 * step < length; j += 4 * step) {  // four loads in flight
+      const Total a = load(j), b = load(j + step), c = load(j + 2 * step), d = load(j + 3 * step);
+      total = op(total, op(op(a, b), op(c, d)));
+    }
+    for (; j < length; j += step) total = op(total, x ? load(j) : totals[output * length + j]);
+
+    for (int half = tile.depth / 2; half > 0; half /= 2) {
+      if (lane >= half && lane < 2 * half) *room = total;
+      __syncthreads();
+      if (lane < half) total = op(total, room[tile.along ? half : half * tile.width]);
+    }
+    if (block + gridDim.x < blocks) __syncthreads();
+    if (lane > 0 || output >= kept.count) continue;
+    if (tile.parts > 1) {
+      totals[output * tile.parts + part] = total;
+    } else {
+      op.store(out, at[1], total);
+    }
+  }
+}
+
+// Both sets of axes follow the order of x in memory, with broadcast dimensions outermost.
+std::shared_ptr<const Prepared> prepare(const Call& call) {
+  const Array& x = call.in[0];
+  const Dims& ints = call.attrs.ints;
+  struct Dimension {
+    int64_t size, stride, out_stride;  // the last is -1 if the dimension is reduced
+  };
+  std::vector<Dimension> order;
+  for (int64_t d = x.rank() - 1, out_stride = 1; d >= 0; --d) {
+    const bool reduced = std::find(ints.begin() + 1, ints.end(), Dim(d)) != ints.end();
+    order.push_back({x.shape[d], x.strides[d], reduced ? -1 : out_stride});
+    if (!reduced) out_stride *= x.shape[d];
+  }
+  const auto rank = [](int64_t stride) { return static_cast<uint64_t>(stride - 1); };
+  std::stable_sort(order.begin(), order.end(),
+                   [&](const auto& a, const auto& b) { return rank(a.stride) < rank(b.stride); });
+  auto s = std::make_shared<Split>();
+  for (const auto& [size, stride, out_stride] : order) {
+    out_stride < 0 ? s->reduced.add(size, {stride}) : s->kept.add(size, {stride, out_stride});
+  }
+  const int64_t outputs = s->kept.count, length = s->reduced.count;
+  if (outputs == 0) return s;
+  Tile& tile = s->tile;
+  tile = {outputs, length, rank(s->reduced.strides[0][0]) <= rank(s->kept.strides[0][0])};
+  tile.parts = std::clamp<int64_t>(length / (tile.depth * kPerPart), 1,
+                                   ceil_div(kEnoughBlocks, ceil_div(outputs, tile.width)));
+  if (tile.parts > 1) s->scratch_bytes = outputs * tile.parts * sizeof(Extremum<double>::Total);
+  return s;
+}
+
+template <class Op>
+void reduce(Op op, const Call& call) {
+  using Total = typename Op::Total;
+  const Split& s = call.prepared_as<Split>();
+  const auto pass = [&](const typename Op::Item* x, const Axes<1>& reduced, Tile tile) {
+    const int threads = tile.width * tile.depth;
+    launch(reduce_tiles<Op>,
+           {ceil_div(s.kept.count, tile.width) * tile.parts, threads, threads * sizeof(Total)}, op,
+           call.out[0].data, x, reinterpret_cast<Total*>(call.scratch), s.kept, reduced, tile);
+  };
+  pass(call.in[0].as<typename Op::Item>(), s.reduced, s.tile);
+  if (s.tile.parts == 1) return;
+  Axes<1> parts;
+  parts.add(s.tile.parts, {1});
+  pass(nullptr, parts, {s.kept.count, parts.count, true});
+}
+
+template <bool kMultiplies>
+void accumulate(const Call& call) {
+  const auto run = [&]<class T>() { reduce(Arithmetic<T, kMultiplies>(), call); };
+  const DType dtype = call.in[0].dtype;
+  is_floating(dtype) ? dispatch_floating(dtype, run) : run.template operator()<int64_t>();
+}
+
+template <bool kLargest, bool kPosition>
+void pick(const Call& call) {
+  dispatch(call.in[0].dtype, [&]<class T>() {
+    using Stored = std::conditional_t<std::is_same_v<T, bool>, uint8_t, T>;
+    reduce(Extremum<Stored>{kLargest, kPosition}, call);
+  });
+}
+
+}  // namespace
+
+void register_reduction_kernels() {
+  register_kernel("sum", DeviceType::CUDA, {accumulate<false>, prepare});
+  register_kernel("prod", DeviceType::CUDA, {accumulate<true>, prepare});
+  register_kernel("amax", DeviceType::CUDA, {pick<true, false>, prepare});
+  register_kernel("amin", DeviceType::CUDA, {pick<false, false>, prepare});
+  register_kernel("argmax", DeviceType::CUDA, {pick<true, true>, prepare});
+  register_kernel("argmin", DeviceType::CUDA, {pick<false, true>, prepare});
+}
 
 }  // namespace mg::cuda
