@@ -1,4 +1,4 @@
-"""Lending a tensor's memory to NumPy, and sharing memory both ways through DLPack."""
+"""Lending a tensor's memory to NumPy and CuPy, and sharing memory both ways through DLPack."""
 
 from __future__ import annotations
 
@@ -7,15 +7,17 @@ from typing import Any
 
 import numpy as np
 
-from minigrad import _C, _data, _recording
+from minigrad import _C, _data, _gpu_arrays, _recording
 from minigrad._C import Tensor
-from minigrad._ops.definition import method
+from minigrad._ops.definition import attribute, method
 
 __all__ = ["from_dlpack"]
 
 Array = np.ndarray[Any, Any]
 
 _HOST = (1, 0)  # in DLPack's numbers for a kind of device and its index
+_CUDA, _MANAGED = 2, 13
+_LEGACY_STREAM = 1
 _NOWHERE = 64  # an aligned address for arrays without elements, since NumPy takes no null
 
 Tensor.__array_priority__ = 1000  # type: ignore[attr-defined]  # array + tensor is a tensor
@@ -38,7 +40,16 @@ def _array_over(
 
 def as_array(self: Tensor, reader: str) -> Array:
     """An array over the same memory. NumPy has no bfloat16, so it gets the bits as uint16."""
-    return _array_over(self.dtype, tuple(self.shape), *_C._describe_memory(self, reader))
+    memory = _C._describe_memory(self, reader, True)
+    if self.is_cuda:
+        raise TypeError(f"{reader}: this tensor is on {self.device}; copy it with cpu() first")
+    return _array_over(self.dtype, tuple(self.shape), *memory)
+
+
+def on_host(self: Tensor, reader: str) -> Tensor:
+    """The tensor itself, or a copy without history if it is on a GPU."""
+    values = _C._describe_memory(self, reader)[-1]
+    return _C._transfer(values, _data.CPU) if self.is_cuda else self
 
 
 def as_numbers(array: Array) -> Array:
@@ -51,13 +62,13 @@ def as_numbers(array: Array) -> Array:
 @method
 def tolist(self: Tensor) -> Any:
     """The elements as nested lists of Python numbers."""
-    return as_numbers(as_array(self, "tolist()")).tolist()
+    return as_numbers(as_array(on_host(self, "tolist()"), "tolist()")).tolist()
 
 
 @method
 def numpy(self: Tensor, *, force: bool = False) -> Array:
-    """An array that shares the tensor's memory."""
-    array = as_array(self, "numpy()")
+    """An array that shares the tensor's memory. With `force`, a GPU's tensor is copied."""
+    array = as_array(on_host(self, "numpy()") if force else self, "numpy()")
     if self.dtype is _C.bfloat16:
         raise TypeError("numpy: NumPy has no bfloat16; use float().numpy()")
     if self.requires_grad and _C.is_grad_enabled() and not force:
@@ -75,7 +86,7 @@ def __array__(self: Tensor, dtype: Any = None, copy: bool | None = None) -> Arra
 
 @method
 def __array_wrap__(self: Tensor, array: Array, context: Any = None, scalar: bool = False) -> Tensor:
-    return _data.as_tensor(array)
+    return _data.as_tensor(array, device=_data.CPU)
 
 
 @method
@@ -86,9 +97,30 @@ def __array_function__(self: Tensor, function: Any, types: Any, args: Any, kwarg
     return np.empty(0).__array_function__(function, (), args, kwargs)
 
 
+@attribute
+def __cuda_array_interface__(self: Tensor) -> dict[str, Any]:
+    if not self.is_cuda:
+        raise AttributeError("only a tensor on a GPU has __cuda_array_interface__")
+    address, read_only, strides, _ = _C._describe_memory(self, "__cuda_array_interface__", True)
+    if self.dtype is _C.bfloat16:
+        raise TypeError("__cuda_array_interface__ has no bfloat16; use DLPack, or float()")
+    if self.requires_grad:
+        raise RuntimeError(
+            "__cuda_array_interface__: this tensor requires a gradient; use detach()"
+        )
+    return {
+        "version": 3,
+        "shape": tuple(self.shape),
+        "typestr": _data.NUMPY_DTYPES[self.dtype].str,
+        "data": (address if self.numel() else 0, read_only),
+        "strides": None if self.is_contiguous() else strides,
+        "stream": _C._stream_of(self.device),
+    }
+
+
 @method
 def __dlpack_device__(self: Tensor) -> tuple[int, int]:
-    return _HOST
+    return (_CUDA, self.device.index or 0) if self.is_cuda else _HOST
 
 
 @method
@@ -102,12 +134,38 @@ def __dlpack__(
 ) -> Any:
     if self.requires_grad:
         raise BufferError("__dlpack__: this tensor requires a gradient; use detach()")
-    if stream not in (None, -1):
+    kind, index = target = self.__dlpack_device__() if dl_device is None else tuple(dl_device)
+    if target == _HOST and stream not in (None, -1):
         raise ValueError(f"__dlpack__: the CPU has no streams, got stream={stream}")
-    if dl_device is not None and tuple(dl_device) != _HOST:
-        raise BufferError(f"__dlpack__: only the CPU is available, got dl_device={dl_device}")
+    if stream is not None and (not isinstance(stream, int) or stream == 0 or stream < -1):
+        raise ValueError(f"__dlpack__: expected None, -1 or a positive stream, got {stream!r}")
+    if target != _HOST and not (kind == _CUDA and 0 <= index < _C._gpu_count()):
+        raise BufferError(f"__dlpack__: only the CPU and its GPUs can be asked for, got {target}")
+    lent = _placed(self, _data.checked_device(None if target == _HOST else index), copy)
     versioned = max_version is not None and max_version[0] >= 1
-    return _C._to_capsule(self.clone() if copy else self, versioned, bool(copy))
+    return _C._to_capsule(lent, versioned, lent is not self, max(stream or _LEGACY_STREAM, 0))
+
+
+def _placed(x: Tensor, device: _C.device | None, copy: bool | None) -> Tensor:
+    if device is None or x.device == device or (x.is_cpu and device.type == "cpu"):
+        return x.clone() if copy else x
+    if copy is False:
+        raise BufferError(f"DLPack: going from {x.device} to {device} needs a copy")
+    return _C._transfer(x, device)
+
+
+def _capsule_of(array: Any, target: _C.device | None, copy: bool | None) -> Any:
+    kind, index = array.__dlpack_device__() if hasattr(array, "__dlpack_device__") else _HOST
+    stream, move = {}, {}
+    if target is not None and target.type == "cpu":
+        move = {"dl_device": _HOST, "copy": copy}
+    elif kind in (_CUDA, _MANAGED):
+        _gpu_arrays.refuse_in_program()
+        stream = {"stream": _C._stream_of(_data.checked_device(int(index)))}
+    try:
+        return array.__dlpack__(max_version=(1, 0), **stream, **move)
+    except TypeError:  # a producer from before DLPack 1, which cannot move its memory
+        return _capsule_of(array, None, copy) if move else array.__dlpack__(**stream)
 
 
 def to_dlpack(tensor: Tensor) -> Any:
@@ -121,21 +179,22 @@ def from_dlpack(
     """A tensor that shares the memory of another library's array, or of a DLPack capsule.
 
     Memory with a negative stride, or that is not aligned, is copied unless `copy` is False.
+    On a GPU, later operations wait for the work that the array's library has queued.
     """
-    _data.checked_device(device)
+    target = None if device is None else _data.checked_device(device)
     if isinstance(ext_tensor, Tensor) and _recording.is_tracing():
-        return ext_tensor.clone() if copy else ext_tensor  # an argument of a compiled function
-    capsule = ext_tensor
+        return _placed(ext_tensor, target, copy)  # an argument of a compiled function
     if hasattr(ext_tensor, "__dlpack__"):
-        move = {} if device is None else {"dl_device": _HOST, "copy": copy}
-        try:
-            capsule = ext_tensor.__dlpack__(max_version=(1, 0), **move)
-        except TypeError:  # a producer from before DLPack 1
-            capsule = ext_tensor.__dlpack__()
-    dtype, *memory = _C._accept_capsule(capsule)
-    array = _array_over(dtype, *memory)
-    if copy is False and not _data.is_regular(array):
+        ext_tensor = _capsule_of(ext_tensor, target, copy)
+    source, dtype, shape, *memory = _C._accept_capsule(ext_tensor)
+    if source.type == "cuda":
+        _gpu_arrays.refuse_in_program()
+        regular = _gpu_arrays.is_regular(shape, memory[2])
+        result = _gpu_arrays.tensor_over(source, dtype, shape, *memory)
+    else:
+        array = _array_over(dtype, shape, *memory)
+        regular = _data.is_regular(array)
+        result = _C._share_array(array if regular else array.copy("K"), dtype)
+    if copy is False and not regular:
         raise BufferError("from_dlpack: a negative stride, or unaligned memory, needs a copy")
-    if copy or not _data.is_regular(array):
-        return _C._share_array(array.copy("K"), dtype).clone()
-    return _C._share_array(array, dtype)
+    return _placed(result, target, copy if regular else True)

@@ -214,7 +214,7 @@ def test_a_capsule_is_used_once():
 def test_a_refused_capsule_still_returns_its_memory(offset, words):
     array = np.ones(3)
     alive, capsule = weakref.ref(array), m.from_numpy(array).__dlpack__(max_version=(1, 0))
-    ctypes.c_int32.from_address(loan_in(capsule, b"dltensor_versioned") + offset).value = 2
+    ctypes.c_int32.from_address(loan_in(capsule, b"dltensor_versioned") + offset).value = 4
     with pytest.raises(BufferError, match=words):
         m.from_dlpack(capsule)
     del array, capsule

@@ -1,3 +1,6 @@
+#include <optional>
+
+#include "core/gpu.h"
 #include "core/recorder.h"
 #include "python/binding.h"
 #include "python/dlpack.h"
@@ -7,13 +10,39 @@
 namespace mg::python {
 namespace {
 
+// Waits, as it ends, for all streams of a GPU: a loan's end cannot name the other library's stream,
+// which is unknown or may have been destroyed. Freeing a block has CUDA do that, and unlike
+// synchronize() it leaves a pending fault pending.
+class Fence {
+ public:
+  explicit Fence(Gpu& gpu) : gpu_(gpu), block_(gpu.allocate(1)) {
+    if (!block_) fail<ErrorKind::OutOfMemory>("the GPU is too full to share an array");
+  }
+  Fence(const Fence&) = delete;
+  ~Fence() { gpu_.release(block_); }
+
+ private:
+  Gpu& gpu_;
+  void* block_;
+};
+
+struct BorrowedOnGpu {
+  Fence fence;
+  PyObject* owner;
+};
+
 // The last reference to an array may go away on any thread, with or without the GIL.
-struct ReleaseBuffer {
+struct GiveBack {
   int64_t bytes = 0;  // from its first element to its last
 
   void operator()(Py_buffer* held) const {
     release_with_gil([&] { PyBuffer_Release(held); });
     delete held;
+  }
+  void operator()(BorrowedOnGpu* held) const {
+    PyObject* const owner = held->owner;
+    delete held;
+    release_with_gil([&] { Py_DECREF(owner); });
   }
 };
 
@@ -23,7 +52,7 @@ Tensor share_array(py::handle array, DType dtype) {
   if (PyObject_GetBuffer(array.ptr(), buffer.get(), PyBUF_STRIDES) != 0)
     throw py::error_already_set();
   const Py_buffer& info = *buffer;
-  const std::shared_ptr<Py_buffer> owner(buffer.release(), ReleaseBuffer());
+  const std::shared_ptr<Py_buffer> owner(buffer.release(), GiveBack());
 
   const int64_t size = item_size(dtype);
   bool usable = info.itemsize == size && reinterpret_cast<uintptr_t>(info.buf) % size == 0;
@@ -39,16 +68,31 @@ Tensor share_array(py::handle array, DType dtype) {
         "from_numpy: a tensor cannot share an array that has a negative stride "
         "or is not aligned; pass array.copy()");
   }
-  std::get_deleter<ReleaseBuffer>(owner)->bytes = layout.extent() * size;
+  std::get_deleter<GiveBack>(owner)->bytes = layout.extent() * size;
   Ref<Storage> storage = Storage::borrow({}, info.buf, owner);
   // Eager code would wrap a new array at each call, where a program would keep changing this one.
   storage->read_only = info.readonly || context().recorder;
   return Tensor::make(layout, dtype, std::move(storage));
 }
 
-// What NumPy's array interface needs, and a tensor that keeps the memory alive.
-py::tuple describe_memory(const Tensor& x, const std::string& reader) {
+// The caller has checked the layout. Our work waits for `stream`, unless that is 0.
+Tensor share_gpu_memory(uintptr_t address, DType dtype, const Dims& shape, const Dims& strides,
+                        Device device, bool read_only, uintptr_t stream, py::handle owner) {
+  Gpu& gpu = gpu_of(device);
+  if (stream) gpu.order(stream, gpu.stream());
+  Layout layout = {shape, {}};
+  for (Dim stride : strides) layout.strides.push_back(stride.value());
+  const std::shared_ptr<void> held(new BorrowedOnGpu{Fence(gpu), owner.inc_ref().ptr()},
+                                   GiveBack{layout.extent() * item_size(dtype)});
+  Ref<Storage> storage = Storage::borrow(device, reinterpret_cast<void*>(address), held);
+  storage->read_only = read_only;
+  return Tensor::make(layout, dtype, std::move(storage));
+}
+
+// What an array interface needs, and a tensor that keeps the memory alive. It may be a GPU's.
+py::tuple describe_memory(const Tensor& x, const std::string& reader, bool lends) {
   require_values(x, reader);
+  x->storage->lent |= lends;
   py::tuple strides(x->rank());
   for (int d = 0; d < x->rank(); ++d) strides[d] = x->strides[d] * item_size(x->dtype);
   const void* const address = x->storage->data ? x->data() : nullptr;
@@ -61,8 +105,8 @@ Tensor copy_with_storage(const Tensor& x, py::dict memo) {
   require_values(x, "deepcopy");
   const py::tuple key = py::make_tuple("storage", reinterpret_cast<uintptr_t>(x->storage.get()));
   if (!memo.contains(key)) {
-    const auto* const lent = std::get_deleter<ReleaseBuffer>(x->storage->owner);
-    const int64_t bytes = lent ? lent->bytes : x->storage->owned_bytes;
+    const auto* const borrowed = std::get_deleter<GiveBack>(x->storage->owner);
+    const int64_t bytes = borrowed ? borrowed->bytes : x->storage->owned_bytes;
     if (bytes < (x->offset + x->extent()) * item_size(x->dtype)) return clone(alias(x));
     const Tensor whole = Tensor::make(Layout{{bytes}, {1}}, DType::UInt8, x->storage);
     memo[key] = py::make_tuple(clone(whole), whole);  // so that no other storage gets its address
@@ -86,11 +130,13 @@ dlpack::Element element_of(DType dtype) {
           .bits = static_cast<uint8_t>(8 * item_size(dtype))};
 }
 
-// The loan holds no Python object, so it may end on any thread, and after Python has.
+// The loan holds no Python object, so it may end on any thread, and after Python has. `stream`
+// is the consumer's, or 0 if it asks for no ordering.
 template <class Loan>
-py::object lend(const Tensor& x, [[maybe_unused]] bool copied) {
+py::object lend(const Tensor& x, [[maybe_unused]] bool copied, uintptr_t stream) {
   struct Lender {
     Tensor tensor;
+    std::optional<Fence> fence = {};  // ends first, before the allocator has the block again
     Loan loan = {};
   };
   require_values(x, "__dlpack__()");
@@ -98,10 +144,18 @@ py::object lend(const Tensor& x, [[maybe_unused]] bool copied) {
     throw py::buffer_error("__dlpack__: only DLPack 1 can say that a tensor is read-only");
   }
   std::unique_ptr<Lender> lender(new Lender{alias(x)});
+  const Device device = x->device();
+  if (stream && !device.is_host()) {
+    Gpu& gpu = gpu_of(device);
+    gpu.order(gpu.stream(), stream);
+    // Our later work waits for the legacy default stream by itself.
+    if (stream != dlpack::kLegacyStream && stream != gpu.stream()) lender->fence.emplace(gpu);
+  }
+  x->storage->lent = true;
   Loan& loan = lender->loan;
   loan.view = {.data = x->storage->data ? x->data() : nullptr,
-               .device_type = dlpack::kHost,
-               .device_index = 0,
+               .device_type = device.is_host() ? dlpack::kHost : dlpack::kCuda,
+               .device_index = device.is_host() ? 0 : device.index,
                .rank = x->rank(),
                .element = element_of(x->dtype),
                .shape = lender->tensor->sizes().data(),
@@ -122,7 +176,8 @@ py::object lend(const Tensor& x, [[maybe_unused]] bool copied) {
   return py::reinterpret_steal<py::object>(capsule);
 }
 
-// The dtype, the shape, and what describe_memory() gives. A refused capsule keeps its loan.
+// The device, the dtype, the shape, and what describe_memory() gives. A refused capsule keeps its
+// loan.
 template <class Loan>
 py::tuple accept(py::handle capsule) {
   auto* const loan = static_cast<Loan*>(PyCapsule_GetPointer(capsule.ptr(), Loan::kName));
@@ -133,8 +188,11 @@ py::tuple accept(py::handle capsule) {
     read_only = loan->flags & dlpack::kReadOnly;
   }
   const dlpack::View& view = loan->view;
-  if (view.device_type != dlpack::kHost && view.device_type != dlpack::kPinnedHost) {
-    throw py::buffer_error("from_dlpack: the memory is not on the CPU; move it there first");
+  Device device;
+  if (view.device_type == dlpack::kCuda || view.device_type == dlpack::kManaged) {
+    device = resolved(Device::parse(concat("cuda:", view.device_index)));
+  } else if (view.device_type != dlpack::kHost && view.device_type != dlpack::kPinnedHost) {
+    throw py::buffer_error("from_dlpack: the memory is not on the CPU or a CUDA device; move it");
   }
   int number = 0;
   while (number < kDTypeCount && element_of(static_cast<DType>(number)) != view.element) ++number;
@@ -145,14 +203,15 @@ py::tuple accept(py::handle capsule) {
   py::list shape, strides;
   for (int d = 0; d < view.rank; ++d) {
     shape.append(view.shape[d]);
-    if (view.strides) strides.append(py::int_(view.strides[d]) * py::int_(item_size(dtype)));
+    // CuPy divides a negative stride as if it were unsigned, which wrapping around undoes.
+    if (view.strides) strides.append(int64_t(uint64_t(view.strides[d]) * item_size(dtype)));
   }
   const py::capsule owner(loan, [](void* pointer) {
     auto* const ended = static_cast<Loan*>(pointer);
     if (ended->release) ended->release(ended);
   });
   PyCapsule_SetName(capsule.ptr(), Loan::kUsedName);
-  return py::make_tuple(dtype, py::tuple(shape),
+  return py::make_tuple(device, dtype, py::tuple(shape),
                         reinterpret_cast<uintptr_t>(view.data) + view.byte_offset, read_only,
                         view.strides ? py::object(py::tuple(strides)) : py::none(), owner);
 }
@@ -176,10 +235,17 @@ py::object item(const Tensor& x, std::string_view reader) {
 
 void define_arrays(py::module_& module) {
   module.def("_share_array", share_array);
-  module.def("_describe_memory", describe_memory);
+  module.def("_share_gpu_memory", share_gpu_memory);
+  module.def("_describe_memory", describe_memory, py::arg("x"), py::arg("reader"),
+             py::arg("lends") = false);
+  module.def("_stream_of", [](Device device) { return gpu_of(device).stream(); });
+  module.def("_gpu_holding", [](uintptr_t address) {
+    gpu_of({DeviceType::CUDA});
+    return cuda_driver->index_of(reinterpret_cast<const void*>(address));
+  });
   module.def("_copy_with_storage", copy_with_storage);
-  module.def("_to_capsule", [](const Tensor& x, bool versioned, bool copied) {
-    return versioned ? lend<dlpack::VersionedLoan>(x, copied) : lend<dlpack::LegacyLoan>(x, copied);
+  module.def("_to_capsule", [](const Tensor& x, bool versioned, bool copied, uintptr_t stream) {
+    return (versioned ? lend<dlpack::VersionedLoan> : lend<dlpack::LegacyLoan>)(x, copied, stream);
   });
   module.def("_accept_capsule", accept_capsule);
   module.def("_storage_id",

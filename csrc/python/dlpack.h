@@ -5,7 +5,8 @@
 // The binary layout of DLPack 1, by which array libraries lend each other memory.
 namespace mg::dlpack {
 
-inline constexpr int32_t kHost = 1, kPinnedHost = 3;
+inline constexpr int32_t kHost = 1, kCuda = 2, kPinnedHost = 3, kManaged = 13;
+inline constexpr uintptr_t kLegacyStream = 1;
 inline constexpr uint64_t kReadOnly = 1, kCopied = 2;
 
 struct Element {
