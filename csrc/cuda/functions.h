@@ -1,1 +1,281 @@
-#pragma once
+#ifndef MINIGRAD_CUDA_FUNCTIONS_H
+#define MINIGRAD_CUDA_FUNCTIONS_H
+
+// What happens to single elements. NVRTC compiles this text at the top of each fused kernel, where
+// there are no headers, so it uses the language and CUDA's built-ins alone.
+namespace mg::cuda {
+
+// The two 16-bit floats, as they lie in memory. Both round to the nearest, and ties to even.
+struct BFloat16 {
+  unsigned short bits;
+
+  BFloat16() = default;
+  __device__ explicit BFloat16(float x) {
+    const unsigned wide = __float_as_uint(x);
+    bits = x != x ? 0x7fc0 : (wide + 0x7fff + (wide >> 16 & 1)) >> 16;
+  }
+  __device__ explicit operator float() const { return __uint_as_float(unsigned{bits} << 16); }
+};
+
+struct Float16 {
+  static constexpr unsigned kRebias = (127 - 15) << 23;
+  unsigned short bits;
+
+  Float16() = default;
+  __device__ explicit Float16(float x) {
+    const unsigned wide = __float_as_uint(x), size = wide & 0x7fffffff;
+    const float magnitude = __uint_as_float(size);
+    // Floats next to 0.5 are 2^-24 apart, as the subnormals are, so the sum does the rounding.
+    bits = magnitude < 0x1p-14f ? __float_as_uint(magnitude + 0.5f) - __float_as_uint(0.5f)
+           : magnitude < 65520  ? (size - kRebias + 0xfff + (size >> 13 & 1)) >> 13
+                                : (x != x ? 0x7e00 : 0x7c00);
+    bits |= wide >> 16 & 0x8000;
+  }
+  __device__ explicit operator float() const {
+    const unsigned size = bits & 0x7fff;
+    const unsigned wide = size < 0x400 ? __float_as_uint(size * 0x1p-24f)
+                                       : (size << 13) + (size < 0x7c00 ? kRebias : 2 * kRebias);
+    return __uint_as_float(wide | (bits & 0x8000u) << 16);
+  }
+};
+
+// Neighbouring elements, which one instruction loads or stores.
+template <class T, int kWidth>
+struct alignas(kWidth * sizeof(T)) Pack {
+  T at[kWidth];
+
+  // The step is 1, or 0 to repeat one element.
+  __device__ static Pack load(const T* from, long long step) {
+    if (step != 0) return *reinterpret_cast<const Pack*>(from);
+    Pack pack;
+    for (int k = 0; k < kWidth; ++k) pack.at[k] = *from;
+    return pack;
+  }
+  __device__ void store(T* to) const { *reinterpret_cast<Pack*>(to) = *this; }
+};
+
+// The argument of every generated kernel: its outputs and then its inputs, and their Axes.
+struct FusedArguments {
+  static constexpr int kMaxRank = 6, kMaxOperands = 24;
+  void* data[kMaxOperands];
+  long long count, packed, rank, sizes[kMaxRank], strides[kMaxRank][kMaxOperands];
+
+  template <int N>
+  __device__ void locate(unsigned long long position, long long (&at)[N]) const {
+    for (int d = 0; d < rank; ++d) {
+      const unsigned long long outer = d + 1 < rank ? position / sizes[d] : 0;
+#pragma unroll
+      for (int i = 0; i < N; ++i) at[i] += (position - outer * sizes[d]) * strides[d][i];
+      position = outer;
+    }
+  }
+};
+
+// One for each elementwise operation, under its name. A bool is a byte to them.
+namespace functions {
+
+// clang-format off
+template <class A, class B> inline constexpr bool kSame = false;
+template <class A> inline constexpr bool kSame<A, A> = true;
+template <class T> inline constexpr bool kIsFloat = kSame<T, float> || kSame<T, double>;
+// clang-format on
+
+// A float that is out of range gives what it does on the CPU, where CUDA's own rule would saturate.
+template <class To, class From>
+__device__ To cast(From x) {
+  if constexpr (kSame<To, From>) {
+    return x;
+  } else if constexpr (kSame<From, Float16> || kSame<From, BFloat16>) {
+    return cast<To>(float(x));
+  } else if constexpr (kSame<To, Float16> || kSame<To, BFloat16>) {
+    return To(float(x));
+  } else if constexpr (!kIsFloat<From> || kIsFloat<To> || kSame<To, bool>) {
+    return To(x);
+  } else if constexpr (sizeof(To) == 8 || kSame<To, unsigned char>) {
+    return To(x >= -0x1p63f && x < 0x1p63f ? static_cast<long long>(x) : 1ull << 63);
+  } else {
+    return To(x >= -0x1p31f && x < 0x1p31f ? static_cast<int>(x) : 1u << 31);
+  }
+}
+
+// Integers are computed as unsigned ones, whose overflow is defined.
+template <class T>
+__device__ auto wrapping(T x) {
+  if constexpr (kIsFloat<T>) {
+    return x;
+  } else {
+    return static_cast<unsigned long long>(x);
+  }
+}
+
+// Compilers warn of x < 0 where x is unsigned.
+template <class T>
+__device__ bool is_negative(T x) {
+  return x <= 0 && x != 0;
+}
+
+template <class T>
+__device__ T abs(T x) {
+  if constexpr (kIsFloat<T>) {
+    return ::fabs(x);
+  } else {
+    return x > 0 ? x : 0 - wrapping(x);
+  }
+}
+
+template <class T>
+__device__ T pow(T x, T y) {
+  if constexpr (kIsFloat<T>) {
+    // The exponents that models use are quicker and more exact this way.
+    if (y == 1 || y == 2 || y == 3) return y == 1 ? x : y == 2 ? x * x : x * x * x;
+    if (y == -1 || y == -2) return y == -1 ? 1 / x : 1 / x / x;
+    if (abs(y) == T(0.5) && x > 0) return y > 0 ? ::sqrt(x) : 1 / ::sqrt(x);
+    return ::pow(x, y);
+  } else {
+    const long long base = x, exponent = y;
+    if (exponent < 0) return base == -1 ? (exponent % 2 != 0 ? -1 : 1) : base == 1;
+    unsigned long long result = 1;
+    for (auto factor = wrapping(x); y != 0; y >>= 1, factor *= factor) result *= y & 1 ? factor : 1;
+    return result;
+  }
+}
+
+// The kernel reports an integer divisor of zero, and the most negative number over -1 overflows.
+template <class T>
+__device__ T fmod(T a, T b) {
+  if constexpr (kIsFloat<T>) {
+    return ::fmod(a, b);
+  } else {
+    return b == 0 || static_cast<long long>(b) == -1 ? 0 : a % b;
+  }
+}
+
+// Whether a truncated division that left this rest is one above the floored one.
+template <class T>
+__device__ bool rounded_up(T rest, T b) {
+  return rest != 0 && (rest > 0) != (b > 0);
+}
+
+template <class T>
+__device__ T remainder(T a, T b) {
+  const T rest = fmod(a, b);
+  return rounded_up(rest, b) ? rest + b : rest;
+}
+
+template <class T>
+__device__ T floor_divide(T a, T b) {
+  const T rest = fmod(a, b);
+  if constexpr (kIsFloat<T>) {
+    // floor(a / b) would be off by one where the quotient rounds up to an integer.
+    const T quotient = (a - rest) / b - rounded_up(rest, b), whole = ::floor(quotient);
+    return b == 0 ? a / b : ::copysign(quotient - whole > T(0.5) ? whole + 1 : whole, a / b);
+  } else {
+    if (b == 0 || static_cast<long long>(b) == -1) return b * wrapping(a);
+    return a / b - rounded_up(rest, b);
+  }
+}
+
+// Hurwitz's zeta function of n + 1 and x >= 0 by the Euler-Maclaurin formula, less its pole.
+__device__ inline double zeta(double n, double x) {
+  double sum = 0;
+  for (; x < 16; ++x) sum += pow(1 / x, n + 1);
+  const double power = pow(1 / x, n);
+  sum += (n == 0 ? -::log(x) : power / n) + power / (2 * x);
+  const double bernoulli[] = {1.0 / 12,       -1.0 / 720,     1.0 / 30240,
+                              -1.0 / 1209600, 1.0 / 47900160, -691.0 / 1307674368000};
+  double term = power * (n + 1) / (x * x);
+  for (int j = 0; j < 6; ++j) {
+    sum += bernoulli[j] * term;
+    term *= (n + 2 * j + 2) * (n + 2 * j + 3) / (x * x);
+  }
+  return sum;
+}
+
+template <class T>
+__device__ T polygamma(T order, T at) {
+  const double n = order, x = at, sign = ::fmod(n, 2.0) == 0 ? -1 : 1;
+  double sum = zeta(n, x < 0 ? x - ::floor(x) : x);
+  // f(x) + sign * f(1 - x) has the period 1.
+  if (x < 0) sum = sum + sign * zeta(n, ::ceil(x) - x) - sign * zeta(n, 1 - x);
+  return sign * ::tgamma(n + 1) * sum;
+}
+
+using ::acos, ::acosh, ::asin, ::asinh, ::atan, ::atan2, ::atanh, ::cos, ::cosh, ::erf, ::erfc,
+    ::erfinv, ::exp, ::expm1, ::floor, ::log, ::log10, ::log1p, ::log2, ::sin, ::sinh, ::sqrt,
+    ::tan, ::tanh;
+
+// clang-format off
+#define FUNCTION template <class T> __device__ T
+FUNCTION add(T a, T b) { return wrapping(a) + wrapping(b); }
+FUNCTION sub(T a, T b) { return wrapping(a) - wrapping(b); }
+FUNCTION mul(T a, T b) { return wrapping(a) * wrapping(b); }
+FUNCTION div(T a, T b) { return a / b; }
+FUNCTION neg(T x) { return -wrapping(x); }
+FUNCTION sign(T x) { return (x > 0) - is_negative(x); }
+FUNCTION relu(T x) { return is_negative(x) ? 0 : x; }
+FUNCTION maximum(T a, T b) { return a != a || a >= b ? a : b; }
+FUNCTION minimum(T a, T b) { return a != a || a <= b ? a : b; }
+FUNCTION clamp(T x, T low, T high) { return minimum(maximum(x, low), high); }
+FUNCTION eq(T a, T b) { return a == b; }
+FUNCTION ne(T a, T b) { return a != b; }
+FUNCTION lt(T a, T b) { return a < b; }
+FUNCTION le(T a, T b) { return a <= b; }
+FUNCTION where(bool condition, T a, T b) { return condition ? a : b; }
+FUNCTION bitwise_and(T a, T b) { return a & b; }
+FUNCTION bitwise_or(T a, T b) { return a | b; }
+FUNCTION bitwise_xor(T a, T b) { return a ^ b; }
+
+FUNCTION round(T x) { return ::rint(x); }
+FUNCTION lgamma(T x) { return ::lgamma(double(x)); }  // float's is inexact at negative x
+FUNCTION sigmoid(T x) { return 1 / (1 + exp(-x)); }
+FUNCTION normal_cdf(T x) { return erfc(x * T(-0.70710678118654752)) / 2; }
+FUNCTION normal_pdf(T x) { return exp(x * x / -2) * T(0.39894228040143268); }
+// The tanh form of gelu is x * sigmoid(x * gelu_gate(x * x)).
+FUNCTION gelu_gate(T square) { return (square * T(0.044715) + 1) * T(1.5957691216057307); }
+// The derivative of x * sigmoid(v), given v and x * dv/dx.
+FUNCTION gated_slope(T v, T scaled) { return sigmoid(v) * ((1 - sigmoid(v)) * scaled + 1); }
+// What a softplus has beyond its straight lines.
+FUNCTION logistic_tail(T x) { return log1p(exp(-abs(x))); }
+
+FUNCTION gelu(T x) { return x * normal_cdf(x); }
+FUNCTION gelu_tanh(T x) { return x * sigmoid(x * gelu_gate(x * x)); }
+FUNCTION silu(T x) { return x * sigmoid(x); }
+FUNCTION square(T x) { return x * x; }
+FUNCTION relu6(T x) { return x <= 0 ? 0 : x > 6 ? 6 : x; }
+FUNCTION hardtanh(T x, T limit) { return clamp(x, -limit, limit); }
+FUNCTION hardsigmoid(T x) { return relu6(x + 3) / 6; }
+FUNCTION hardswish(T x) { return x * hardsigmoid(x); }
+FUNCTION leak(T g, T x, T slope) { return x > 0 ? g : g * slope; }
+FUNCTION leaky_relu(T x, T slope) { return leak(x, x, slope); }
+FUNCTION elu(T x, T alpha) { return x > 0 ? x : expm1(x) * alpha; }
+FUNCTION softplus(T x, T limit) { return x > limit ? x : (x > 0 ? x : 0) + logistic_tail(x); }
+FUNCTION logistic_loss(T x, T target) { return x * ((x < 0 ? 0 : 1) - target) + logistic_tail(x); }
+FUNCTION huber(T x, T delta) { return hardtanh(x, delta) * (x - hardtanh(x, delta) / 2); }
+// Starting at the nearer end makes the weights 0 and 1 exact.
+FUNCTION lerp(T a, T b, T w) { return w + w < 1 ? w * (b - a) + a : (w - 1) * (b - a) + b; }
+
+FUNCTION tanh_backward(T g, T y) { return g * (1 - y * y); }
+FUNCTION sigmoid_backward(T g, T y) { return g * (1 - y) * y; }
+FUNCTION relu_backward(T g, T y) { return y <= 0 ? 0 : g; }
+FUNCTION gelu_backward(T g, T x) { return g * (normal_cdf(x) + x * normal_pdf(x)); }
+FUNCTION silu_backward(T g, T x) { return g * gated_slope(x, x); }
+FUNCTION gelu_tanh_backward(T g, T x) {
+  return g * gated_slope(x * gelu_gate(x * x), x * gelu_gate(3 * x * x));
+}
+FUNCTION square_backward(T g, T x) { return g * x * 2; }
+FUNCTION relu6_backward(T g, T y) { return y <= 0 || y >= 6 ? 0 : g; }
+FUNCTION hardtanh_backward(T g, T y, T limit) { return abs(y) >= limit ? 0 : g; }
+FUNCTION hardsigmoid_backward(T g, T x) { return abs(x) >= 3 ? 0 : g / 6; }
+FUNCTION hardswish_backward(T g, T x) { return x <= -3 ? 0 : x >= 3 ? g : g * ((x + x + 3) / 6); }
+FUNCTION elu_backward(T g, T x, T alpha) { return x > 0 ? g : g * alpha * exp(x); }
+FUNCTION softplus_backward(T g, T x, T limit) { return x > limit ? g : g * sigmoid(x); }
+FUNCTION logistic_loss_backward(T g, T x, T target) {
+  return g * (x < 0 ? sigmoid(x) - target : (1 - target) - sigmoid(-x));
+}
+#undef FUNCTION
+// clang-format on
+
+}  // namespace functions
+}  // namespace mg::cuda
+
+#endif
