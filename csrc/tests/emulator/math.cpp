@@ -1,0 +1,27 @@
+#include "tests/emulator/platform.h"
+
+// The functions of CUDA's math library that the C library lacks.
+
+double rsqrt(double x) noexcept { return 1 / sqrt(x); }
+float rsqrtf(float x) noexcept { return rsqrt(double{x}); }
+double normcdf(double x) noexcept { return erfcl(-x / sqrtl(2)) / 2; }
+
+// Newton's method from Winitzki's approximation. The tails need the precision of erfc.
+double erfinv(double y) noexcept {
+  const double size = fabs(y);
+  if (!(size < 1)) return size == 1 ? y * INFINITY : NAN;
+  const double log_rest = log1p(-size) + log1p(size), middle = 2 / (M_PI * 0.147) + log_rest / 2;
+  double x =
+      size < 0.01 ? size / M_2_SQRTPI : sqrt(sqrt(middle * middle - log_rest / 0.147) - middle);
+  for (int step = 0; step < 6; ++step)
+    x -= (size < 0.5 ? erf(x) - size : (1 - size) - erfc(x)) / (M_2_SQRTPI * exp(-x * x));
+  return copysign(x, y);
+}
+
+// Whole quarter turns are taken out exactly.
+void sincospi(double x, double* sine, double* cosine) noexcept {
+  int quarters = 0;
+  const double angle = M_PI * remquo(x, 0.5, &quarters), s = sin(angle), c = cos(angle);
+  const double turn[] = {s, c, 0 - s, -c};
+  *sine = turn[quarters & 3], *cosine = turn[(quarters + 1) & 3];
+}
