@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import threading
 from typing import Any
 
 import numpy as np
 
 from minigrad import _C, _recording
 from minigrad._C import Tensor
+from minigrad._gpu_arrays import adopted
 
 __all__ = ["as_tensor", "from_numpy", "tensor"]
 
@@ -21,16 +23,37 @@ NUMPY_DTYPES: dict[_C.dtype, np.dtype[Any]] = {
 }  # fmt: skip
 _FROM_NUMPY = {numpy: ours for ours, numpy in NUMPY_DTYPES.items()}
 _FROM_PYTHON: dict[object, _C.dtype] = {bool: _C.bool, int: _C.int64, float: _C.float64}
-_CPU = _C.device("cpu")
+CPU = _C.device("cpu")
 _MAX_RANK = 64
 
 
+class _Default(threading.local):
+    device = CPU
+    outer: tuple[_C.device, ...] = ()  # what each open `with device` has replaced
+
+
+default = _Default()
+
+
+def named_device(device: _C.device | str | int) -> _C.device:
+    """A number stands for that GPU."""
+    if type(device) is _C.device:
+        return device
+    return _C.device("cuda", device) if isinstance(device, int) else _C.device(device)
+
+
 def checked_device(device: DeviceLike) -> _C.device:
-    """The device of that name, if this build can use it."""
-    if device is None:
-        return _CPU
-    device = _C.device("cuda", device) if isinstance(device, int) else _C.device(device)
-    return _C._resolved(device)
+    """The device of that name, or the default one, if it can be used. A GPU gets its index."""
+    device = default.device if device is None else named_device(device)
+    return device if device is CPU else _C._resolved(device)
+
+
+def named_gpu(device: DeviceLike) -> _C.device:
+    """None stands for the current GPU."""
+    device = named_device("cuda" if device is None else device)
+    if device.type != "cuda":
+        raise ValueError(f"expected a CUDA device, got '{device}'")
+    return device
 
 
 def checked_dtype(dtype: object) -> _C.dtype | None:
@@ -124,28 +147,33 @@ def _snapshot(data: Any, dtype: _C.dtype | None) -> Tensor:
     return from_numpy(converted)
 
 
-def _element(item: Any, dtype: _C.dtype | None) -> Tensor:
+def _element(item: Any, dtype: _C.dtype | None, device: _C.device) -> Tensor:
     """A tensor in a list stands for a number, whatever its rank."""
     if not isinstance(item, Tensor):
-        return _copy_of(item, dtype)
+        return _copy_of(item, dtype, device)
     if any(size != 1 for size in item.shape):
         raise ValueError(
             f"tensor: a list may hold tensors of one element, got shape {tuple(item.shape)}; "
             "join larger ones with stack()"
         )
-    return _copy_of(item.reshape(()), dtype)
+    return _copy_of(item.reshape(()), dtype, device)
 
 
-def _copy_of(data: Any, dtype: _C.dtype | None) -> Tensor:
+def _copy_to(x: Tensor, device: _C.device) -> Tensor:
+    moved = _C._transfer(x, device)
+    return _C._clone(x, 0) if moved is x else moved
+
+
+def _copy_of(data: Any, dtype: _C.dtype | None, device: _C.device) -> Tensor:
     if isinstance(data, Tensor):
-        return _C._clone(_C._cast(data.detach(), dtype or data.dtype), 0)
+        return _copy_to(_C._cast(data.detach(), dtype or data.dtype), device)
     if isinstance(data, _C._FreeDim):
-        return _C._full((), data, dtype or _C.int64, _CPU)
+        return _C._full((), data, dtype or _C.int64, device)
     if _holds_tensors(data):
-        return _C.stack([_element(item, dtype) for item in data])
+        return _C.stack([_element(item, dtype, device) for item in data])
     if _recording.active and _recording.state.recording:
         _recording.state.recording.watch(data)
-    return _C._clone(_snapshot(data, dtype), 0)
+    return _copy_to(_snapshot(data, dtype), device)
 
 
 def tensor(
@@ -156,14 +184,18 @@ def tensor(
     pin_memory: bool = False,
 ) -> Tensor:
     """A new tensor with a copy of `data`: a number, nested lists, an array or a tensor."""
-    checked_device(device)
-    return finished(_copy_of(data, checked_dtype(dtype)), requires_grad)
+    data = adopted(data)
+    device = data.device if device is None and isinstance(data, Tensor) else checked_device(device)
+    return finished(_copy_of(data, checked_dtype(dtype), device), requires_grad)
 
 
 def as_tensor(data: Any, dtype: _C.dtype | None = None, device: DeviceLike = None) -> Tensor:
     """The data as a tensor, without a copy where that is possible."""
-    checked_device(device)
+    data = adopted(data)
+    device = data.device if device is None and isinstance(data, Tensor) else checked_device(device)
     dtype = checked_dtype(dtype)
     if isinstance(data, np.ndarray) and can_share(data):
         data = from_numpy(data)
-    return _C._cast(data, dtype or data.dtype) if isinstance(data, Tensor) else tensor(data, dtype)
+    if not isinstance(data, Tensor):
+        return tensor(data, dtype, device)
+    return _C._transfer(_C._cast(data, dtype or data.dtype), device)

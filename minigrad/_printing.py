@@ -11,7 +11,7 @@ import numpy as np
 
 from minigrad import _C, _recording
 from minigrad._C import Tensor
-from minigrad._interop import Array, as_array, as_numbers
+from minigrad._interop import Array, as_array, as_numbers, on_host
 from minigrad._ops.definition import method
 
 __all__ = ["set_printoptions"]
@@ -95,9 +95,10 @@ def describe(self: Tensor, name: str) -> str:
     if _C._recorder_of(self) or _recording.is_tracing():
         return f"{name}(<no values>, shape={tuple(self.shape)}, dtype={self.dtype})"
     with _recording.using(None):
-        array = as_array(self, "repr()")
+        array = as_array(on_host(self, "repr()"), "repr()")
     evident = _options["edgeitems"] if array.size else array.ndim == 1
-    notes = [] if evident else [f"size={array.shape}"]
+    notes = [f"device='{self.device}'"] if self.is_cuda else []
+    notes += [] if evident else [f"size={array.shape}"]
     implied = self.dtype in (_C.int64, _C.bool) and array.size
     if not implied and self.dtype is not _C.get_default_dtype():
         notes.append(f"dtype={self.dtype}")

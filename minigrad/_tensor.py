@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import itertools
 import math
@@ -15,7 +16,7 @@ import numpy as np
 from minigrad import _C, _data, _formats, _recording
 from minigrad._C import Size, Tensor, result_type
 from minigrad._formats import channels_last, contiguous_format, memory_format, preserve_format
-from minigrad._interop import Array, as_array
+from minigrad._interop import Array, as_array, on_host
 from minigrad._ops.definition import attribute, method, operation
 from minigrad._printing import set_printoptions
 from minigrad._typed import constructed
@@ -144,8 +145,8 @@ def is_complex(input: Tensor) -> bool:
 
 def parse_to(
     args: tuple[Any, ...], options: dict[str, Any]
-) -> tuple[_C.dtype | None, memory_format]:
-    """The dtype and format that the arguments of `to` ask for. It checks the device."""
+) -> tuple[_C.dtype | None, _C.device | None, memory_format]:
+    """The dtype, device and format that the arguments of `to` ask for."""
     if unknown := options.keys() - {"dtype", "device", "non_blocking", "memory_format"}:
         raise TypeError(f"to: unexpected arguments {sorted(unknown)}")
     dtype, device = options.get("dtype"), options.get("device")
@@ -156,17 +157,17 @@ def parse_to(
             dtype = arg
         elif arg is not None and not isinstance(arg, bool):
             device = arg
-    _data.checked_device(device)
-    dtype = _data.checked_dtype(dtype)
-    return dtype, options.get("memory_format") or preserve_format
+    device = None if device is None else _data.checked_device(device)
+    return _data.checked_dtype(dtype), device, options.get("memory_format") or preserve_format
 
 
 @method
 def to(self: Tensor, *args: Any, copy: bool = False, **options: Any) -> Tensor:
     """The tensor with another dtype, device or memory format; itself if nothing changes."""
-    dtype, layout = parse_to(args, options)
+    dtype, device, layout = parse_to(args, options)
     copy |= [arg for arg in args if isinstance(arg, bool)][1:] == [True]  # after non_blocking
-    result = self if dtype is None else _C._cast(self, dtype)
+    result = self if device is None else _C._transfer(self, device)
+    result = result if dtype is None else _C._cast(result, dtype)
     if copy and result is self:
         return self.clone(memory_format=layout)
     return result if layout is preserve_format else result.contiguous(layout)
@@ -175,13 +176,13 @@ def to(self: Tensor, *args: Any, copy: bool = False, **options: Any) -> Tensor:
 @method
 def cpu(self: Tensor, memory_format: memory_format = preserve_format) -> Tensor:
     """The tensor on the host."""
-    return self.to("cpu", memory_format=memory_format)
+    return self.to(_data.CPU, memory_format=memory_format)
 
 
 @method
 def cuda(self: Tensor, device: Any = None, non_blocking: bool = False, **options: Any) -> Tensor:
-    """The tensor on a GPU. Raises RuntimeError, since this build has only the CPU."""
-    return self.to("cuda" if device is None else device, **options)
+    """The tensor on that GPU, or on the current one."""
+    return self.to(_data.named_gpu(device), **options)
 
 
 @method
@@ -192,7 +193,7 @@ def get_device(self: Tensor) -> int:
 
 @method
 def pin_memory(self: Tensor) -> Tensor:
-    """The tensor itself, since pinning only speeds up copies to a GPU."""
+    """The tensor itself. Copies to a GPU take any memory of the host."""
     return self
 
 
@@ -213,7 +214,7 @@ for _name, _dtype in dict(
 
 @method
 def type_as(self: Tensor, other: Tensor) -> Tensor:
-    """The tensor with the dtype of `other`; itself if it has that already."""
+    """The tensor with the dtype and device of `other`; itself if it has them already."""
     return self.to(other)
 
 
@@ -234,23 +235,26 @@ def _restore(
     requires_grad: bool,
     dtype: _C.dtype | None = None,
     order: list[int] | None = None,
+    device: _data.DeviceLike = None,
 ) -> Tensor:
     array = np.require(array, array.dtype.newbyteorder("="), "A").transpose(
         order or range(array.ndim)
     )
     data = _data.from_numpy(array) if dtype is None else _C._share_array(array, dtype)
-    return _data.finished(_C._subclass(cls, data.clone()), requires_grad)
+    return _data.finished(_C._subclass(cls, data.to(device, copy=True)), requires_grad)
 
 
 @method
 def __reduce_ex__(self: Tensor, protocol: int) -> tuple[Any, ...]:
     # NumPy keeps only row-major and column-major order, so it gets the dimensions as they lie.
-    array = as_array(self, "pickling")
+    with _recording.using(None) if _recording.is_building() else contextlib.nullcontext():
+        array = as_array(on_host(self, "pickling"), "pickling")
     order = sorted(range(array.ndim), key=lambda d: -array.strides[d] if all(array.strides) else d)
     lying, inverse = np.asarray(array.transpose(order), order="C"), np.argsort(order).tolist()
+    place = [str(self.device)] if self.is_cuda else []
     return (
         _restore,
-        (type(self), lying, self.requires_grad, self.dtype, inverse),
+        (type(self), lying, self.requires_grad, self.dtype, inverse, *place),
         vars(self) or None,
     )
 

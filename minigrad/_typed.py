@@ -21,6 +21,8 @@ def constructed(
     dtype: _C.dtype, /, *args: Any, size: Any = None, device: _data.DeviceLike = None
 ) -> Tensor:
     """`Tensor(2, 3)` has that shape, and `Tensor([1, 2])` those values."""
+    if device is None:  # as in PyTorch, these ignore the default device
+        device = args[0].device if args and isinstance(args[0], Tensor) else _data.CPU
     if len(args) != 1 or isinstance(args[0], int | float | np.number | _C.Size | _C._FreeDim):
         return empty(*(args or (0,)), size=size, dtype=dtype, device=device)
     if not isinstance(args[0], Tensor):
@@ -32,21 +34,26 @@ def constructed(
 
 class _TensorType(type):
     dtype: _C.dtype
+    is_cuda: bool
 
     def __call__(cls, *args: Any, **options: Any) -> Tensor:
-        return constructed(cls.dtype, *args, **options)
+        return constructed(
+            cls.dtype, *args, **{"device": "cuda" if cls.is_cuda else None} | options
+        )
 
     def __instancecheck__(cls, value: object) -> bool:
-        return isinstance(value, Tensor) and value.dtype is cls.dtype
+        return isinstance(value, Tensor) and TYPES[value.dtype, value.is_cuda] is cls
 
 
-_TYPES: dict[_C.dtype, Any] = {}
+TYPES: dict[tuple[_C.dtype, bool], Any] = {}  # by dtype and `is_cuda`
 
 
 def _define(name: str, dtype: _C.dtype) -> Any:
     doc = f"Makes a {dtype} tensor from values or sizes. Every such tensor is an instance."
-    members = {"dtype": dtype, "is_cuda": False, "__module__": "minigrad", "__doc__": doc}
-    return _TYPES.setdefault(dtype, _TensorType(name, (), members))
+    for is_cuda, home in (False, "minigrad"), (True, "minigrad.cuda"):
+        members = {"dtype": dtype, "is_cuda": is_cuda, "__module__": home, "__doc__": doc}
+        TYPES[dtype, is_cuda] = _TensorType(name, (), members)
+    return TYPES[dtype, False]
 
 
 BoolTensor = _define("BoolTensor", _C.bool)
@@ -61,27 +68,33 @@ FloatTensor = _define("FloatTensor", _C.float32)
 DoubleTensor = _define("DoubleTensor", _C.float64)
 
 
-def dtype_named(name: Any) -> _C.dtype:
-    """The dtype for a dtype, a type such as `FloatTensor`, or its name here or in PyTorch."""
+def _name_of(kind: Any) -> str:
+    return f"{kind.__module__}.{kind.__name__}"
+
+
+def _type_named(name: Any, is_cuda: bool) -> Any:
+    """The type for a type, for its name here or in PyTorch, or for a dtype with `is_cuda`."""
     if name is Tensor:
-        return _C.get_default_dtype()
-    for dtype, kind in _TYPES.items():
-        if name in (dtype, kind, f"minigrad.{kind.__name__}", f"torch.{kind.__name__}"):
-            return dtype
+        return TYPES[_C.get_default_dtype(), False]
+    for kind in TYPES.values():
+        if name in (kind, _name_of(kind), _name_of(kind).replace("minigrad", "torch")):
+            return kind
     if isinstance(name, str):
         raise ValueError(f"type: expected a name such as 'minigrad.FloatTensor', got {name!r}")
-    return _data.checked_dtype(name) or _C.get_default_dtype()
+    return TYPES[_data.checked_dtype(name) or _C.get_default_dtype(), is_cuda]
 
 
 @method
 def type(self: Tensor, dtype: Any = None, non_blocking: bool = False) -> Any:
     """The tensor with this dtype or type. With no argument, the name of its type."""
     if dtype is None:
-        return f"minigrad.{_TYPES[self.dtype].__name__}"
-    return self.to(dtype_named(dtype))
+        return _name_of(TYPES[self.dtype, self.is_cuda])
+    kind = _type_named(dtype, self.is_cuda)
+    device = None if kind.is_cuda == self.is_cuda else "cuda" if kind.is_cuda else "cpu"
+    return self.to(device, kind.dtype)
 
 
 @method
 def new(self: Tensor, *args: Any, **options: Any) -> Tensor:
-    """As `Tensor(...)`, with this tensor's dtype."""
-    return constructed(self.dtype, *args, **options)
+    """As `Tensor(...)`, with this tensor's dtype and device."""
+    return constructed(self.dtype, *args, **{"device": self.device} | options)

@@ -1,66 +1,197 @@
-"""What scripts ask about CUDA, answered as on a machine without it. There is no back end yet."""
+"""The GPUs: which there are, which is current, and their memory.
+
+Work on a GPU is queued, so a bad value such as an index out of range raises only when the host next
+waits for the device. Importing this module does not start CUDA.
+"""
 
 from __future__ import annotations
 
-from typing import Any, NoReturn
+from collections.abc import Iterable
+from typing import NamedTuple
 
-from minigrad._C import OutOfMemoryError
+from minigrad import _C
+from minigrad._C import OutOfMemoryError, Tensor
+from minigrad._data import DeviceLike, named_gpu
+from minigrad._ops.random import default_generator
+from minigrad._typed import TYPES
 
 __all__ = [
-    "OutOfMemoryError", "current_device", "device_count", "empty_cache", "get_device_capability",
-    "get_device_name", "get_device_properties", "get_rng_state_all", "is_available",
+    "BFloat16Tensor", "BoolTensor", "ByteTensor", "CharTensor", "DoubleTensor", "FloatTensor",
+    "HalfTensor", "IntTensor", "LongTensor", "OutOfMemoryError", "ShortTensor", "current_device",
+    "device", "device_count", "empty_cache", "get_device_capability", "get_device_name",
+    "get_device_properties", "get_rng_state", "get_rng_state_all", "initial_seed", "is_available",
     "is_bf16_supported", "is_initialized", "manual_seed", "manual_seed_all", "max_memory_allocated",
-    "max_memory_reserved", "memory_allocated", "memory_reserved", "reset_peak_memory_stats",
-    "set_device", "synchronize",
+    "max_memory_reserved", "memory_allocated", "memory_reserved", "reset_peak_memory_stats", "seed",
+    "seed_all", "set_device", "set_rng_state", "set_rng_state_all", "synchronize",
 ]  # fmt: skip
 
+BoolTensor, ByteTensor, CharTensor, ShortTensor, IntTensor, LongTensor = (
+    TYPES[dtype, True] for dtype in (_C.bool, _C.uint8, _C.int8, _C.int16, _C.int32, _C.int64)
+)
+HalfTensor, BFloat16Tensor, FloatTensor, DoubleTensor = (
+    TYPES[dtype, True] for dtype in (_C.float16, _C.bfloat16, _C.float32, _C.float64)
+)
 
-def is_available() -> bool:
-    """False, since this build has only the CPU."""
-    return False
-
-
-def is_bf16_supported(including_emulation: bool = True) -> bool:
-    """False, since this build has only the CPU."""
-    return False
+# ---- Devices ----
 
 
 def device_count() -> int:
-    """0, since this build has only the CPU."""
-    return 0
+    """The number of GPUs that can be used: 0 without the back end or the driver."""
+    return _C._gpu_count()
 
 
-def memory_allocated(device: Any = None) -> int:
-    """0 bytes, since this build has only the CPU."""
-    return 0
+def is_available() -> bool:
+    """Whether a GPU can be used. If not, `python -m minigrad check` says what is missing."""
+    return device_count() > 0
 
 
-def manual_seed(seed: int) -> None:
-    """Does nothing. `minigrad.manual_seed` seeds the CPU."""
+def is_initialized() -> bool:
+    """Whether this process has used a GPU."""
+    return _C._cuda_is_initialized()
 
 
-def get_rng_state_all() -> list[Any]:
-    """The random state of each GPU: an empty list."""
-    return []
+def is_bf16_supported(including_emulation: bool = True) -> bool:
+    """Whether there is a GPU, since any can store bfloat16 and compute on it in float32."""
+    return is_available()
+
+
+def _index(device: DeviceLike) -> int:
+    """That of a GPU that can be used. A negative number leaves the current one."""
+    if isinstance(device, int) and device < 0:
+        return _C._current_gpu()
+    return _C._resolved(named_gpu(device)).index or 0
+
+
+def current_device() -> int:
+    """The index of the GPU that "cuda" stands for on this thread."""
+    return _index(None)
+
+
+def set_device(device: DeviceLike) -> None:
+    """Let "cuda" stand for this GPU on this thread. A negative index changes nothing."""
+    _C._set_gpu(_index(device))
+
+
+class device:
+    """A context in which "cuda" stands for this GPU. None or a negative index changes nothing."""
+
+    def __init__(self, device: DeviceLike) -> None:
+        self._device = -1 if device is None else device
+        self._outer: list[int] = []
+
+    def __enter__(self) -> None:
+        previous = _C._current_gpu()
+        set_device(self._device)
+        self._outer.append(previous)
+
+    def __exit__(self, *error: object) -> None:
+        _C._set_gpu(self._outer.pop())
+
+
+def synchronize(device: DeviceLike = None) -> None:
+    """Wait for all the work that is queued on a GPU, and raise the error that it met, if any."""
+    _C._synchronize(named_gpu(device))
+
+
+class _Properties(NamedTuple):
+    name: str
+    major: int
+    minor: int
+    total_memory: int
+    multi_processor_count: int
+
+
+def get_device_properties(device: DeviceLike = None) -> _Properties:
+    """A GPU's `name`, `major`, `minor`, `total_memory` in bytes and `multi_processor_count`."""
+    return _Properties(*_C._gpu_properties(named_gpu(device)))
+
+
+def get_device_name(device: DeviceLike = None) -> str:
+    """The name of a GPU's model."""
+    return get_device_properties(device).name
+
+
+def get_device_capability(device: DeviceLike = None) -> tuple[int, int]:
+    """A GPU's compute capability, such as (9, 0)."""
+    return get_device_properties(device)[1:3]
+
+
+# ---- Memory ----
+
+
+def _memory(device: DeviceLike) -> tuple[int, ...]:
+    return _C._device_memory(named_gpu(device)) if is_initialized() else (0, 0, 0, 0)
+
+
+def memory_allocated(device: DeviceLike = None) -> int:
+    """The bytes of a GPU that tensors and programs occupy."""
+    return _memory(device)[0]
+
+
+def memory_reserved(device: DeviceLike = None) -> int:
+    """The bytes of `memory_allocated`, and those that are cached for reuse."""
+    return _memory(device)[1]
+
+
+def max_memory_allocated(device: DeviceLike = None) -> int:
+    """The peak of `memory_allocated`."""
+    return _memory(device)[2]
+
+
+def max_memory_reserved(device: DeviceLike = None) -> int:
+    """The peak of `memory_reserved`."""
+    return _memory(device)[3]
+
+
+def reset_peak_memory_stats(device: DeviceLike = None) -> None:
+    """Let the peaks start again from the present amounts."""
+    _C._reset_peaks(named_gpu(device))
 
 
 def empty_cache() -> None:
-    """Does nothing, since this build has only the CPU."""
+    """Give the cached memory of all GPUs back to the driver, for other programs to use."""
+    _C._empty_cache()
 
 
-def _needs_a_device(device: Any = None) -> NoReturn:
-    """Raises RuntimeError, since this build has only the CPU."""
-    raise RuntimeError("no GPU is available: this build has only the CPU; ask is_available() first")
+# ---- Random numbers ----
 
 
-def set_device(device: Any) -> None:
-    """Raises RuntimeError, except for a negative index, which stands for no GPU."""
-    if not isinstance(device, int) or device >= 0:
-        _needs_a_device()
+def manual_seed(seed: int) -> None:
+    """Seed the default generator, which all devices share. A build without CUDA does nothing."""
+    if _C._cuda_version():
+        default_generator.manual_seed(int(seed))
 
 
-is_initialized = is_available
-manual_seed_all = manual_seed
-max_memory_allocated = memory_reserved = max_memory_reserved = memory_allocated
-current_device = synchronize = reset_peak_memory_stats = _needs_a_device
-get_device_name = get_device_capability = get_device_properties = _needs_a_device
+def seed() -> None:
+    """As `manual_seed`, with an unpredictable seed."""
+    if _C._cuda_version():
+        default_generator.seed()
+
+
+manual_seed_all, seed_all = manual_seed, seed
+
+
+def initial_seed() -> int:
+    """The seed of the default generator."""
+    return default_generator.initial_seed()
+
+
+def get_rng_state(device: DeviceLike = None) -> Tensor:
+    """The position of the default generator, whichever GPU is named."""
+    return default_generator.get_state()
+
+
+def set_rng_state(new_state: Tensor, device: DeviceLike = None) -> None:
+    """Let the default generator go on from a position that `get_rng_state` gave."""
+    default_generator.set_state(new_state)
+
+
+def get_rng_state_all() -> list[Tensor]:
+    """`get_rng_state` for each GPU."""
+    return [get_rng_state() for _ in range(device_count())]
+
+
+def set_rng_state_all(new_states: Iterable[Tensor]) -> None:
+    """`set_rng_state` for each GPU."""
+    for state in new_states:
+        set_rng_state(state)

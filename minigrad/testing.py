@@ -9,8 +9,8 @@ import numpy as np
 
 from minigrad import _C
 from minigrad._C import Tensor
-from minigrad._data import as_tensor
-from minigrad._interop import Array, as_array, as_numbers
+from minigrad._data import CPU, as_tensor
+from minigrad._interop import Array, as_array, as_numbers, on_host
 
 __all__ = ["assert_close"]
 
@@ -57,7 +57,9 @@ def _are_related(actual: Any, expected: Any, allow_subclasses: bool) -> bool:
 def _compared(value: Any) -> Tensor:
     """Numbers count as bool, int64 or float64."""
     value = value.item() if isinstance(value, np.generic) else value
-    return as_tensor(value, _C.float64 if isinstance(value, float) else None)
+    if isinstance(value, Tensor):
+        return value
+    return as_tensor(value, _C.float64 if isinstance(value, float) else None, CPU)
 
 
 def _differences(a: Array, b: Array, rtol: float, atol: float, equal_nan: bool) -> str | None:
@@ -121,7 +123,8 @@ def assert_close(
             limits = max(r for r, _ in defaults), max(a for _, a in defaults)
         else:
             limits = rtol, atol
-        got_values, wanted_values = (as_numbers(as_array(x, "assert_close()")) for x in (a, b))
+        name = "assert_close()"
+        got_values, wanted_values = (as_numbers(as_array(on_host(x, name), name)) for x in (a, b))
         return _differences(got_values, wanted_values, *limits, equal_nan)
 
     for got, wanted, place in _pairs(actual, expected):

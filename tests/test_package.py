@@ -39,10 +39,11 @@ def test_an_unbuilt_checkout_says_what_to_run(tmp_path):
 def test_check_reports_the_installation_and_trains(isa):
     run = python("-m", "minigrad", "check", MINIGRAD_CPU_ISA=isa, MINIGRAD_NUM_THREADS="3")
     assert run.returncode == 0, run.stderr
-    version, instruction_set, threads, devices, eager, static = run.stdout.splitlines()
+    version, instruction_set, threads, devices, cuda, eager, static = run.stdout.splitlines()
     assert version == f"minigrad {minigrad.__version__}"
     assert instruction_set.startswith(f"instruction set: {isa} ")
     assert (threads, devices) == ("threads: 3", "devices: cpu")
+    assert cuda.startswith("cuda: this build has no CUDA back end")
     assert eager.endswith("ok")
     assert static == eager.replace("eager", "static")
 

@@ -44,7 +44,7 @@ bool load_operand(py::handle object, Operand& operand, Tensor& converted);
 // An integer or a sequence of them.
 bool load_dims(py::handle object, Dims& dims);
 
-// Calls minigrad.tensor(), for lists and arrays.
+// Calls minigrad.tensor(), for lists and arrays. The result is on the host.
 Tensor to_tensor(py::handle data);
 
 // Turns the exception that is being handled into Python's error state.
@@ -78,6 +78,7 @@ void define_arrays(py::module_& module);
 void define_training(py::module_& module);
 void define_programs(py::module_& module);
 void define_guards(py::module_& module);
+void define_gpu(py::module_& module);
 
 Tensor get_item(const Tensor& x, py::handle key);
 void set_item(const Tensor& x, py::handle key, py::handle value);

@@ -35,17 +35,22 @@ py::object update(const std::string& name, const Tensor& rate, const Tensor& set
   for (size_t i = 0; i < parameters.size(); ++i) {
     Gradient grad = given.is_none() ? grad_of(parameters[i]) : Gradient{values[i], flags[i]};
     if (!grad.value) continue;
-    targets.push_back(
-        {parameters[i], std::move(grad), states[wrap(parameters[i])].cast<Tensors>()});
+    const py::object key = wrap(parameters[i]);
+    Tensors state = states[key].cast<Tensors>();
+    if (!same_memory(state[0]->device(), parameters[i]->device()))
+      state = states.attr("bound")(key).cast<Tensors>();  // the parameter has moved
+    targets.push_back({parameters[i], std::move(grad), std::move(state)});
   }
   if (targets.empty()) return py::bool_(false);
   optimizer_update(find_op(name), rate, settings, targets);
 
   if (std::ranges::any_of(targets, [](const UpdateTarget& t) { return !t.grad.present; }))
     return py::bool_(true);
-  Tensor any;
-  for (const UpdateTarget& target : targets)
-    any = any ? maximum(any, target.grad.present) : target.grad.present;
+  Tensor any = targets[0].grad.present;
+  for (const UpdateTarget& target : targets) {
+    if (target.grad.present != any)
+      any = maximum(any, transfer(target.grad.present, any->device()));
+  }
   return wrap(any);
 }
 

@@ -187,7 +187,7 @@ bool load_operand(py::handle object, Operand& operand, Tensor& converted) {
 }
 
 Tensor to_tensor(py::handle data) {
-  return unwrap(py::module_::import("minigrad").attr("tensor")(data).ptr());
+  return unwrap(py::module_::import("minigrad").attr("tensor")(data, py::none(), "cpu").ptr());
 }
 
 void define_values(py::module_& module) {

@@ -53,8 +53,9 @@ def _made(
     """What `make` gives, under the options that all of these functions take."""
     if layout not in (None, strided):
         raise NotImplementedError(f"{name}: the layout {layout} is not supported")
-    dtype = checked_dtype(dtype) or (out.dtype if isinstance(out, Tensor) else natural)
-    result = make(dtype, checked_device(device))
+    if isinstance(out, Tensor):
+        natural, device = out.dtype, out.device if device is None else device
+    result = make(checked_dtype(dtype) or natural, checked_device(device))
     return finished(result if out is None else _into(name, result, out), requires_grad)
 
 
@@ -91,8 +92,8 @@ def empty(*sizes: Any, memory_format: Any = None, **options: Any) -> Tensor:
 
 
 def options_like(input: Tensor, options: dict[str, Any]) -> dict[str, Any]:
-    dtype, device = options.get("dtype") or input.dtype, options.get("device") or input.device
-    return {**options, "dtype": dtype, "device": device}
+    dtype, device = options.get("dtype") or input.dtype, options.get("device")
+    return {**options, "dtype": dtype, "device": input.device if device is None else device}
 
 
 def made_like(make: Callable[..., Tensor], input: Tensor, *args: Any, **options: Any) -> Tensor:
@@ -109,22 +110,22 @@ def made_like(make: Callable[..., Tensor], input: Tensor, *args: Any, **options:
 
 
 def full_like(input: Tensor, fill_value: Any, **options: Any) -> Tensor:
-    """As `full`, with the shape of `input` and by default its dtype."""
+    """As `full`, with the shape of `input` and by default its dtype and device."""
     return made_like(full, input, fill_value, **options)
 
 
 def zeros_like(input: Tensor, **options: Any) -> Tensor:
-    """Zeros with the shape of `input` and by default its dtype."""
+    """Zeros with the shape of `input` and by default its dtype and device."""
     return full_like(input, 0, **options)
 
 
 def ones_like(input: Tensor, **options: Any) -> Tensor:
-    """Ones with the shape of `input` and by default its dtype."""
+    """Ones with the shape of `input` and by default its dtype and device."""
     return full_like(input, 1, **options)
 
 
 def empty_like(input: Tensor, **options: Any) -> Tensor:
-    """As `empty`, with the shape of `input` and by default its dtype."""
+    """As `empty`, with the shape of `input` and by default its dtype and device."""
     return full_like(input, 0, **options)
 
 
@@ -181,7 +182,7 @@ def eye(n: int, m: int | None = None, **options: Any) -> Tensor:
 
 @method
 def new_tensor(self: Tensor, data: Any, **options: Any) -> Tensor:
-    """A copy of `data`, by default with the tensor's dtype."""
+    """A copy of `data`, by default with the tensor's dtype and device."""
     return _made(
         "new_tensor", functools.partial(tensor, data), self.dtype, **options_like(self, options)
     )
@@ -189,25 +190,25 @@ def new_tensor(self: Tensor, data: Any, **options: Any) -> Tensor:
 
 @method
 def new_full(self: Tensor, size: Shape, fill_value: Any, **options: Any) -> Tensor:
-    """One value in this shape, by default with the tensor's dtype."""
+    """One value in this shape, by default with the tensor's dtype and device."""
     return full(size, fill_value, **options_like(self, options))
 
 
 @method
 def new_empty(self: Tensor, *sizes: Any, **options: Any) -> Tensor:
-    """As `empty`, by default with the tensor's dtype."""
+    """As `empty`, by default with the tensor's dtype and device."""
     return empty(*sizes, **options_like(self, options))
 
 
 @method
 def new_zeros(self: Tensor, *sizes: Any, **options: Any) -> Tensor:
-    """Zeros of this shape, by default with the tensor's dtype."""
+    """Zeros of this shape, by default with the tensor's dtype and device."""
     return zeros(*sizes, **options_like(self, options))
 
 
 @method
 def new_ones(self: Tensor, *sizes: Any, **options: Any) -> Tensor:
-    """Ones of this shape, by default with the tensor's dtype."""
+    """Ones of this shape, by default with the tensor's dtype and device."""
     return ones(*sizes, **options_like(self, options))
 
 

@@ -6,7 +6,7 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar, cast
 
-from minigrad import _C
+from minigrad import _C, _recording
 from minigrad._C import Tensor
 
 Operand = Tensor | float
@@ -120,6 +120,8 @@ def _into(name: str, result: Any, out: Any) -> Any:
         raise TypeError(f"{name}: expected a tensor in `out` for each result")
     if _C.is_grad_enabled() and (result.requires_grad or out.requires_grad):
         raise RuntimeError(f"{name}: `out` takes no part in gradients; use the result instead")
+    if result.get_device() != out.get_device() and not _recording.is_building():
+        raise RuntimeError(f"{name}: `out` is on {out.device}, but the result on {result.device}")
     resized = out.shape != result.shape
     if out.dtype is not result.dtype or (resized and _C._describe_memory(out, "resizing")[0]):
         raise RuntimeError(

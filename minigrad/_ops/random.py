@@ -8,7 +8,7 @@ from typing import Any
 
 from minigrad import _C, _recording
 from minigrad._C import Tensor
-from minigrad._data import DeviceLike, checked_device, finished, tensor
+from minigrad._data import CPU, DeviceLike, checked_device, finished, tensor
 from minigrad._ops import ordering
 from minigrad._ops.checks import checked
 from minigrad._ops.creation import Shape, _made, made_like, shape_of
@@ -31,10 +31,13 @@ _BYTE_VALUES = tuple(256**place for place in range(8))
 
 
 class Generator:
-    """A random stream of its own, for the `generator` argument of the random functions."""
+    """A random stream of its own, for the `generator` argument of the random functions.
+
+    It serves every device, with the same draws, whichever `device` it names.
+    """
 
     def __init__(self, device: DeviceLike = None) -> None:
-        self.device = checked_device(device)
+        self.device = CPU if device is None else checked_device(device)
         self._state = _C._random_state(_UNSEEDED, 0)
         if _recording.is_tracing():
             self._state = self._state.clone()  # every call starts it again
@@ -61,7 +64,8 @@ class Generator:
     @_recording.acts_at_once
     def get_state(self) -> Tensor:
         """The position in the stream, as 16 bytes for `set_state`."""
-        return (self._state.view(2, 1) // tensor(_BYTE_VALUES) % 256).to(_C.uint8).view(16)
+        places = tensor(_BYTE_VALUES, device=CPU)
+        return (self._state.view(2, 1) // places % 256).to(_C.uint8).view(16)
 
     @_recording.acts_at_once
     def set_state(self, new_state: Tensor) -> Generator:
@@ -70,9 +74,9 @@ class Generator:
             raise TypeError("set_state: expected the uint8 tensor that get_state() returned")
         if new_state.shape != (16,):
             raise RuntimeError("set_state: expected the 16 bytes that get_state() returned")
-        digits = new_state.reshape(2, 8).long()
+        digits = new_state.cpu().reshape(2, 8).long()
         digits[:, -1] = digits[:, -1].to(_C.int8)  # the last has the sign
-        self._state.copy_((digits * tensor(_BYTE_VALUES)).sum(1))
+        self._state.copy_((digits * tensor(_BYTE_VALUES, device=CPU)).sum(1))
         return self
 
 
@@ -149,7 +153,7 @@ def _with_zero_gradient(draws: Tensor, *parameters: Operand) -> Tensor:
     """As in PyTorch, draws have a history if their parameters do, but pass back zeros."""
     for parameter in parameters:
         if isinstance(parameter, Tensor) and parameter.requires_grad:
-            draws = _C.where(tensor(True), draws, parameter.to(draws.dtype))
+            draws = _C.where(draws.new_ones((), dtype=_C.bool), draws, parameter.to(draws.dtype))
     return draws
 
 
@@ -176,12 +180,12 @@ def randn(
 
 
 def rand_like(input: Tensor, **options: Any) -> Tensor:
-    """As `rand`, with the shape of `input` and by default its dtype."""
+    """As `rand`, with the shape of `input` and by default its dtype and device."""
     return made_like(rand, input, **options)
 
 
 def randn_like(input: Tensor, **options: Any) -> Tensor:
-    """As `randn`, with the shape of `input` and by default its dtype."""
+    """As `randn`, with the shape of `input` and by default its dtype and device."""
     return made_like(randn, input, **options)
 
 
@@ -209,7 +213,7 @@ def randint(
 
 
 def randint_like(input: Tensor, low: int = 0, high: int | None = None, **options: Any) -> Tensor:
-    """As `randint`, with the shape of `input` and by default its dtype."""
+    """As `randint`, with the shape of `input` and by default its dtype and device."""
     return made_like(lambda size, **rest: randint(low, high, size, **rest), input, **options)
 
 
@@ -246,14 +250,20 @@ def normal(
         noise = randn(size=size, generator=generator, **options)
         return finished((noise * std + mean).detach(), requires_grad)
     dtype = _floats("normal", tensors[0]).dtype
-    shape = tensors[0].shape if len(tensors) == 1 else (tensors[0] == tensors[1]).shape
-    noise = randn(size=shape, generator=generator, dtype=_C.promote_types(dtype, _C.float32))
+    both = tensors[0] if len(tensors) == 1 else tensors[0] == tensors[1]
+    noise = randn(
+        size=both.shape,
+        generator=generator,
+        dtype=_C.promote_types(dtype, _C.float32),
+        device=both.device,
+    )
     return _with_zero_gradient((noise * std + mean).detach().to(dtype), mean, std)
 
 
 def _trials(shape: Shape, p: Operand, generator: Generator | None, device: _C.device) -> Tensor:
     message = "bernoulli: expected probabilities between 0 and 1"
     if isinstance(p, Tensor):
+        p = _C._transfer(p, device)
         p = checked(_floats("bernoulli", p), (p >= 0) & (p <= 1), RuntimeError, message)
     elif not 0 <= p <= 1:
         raise RuntimeError(f"{message}, got {p}")

@@ -10,6 +10,7 @@ from typing import Any
 
 from minigrad import _C
 from minigrad._C import Size, Tensor, detach, flatten, select, squeeze, transpose, unsqueeze
+from minigrad._data import CPU
 from minigrad._ops.creation import Shape, shape_of, zeros
 from minigrad._ops.definition import attribute, method, operation
 
@@ -99,7 +100,7 @@ def unflatten(input: Tensor, dim: int, sizes: Shape) -> Tensor:
     if not sizes or not shape:
         raise RuntimeError(f"unflatten: cannot split a dimension of {tuple(shape)} into {sizes}")
     # Resolved apart, since in an empty tensor the other dimensions would hide this one's size.
-    sizes = _view(_expand(zeros(()), shape[dim]), sizes).shape
+    sizes = _view(_expand(zeros((), device=input.device), shape[dim]), sizes).shape
     return _view(input, *shape[:dim], *sizes, *shape[dim + 1 :])
 
 
@@ -216,7 +217,7 @@ def broadcast_to(input: Tensor, size: Shape) -> Tensor:
 def broadcast_shapes(*shapes: int | Shape) -> Size:
     """The shape that tensors of these shapes broadcast to."""
     # Empty tensors cost nothing, and bring the core's rule for free sizes with them.
-    empties = [zeros(*shape_of((shape,), None), 0) for shape in shapes or [()]]
+    empties = [zeros(*shape_of((shape,), None), 0, device=CPU) for shape in shapes or [()]]
     return Size(functools.reduce(_C.add, empties).shape[:-1])
 
 

@@ -31,9 +31,9 @@ def _needing_grad(values: Any) -> list[Tensor]:
 
 def _estimate(evaluate: Callable[[], Any], x: Tensor, eps: float) -> Any:
     """A column of the Jacobian for each element of `x`, which is moved in place and put back."""
-    values, columns = x.data.numpy(), []
+    values, columns = x.data, []
     for index in np.ndindex(*x.shape):
-        original, ends = values[index].copy(), []
+        original, ends = values[index].clone(), []
         try:
             for step in eps, -eps:
                 values[index] = original + step
@@ -73,14 +73,14 @@ def gradcheck(
 
     def evaluate() -> Any:
         now = _as_list(func(*args))
-        return np.concatenate([now[i].detach().double().numpy().ravel() for i in checked])
+        return np.concatenate([now[i].detach().cpu().double().numpy().ravel() for i in checked])
 
     for position, x in enumerate(goals):
         if not x.numel() or not checked:
             continue
         estimate = _estimate(evaluate, x, eps)
         found = np.concatenate(
-            [b[position].double().numpy().reshape(-1, x.numel()) for b in blocks]
+            [b[position].cpu().double().numpy().reshape(-1, x.numel()) for b in blocks]
         )
         if np.allclose(found, estimate, rtol, atol):
             continue
@@ -102,7 +102,7 @@ def gradgradcheck(
     if grad_outputs is None:
         draw = np.random.default_rng(0).uniform
         grad_outputs = [
-            tensor(draw(-1, 1, y.shape), dtype=y.dtype, requires_grad=True)
+            tensor(draw(-1, 1, y.shape), y.dtype, y.device, requires_grad=True)
             for y in _needing_grad(func(*args))
         ]
 

@@ -17,7 +17,7 @@ __all__ = ["hessian", "jacobian"]
 def _blocks(output: Tensor, inputs: Any, create_graph: bool = False) -> tuple[Tensor, ...]:
     """For each input, the derivatives of `output`, in the shape of both."""
     if not output.requires_grad or not output.numel():
-        return tuple(minigrad.zeros((*output.shape, *x.shape), dtype=x.dtype) for x in inputs)
+        return tuple(x.new_zeros((*output.shape, *x.shape)) for x in inputs)
     rows = [
         grad(element, inputs, None, True, create_graph, materialize_grads=True)
         for element in output.reshape(-1)

@@ -1,4 +1,4 @@
-"""The flags that scripts set for GPU libraries. They can be assigned, and change nothing."""
+"""The flags that scripts set for GPU libraries. Only those of `cuda.matmul` have an effect."""
 
 from minigrad.backends import cuda, cudnn, mps
 

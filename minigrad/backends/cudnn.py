@@ -1,8 +1,6 @@
-"""Flags for cuDNN, which this build does not use."""
+"""Flags for cuDNN, which minigrad does not use."""
 
 from types import SimpleNamespace
-
-from minigrad.cuda import is_available
 
 __all__ = ["allow_tf32", "benchmark", "conv", "deterministic", "enabled", "is_available", "version"]
 
@@ -11,6 +9,11 @@ benchmark = deterministic = False
 conv = SimpleNamespace(fp32_precision="tf32")
 
 
+def is_available() -> bool:
+    """False: convolutions on a GPU use minigrad's own kernels."""
+    return False
+
+
 def version() -> int | None:
-    """None, since this build has only the CPU."""
+    """None, since cuDNN is not used."""
     return None

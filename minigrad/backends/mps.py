@@ -1,6 +1,6 @@
 """Whether Apple's GPUs can be used."""
 
-from minigrad.cuda import is_available
+from minigrad.mps import is_available
 
 __all__ = ["is_available", "is_built"]
 

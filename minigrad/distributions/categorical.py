@@ -58,7 +58,7 @@ class Categorical(Distribution):
 
     @property
     def mean(self) -> Tensor:
-        return minigrad.full(self.batch_shape, math.nan, dtype=self.probs.dtype)
+        return self.probs.new_full(self.batch_shape, math.nan)
 
     variance = mean  # positions are names, not amounts
 

@@ -143,11 +143,12 @@ class _Derived:
 
 
 def _broadcast(*values: Operand) -> tuple[Tensor, ...]:
-    """Tensors of one shape. Numbers take the dtype of the first tensor."""
+    """Tensors of one shape. Numbers take the dtype and device of the first tensor."""
     if not all(isinstance(x, Tensor | numbers.Real) for x in values):
         raise ValueError(f"expected tensors or numbers as parameters, got {values!r:.60}")
-    dtype = next((x.dtype for x in values if isinstance(x, Tensor)), minigrad.get_default_dtype())
-    tensors = [x if isinstance(x, Tensor) else minigrad.tensor(x, dtype) for x in values]
+    first = next((x for x in values if isinstance(x, Tensor)), None)
+    kind = (minigrad.get_default_dtype(), None) if first is None else (first.dtype, first.device)
+    tensors = [x if isinstance(x, Tensor) else minigrad.tensor(x, *kind) for x in values]
     return tuple(minigrad.broadcast_tensors(*tensors))
 
 

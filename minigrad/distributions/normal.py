@@ -42,7 +42,9 @@ class Normal(Distribution):
         return self.scale**2
 
     def rsample(self, sample_shape: Shape = ()) -> Tensor:
-        noise = minigrad.randn(self._extended_shape(sample_shape), dtype=self.loc.dtype)
+        noise = minigrad.randn(
+            self._extended_shape(sample_shape), dtype=self.loc.dtype, device=self.loc.device
+        )
         return self.loc + noise * self.scale
 
     def log_prob(self, value: Tensor) -> Tensor:

@@ -37,7 +37,9 @@ class Uniform(Distribution):
         return (self.high - self.low) ** 2 / 12
 
     def rsample(self, sample_shape: Shape = ()) -> Tensor:
-        fractions = minigrad.rand(self._extended_shape(sample_shape), dtype=self.low.dtype)
+        fractions = minigrad.rand(
+            self._extended_shape(sample_shape), dtype=self.low.dtype, device=self.low.device
+        )
         return self.low + fractions * (self.high - self.low)
 
     def log_prob(self, value: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ from typing import Any
 from minigrad import _C
 from minigrad._C import Tensor
 from minigrad._data import DeviceLike
-from minigrad._ops.creation import empty, zeros
+from minigrad._ops.creation import empty
 from minigrad._ops.shapes import differ
 from minigrad.nn import init
 from minigrad.nn._attention_function import as_bias, attend
@@ -117,7 +117,7 @@ class MultiheadAttention(Module):
         if extra_keys:
             k, v = self._extended(k, self.bias_k), self._extended(v, self.bias_v)
             if bias is not None:
-                bias = _C.cat([bias, zeros(*bias.shape[:-1], extra_keys, dtype=bias.dtype)], -1)
+                bias = _C.cat([bias, bias.new_zeros(*bias.shape[:-1], extra_keys)], -1)
 
         # `training` would count as a branch, which a test program cannot switch.
         dropout = self.dropout if self._training else 0.0
@@ -148,7 +148,7 @@ class MultiheadAttention(Module):
     def _extended(self, x: Tensor, learned: Tensor | None) -> Tensor:
         shape = self.num_heads, 1, self.head_dim
         rows = [] if learned is None else [learned.view(shape)]
-        rows += [zeros(shape, dtype=x.dtype)] if self.add_zero_attn else []
+        rows += [x.new_zeros(shape)] if self.add_zero_attn else []
         return _C.cat([x, *(row.expand(x.shape[0], *shape) for row in rows)], 2)
 
     def _bias(

@@ -6,7 +6,7 @@ import math
 
 from minigrad import _C, _recording
 from minigrad._C import Tensor
-from minigrad._ops.creation import arange, zeros
+from minigrad._ops.creation import arange
 from minigrad._ops.definition import is_half, operation
 from minigrad._ops.shapes import broadcast_shapes
 
@@ -17,12 +17,16 @@ _NAME = "scaled_dot_product_attention"
 
 def as_bias(forbidden: Tensor, dtype: _C.dtype) -> Tensor:
     """What to add to scores so that the softmax leaves out the places that are True."""
-    return zeros((), dtype=dtype).expand(forbidden.shape).masked_fill(forbidden, -math.inf)
+    return (
+        _C._full((), 0, dtype, forbidden.device)
+        .expand(forbidden.shape)
+        .masked_fill(forbidden, -math.inf)
+    )
 
 
-def causal_bias(queries: int, keys: int, dtype: _C.dtype) -> Tensor:
+def causal_bias(queries: int, keys: int, dtype: _C.dtype, device: _C.device) -> Tensor:
     """The bias with which query i sees the keys up to i."""
-    return as_bias(arange(keys) > arange(queries).unsqueeze(1), dtype)
+    return as_bias(arange(keys, device=device) > arange(queries, device=device).unsqueeze(1), dtype)
 
 
 def _fused(
@@ -61,7 +65,8 @@ def attend(
     if not dropout_p and not need_weights and max(query.ndim, key.ndim, value.ndim) <= 4:
         return _fused(query, key, value, bias, is_causal, scale).to(dtype), None
     scores = (query * scale) @ key.transpose(-2, -1)
-    causal = causal_bias(query.shape[-2], key.shape[-2], scores.dtype) if is_causal else None
+    sizes = query.shape[-2], key.shape[-2]
+    causal = causal_bias(*sizes, scores.dtype, scores.device) if is_causal else None
     blind = None
     if bias is not None:
         bias = bias.to(scores.dtype) if causal is None else bias + causal

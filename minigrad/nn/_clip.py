@@ -6,6 +6,7 @@ from collections.abc import Iterable
 
 from minigrad import _C
 from minigrad._C import Tensor
+from minigrad._data import CPU
 from minigrad._ops.creation import zeros
 from minigrad._ops.reductions import norm
 from minigrad.autograd import no_grad
@@ -15,9 +16,12 @@ LIMIT = Rule("at least 0", lambda x: x >= 0)
 
 
 def joint_norm(grads: list[Tensor], order: float = 2) -> Tensor:
-    """The norm of all elements together."""
+    """The norm of all elements together, on the device of the first."""
     norms = [norm(grad, order) for grad in grads if 0 not in grad.shape]
-    return norm(_C.stack(norms), order) if norms else zeros(())
+    if not norms:
+        return zeros((), device=grads[0].device if grads else CPU)
+    device = norms[0].device
+    return norm(_C.stack([_C._transfer(each, device) for each in norms]), order)
 
 
 def limited(grad: Tensor, low: Tensor | float, high: Tensor | float) -> Tensor:
@@ -56,7 +60,7 @@ class _ClipNorm(_Clip):
 
     def _scaled_together(self, grads: list[Tensor]) -> list[Tensor]:
         scale = self._clip_norm / _C.maximum(joint_norm(grads), self._clip_norm)
-        return [(grad * scale).to(grad.dtype) for grad in grads]
+        return [(grad * _C._transfer(scale, grad.device)).to(grad.dtype) for grad in grads]
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self._clip_norm})"

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 from minigrad import _C, _recording
 from minigrad._C import Tensor
-from minigrad._data import DeviceLike
+from minigrad._data import DeviceLike, named_gpu
 from minigrad._formats import preserve_format
 from minigrad._recording import acts_at_once
 from minigrad._tensor import parse_to
@@ -329,16 +329,16 @@ class Module:
 
     @acts_at_once
     def to(self: _M, *args: Any, **options: Any) -> _M:
-        """Convert the floating-point parameters and buffers, which stay the same objects."""
-        dtype, layout = parse_to(args, options)
+        """Move parameters and buffers, and convert those of floats. They stay the same objects."""
+        dtype, device, layout = parse_to(args, options)
         if dtype is not None and not dtype.is_floating_point:
             raise TypeError(f"to: a module takes only floating-point dtypes, got {dtype}")
 
         def converted(x: Tensor) -> Tensor:
             format = layout if x.ndim == 4 else None
-            return x.to(dtype if x.is_floating_point() else None, memory_format=format)
+            return x.to(device, dtype if x.is_floating_point() else None, memory_format=format)
 
-        if dtype is not None or layout is not preserve_format:
+        if dtype is not None or device is not None or layout is not preserve_format:
             _state.convert(self, converted)
         return self
 
@@ -368,9 +368,9 @@ class Module:
         """The same as `to("cpu")`."""
         return self.to("cpu")
 
-    def cuda(self: _M, device: DeviceLike | int = None) -> _M:
+    def cuda(self: _M, device: DeviceLike = None) -> _M:
         """The same as `to("cuda")`, or for that device."""
-        return self.to(f"cuda:{device}" if isinstance(device, int) else device or "cuda")
+        return self.to(named_gpu(device))
 
     # ---- State ----
 

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from minigrad import _C
 from minigrad._C import Tensor
 from minigrad._data import DeviceLike
-from minigrad._ops.creation import empty, zeros
+from minigrad._ops.creation import empty
 from minigrad._ops.shapes import differ
 from minigrad.nn import init
 from minigrad.nn._module import Module
@@ -134,13 +134,13 @@ class _Recurrent(Module):
         if differ(shape[-1:], [self.input_size]):
             raise RuntimeError(f"{name}: expected {self.input_size} features, got shape {shape}")
 
-    def _initial_state(self, hx: Any, leading: Sequence[int], dtype: _C.dtype) -> _State:
-        name = type(self).__name__
+    def _initial_state(self, hx: Any, leading: Sequence[int], input: Tensor) -> _State:
+        name, dtype = type(self).__name__, input.dtype
         shapes = [(*leading, self.proj_size or self.hidden_size)]
         if self.mode == "LSTM":
             shapes.append((*leading, self.hidden_size))
         if hx is None:
-            return tuple(zeros(shape, dtype=dtype) for shape in shapes)
+            return tuple(input.new_zeros(shape) for shape in shapes)
         state = tuple(hx) if self.mode == "LSTM" else (hx,)
         if len(state) != len(shapes) or not all(isinstance(part, Tensor) for part in state):
             raise RuntimeError(f"{name}: expected {len(shapes)} tensor(s) as the state")
@@ -229,16 +229,16 @@ class RNNBase(_Recurrent):
         cells = self.num_layers * (2 if self.bidirectional else 1)
         if packed:
             sizes = input.batch_sizes.tolist()
-            state = self._initial_state(hx, (cells, sizes[0]), x.dtype)
+            state = self._initial_state(hx, (cells, sizes[0]), x)
             x, state = self._run(x, _reordered(state, input.sorted_indices), sizes)
             x, state = input._replace(data=x), _reordered(state, input.unsorted_indices)
         elif x.ndim == 2:
-            state = self._initial_state(hx, (cells,), x.dtype)
+            state = self._initial_state(hx, (cells,), x)
             x, state = self._run(x.unsqueeze(1), tuple(part.unsqueeze(1) for part in state))
             x, state = x.squeeze(1), tuple(part.squeeze(1) for part in state)
         else:
             x = x.transpose(0, 1) if self.batch_first else x
-            x, state = self._run(x, self._initial_state(hx, (cells, x.shape[1]), x.dtype))
+            x, state = self._run(x, self._initial_state(hx, (cells, x.shape[1]), x))
             x = x.transpose(0, 1) if self.batch_first else x
         return x, state if self.mode == "LSTM" else state[0]
 
@@ -262,7 +262,11 @@ class RNNBase(_Recurrent):
 
 
 def _reordered(state: _State, order: Tensor | None) -> _State:
-    return state if order is None else tuple(part.index_select(1, order) for part in state)
+    return (
+        state
+        if order is None
+        else tuple(part.index_select(1, order.to(part.device)) for part in state)
+    )
 
 
 class RNN(RNNBase):
@@ -319,7 +323,7 @@ class _CellModule(_Recurrent):
     def forward(self, input: Tensor, hx: Any = None) -> Any:
         """The next state, for a (batch, input_size) or an (input_size,) input."""
         self._check_input(input, (1, 2))
-        cell, state = self._cell(""), self._initial_state(hx, input.shape[:-1], input.dtype)
+        cell, state = self._cell(""), self._initial_state(hx, input.shape[:-1], input)
         if input.ndim == 2:
             state = cell.step(cell.project(input), state)
         else:

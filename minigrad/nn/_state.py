@@ -56,11 +56,11 @@ def _as_tensor(value: Any) -> Any:
     if isinstance(value, Tensor) or not hasattr(value, "__array__"):
         return _recording.settled(value)
     if not hasattr(value, "detach"):
-        return _data.tensor(value)
+        return _data.tensor(value, device=_data.CPU)
     value = value.detach().cpu()
     if str(value.dtype).endswith("bfloat16"):  # which NumPy lacks
-        return _data.tensor(value.float().numpy(), _C.bfloat16)
-    return _data.tensor(value.numpy())
+        return _data.tensor(value.float().numpy(), _C.bfloat16, _data.CPU)
+    return _data.tensor(value.numpy(), device=_data.CPU)
 
 
 def load(root: Module, state: Mapping[str, Any], strict: bool, assign: bool) -> IncompatibleKeys:

@@ -295,5 +295,4 @@ class Transformer(Module):
         sz: int, device: DeviceLike = None, dtype: _C.dtype | None = None
     ) -> Tensor:
         """The (sz, sz) mask that hides later positions: -inf above the diagonal, else zero."""
-        checked_device(device)
-        return causal_bias(sz, sz, dtype or _C.get_default_dtype())
+        return causal_bias(sz, sz, dtype or _C.get_default_dtype(), checked_device(device))

@@ -5,14 +5,14 @@ from __future__ import annotations
 import contextlib
 import math
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from minigrad import _C, _recording
 from minigrad._C import Tensor
-from minigrad._data import from_numpy
+from minigrad._data import CPU, from_numpy
 from minigrad._ops.creation import empty
 from minigrad._ops.random import Generator
 from minigrad.autograd import no_grad
@@ -46,8 +46,8 @@ def _fill(tensor: Tensor, fill: Callable[[], object]) -> Tensor:
     return tensor
 
 
-def _draws(shape: Sequence[int]) -> Tensor:
-    return empty(*shape, dtype=_C.float64)
+def _draws(like: Tensor) -> Tensor:
+    return like.new_empty(like.shape, dtype=_C.float64)
 
 
 def _require_matrix(name: str, tensor: Tensor) -> None:
@@ -138,7 +138,7 @@ def trunc_normal_(
         raise ValueError(f"trunc_normal_: [{a}, {b}] is over 7 deviations from the mean {mean}")
 
     def fill() -> None:
-        unit = _draws(tensor.shape).uniform_(least, most, generator=generator).erfinv()
+        unit = _draws(tensor).uniform_(least, most, generator=generator).erfinv()
         tensor.copy_((unit * (std * math.sqrt(2)) + mean).clamp(a, b))
 
     return _fill(tensor, fill)
@@ -147,13 +147,13 @@ def trunc_normal_(
 def orthogonal_(tensor: Tensor, gain: float = 1, generator: Generator | None = None) -> Tensor:
     """A random matrix whose rows or columns are orthogonal, and have the length `gain`.
 
-    The dimensions after the first count as one.
+    The dimensions after the first count as one. The matrix is computed on the host.
     """
     columns, rows = _calculate_fan_in_and_fan_out(tensor)[0], len(tensor)
 
     def fill() -> None:
-        tall = _draws((max(rows, columns), min(rows, columns))).normal_(generator=generator)
-        q, r = np.linalg.qr(tall.numpy())
+        tall = empty(max(rows, columns), min(rows, columns), dtype=_C.float64, device=CPU)
+        q, r = np.linalg.qr(tall.normal_(generator=generator).numpy())
         q *= np.where(np.diag(r) < 0, -gain, gain)  # undoes the method's preference for a sign
         tensor.copy_(from_numpy((q.T if rows < columns else q).reshape(tensor.shape)))
 
@@ -167,7 +167,7 @@ def sparse_(
     _require_matrix("sparse_", tensor)
 
     def fill() -> None:
-        shuffled = _draws(tensor.shape).uniform_(generator=generator).argsort(0)
+        shuffled = _draws(tensor).uniform_(generator=generator).argsort(0)
         dropped = shuffled < math.ceil(sparsity * tensor.shape[0])
         tensor.normal_(0, std, generator=generator).masked_fill_(dropped, 0)
 

@@ -7,13 +7,13 @@ rates and settings before each run.
 
 from __future__ import annotations
 
+import functools
 import operator
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, ClassVar
 
 from minigrad import _C, _recording
 from minigrad._C import Tensor
-from minigrad._ops.creation import zeros
 from minigrad._recording import HostValues, Recording
 from minigrad.autograd import enable_grad
 from minigrad.lr._deferral import rate_variable, require_unmoved, require_unwritten
@@ -156,13 +156,15 @@ class FusedOptimizer(Optimizer):
 
     def _rehearse(self, groups: list[_Inputs], grads: _Gradients | None) -> None:
         """Raise what these updates would: with absent gradients, the kernel only checks."""
-        absent = zeros((), dtype=_C.bool)
+        absent = functools.cache(functools.partial(_C._full, (), False, _C.bool))  # by device
         for inputs in groups:
             params = inputs.group.data["params"]
             if grads is None:
-                found = {p: (grad, absent) for p in params if (grad := p.grad) is not None}
+                found = {
+                    p: (grad, absent(p.device)) for p in params if (grad := p.grad) is not None
+                }
             else:
-                found = {p: (grads[p][0], absent) for p in params if p in grads}
+                found = {p: (grads[p][0], absent(p.device)) for p in params if p in grads}
             self._call_kernel(inputs, inputs.rate.tensor, found)  # type: ignore[arg-type]
 
     def _call_kernel(

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 from minigrad import _C, _recording
 from minigrad._C import Tensor
-from minigrad._ops.creation import full, full_like, zeros, zeros_like
+from minigrad._ops.creation import full_like, zeros_like
 from minigrad.lr._settings import COUNT, check
 
 if TYPE_CHECKING:
@@ -26,6 +26,14 @@ _ABSENT = object()
 
 def _is_on(setting: Any) -> bool:
     return isinstance(setting, Tensor) or bool(setting)  # a tensor may be changed in place
+
+
+def _count(param: Tensor, value: int) -> Tensor:
+    return _C._full((), value, _C.int64, param.device)
+
+
+def _is_beside(x: Tensor, param: Tensor) -> bool:
+    return x.get_device() == param.get_device()
 
 
 class Slots(dict[Tensor, list[Tensor]]):
@@ -43,10 +51,13 @@ class Slots(dict[Tensor, list[Tensor]]):
         # Fresh tensors by name, which `state` shows once their parameter has been updated.
         self.unshown: dict[Tensor, dict[str, Tensor]] = {}
 
-    def __missing__(self, param: Tensor) -> list[Tensor]:
+    def bound(self, param: Tensor) -> list[Tensor]:
+        """An update asks for this when a parameter is new, or has gone to another device."""
         with _recording.using(None):
             self._bind(param, self.settings)
         return self[param]
+
+    __missing__ = bound
 
     def was_edited(self) -> bool:
         return _C._first_changed(self.guards, _ABSENT) is not None
@@ -82,8 +93,9 @@ class Slots(dict[Tensor, list[Tensor]]):
         name = self.kind.__name__
         if (step := entry.get("step")) is not None:
             check(name, "a parameter's step", step, COUNT)
-            if not (isinstance(step, Tensor) and step.dtype is _C.int64 and step.ndim == 0):
-                entry["step"] = full((), int(step), dtype=_C.int64)
+            is_count = isinstance(step, Tensor) and step.dtype is _C.int64 and step.ndim == 0
+            if not (is_count and _is_beside(step, param)):
+                entry["step"] = _count(param, int(step))
         for slot in self.kind._slots:
             if (given := entry.get(slot)) is None:
                 continue
@@ -93,17 +105,22 @@ class Slots(dict[Tensor, list[Tensor]]):
                     f"{name}: '{slot}' must be a tensor of its parameter's shape "
                     f"{tuple(param.shape)}, got {got}"
                 )
-            if given.dtype is not param.dtype:
-                entry[slot] = given.detach().to(param.dtype)
+            if given.dtype is not param.dtype or not _is_beside(given, param):
+                entry[slot] = given.detach().to(param)
 
     def _bind(self, param: Tensor, settings: Mapping[str, Any]) -> bool:
         """Point the parameter's tensors at its entry, or at fresh memory. True if one grew."""
         entry, kind = self.state.get(param) or {}, self.kind
         self.check_entry(param, entry)
-        step, *slots = self.setdefault(param, [zeros(0) for _ in range(1 + len(kind._slots))])
+        step, *slots = self.setdefault(
+            param, [param.new_zeros(0) for _ in range(1 + len(kind._slots))]
+        )
         fresh: dict[str, Tensor] = {}
         grew = False
         for (name, switch), slot in zip(kind._slots.items(), slots, strict=True):
+            if moved := not _is_beside(slot, param):
+                slot.data = zeros_like(slot, device=param.device)
+            grew |= moved
             fits = slot.shape == param.shape and slot.dtype is param.dtype
             if not (fits or slot.numel() or switch is None or _is_on(settings[switch])):
                 continue
@@ -117,10 +134,10 @@ class Slots(dict[Tensor, list[Tensor]]):
 
         if not kind._shows_step:  # the kernel only asks whether the slot has been filled
             is_filled = all(entry.get(name) is not None for name in kind._slots)
-            step.data = full((), int(is_filled), dtype=_C.int64)
+            step.data = _count(param, int(is_filled))
         else:
             if entry.get("step") is None:
-                fresh = {"step": full((), 0, dtype=_C.int64), **fresh}
+                fresh = {"step": _count(param, 0), **fresh}
             step.data = fresh["step"] if "step" in fresh else entry["step"]
         self.unshown.pop(param, None)
         if fresh:

@@ -85,15 +85,16 @@ def _has_grads(groups: list[ParamGroup]) -> bool:
     return any(param.grad is not None for group in groups for param in group.data["params"])
 
 
-def _copied(value: Any, dtype: _C.dtype | None = None) -> Any:
-    """A deep copy of some state, with its floating-point tensors as `dtype`, counts aside."""
+def _copied(value: Any, like: Tensor | None = None) -> Any:
+    """A deep copy of some state: counts aside, on the device of `like`, and floats as its dtype."""
     if isinstance(value, Tensor):
-        keeps = dtype is None or not (dtype.is_floating_point and value.is_floating_point())
-        return value.detach().to(value.dtype if keeps else dtype, copy=True)
+        like = value if like is None else like
+        converts = like.is_floating_point() and value.is_floating_point()
+        return value.detach().to(like.device, like.dtype if converts else None, copy=True)
     if type(value) is dict:
-        return {k: _copied(v, None if k == "step" else dtype) for k, v in value.items()}
+        return {k: _copied(v, None if k == "step" else like) for k, v in value.items()}
     if type(value) in (list, tuple):
-        return type(value)(_copied(item, dtype) for item in value)
+        return type(value)(_copied(item, like) for item in value)
     return copy.deepcopy(value)
 
 
@@ -294,7 +295,7 @@ class Optimizer:
         state = {}
         for key, entry in state_dict["state"].items():
             if (param := parameters.get(key)) is not None:
-                state[param] = _copied(dict(entry), param.dtype)
+                state[param] = _copied(dict(entry), param)
                 self._check_saved_entry(param, state[param])
             elif isinstance(key, int) or self._built_in:
                 raise ValueError(f"load_state_dict: no group has the parameter {key!r}")

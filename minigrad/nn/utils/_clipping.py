@@ -36,7 +36,7 @@ def clip_grad_norm_(
         raise RuntimeError(f"clip_grad_norm_: the norm of the gradients is {total.item()}")
     scale = _C.minimum(max_norm / (total + 1e-6), 1.0)
     for grad in grads:
-        grad.mul_(scale)
+        grad.mul_(_C._transfer(scale, grad.device))
     return total
 
 

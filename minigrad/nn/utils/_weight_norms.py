@@ -7,7 +7,6 @@ from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 from minigrad._C import Tensor
-from minigrad._ops.creation import empty
 from minigrad._recording import acts_at_once
 from minigrad.autograd import no_grad
 from minigrad.nn import init
@@ -135,9 +134,7 @@ def spectral_norm(
     sizes = _as_matrix(weight, dim).shape
     module.register_parameter(f"{name}_orig", weight)
     for part, size in zip(("_u", "_v"), sizes, strict=True):
-        module.register_buffer(
-            name + part, _unit(init.normal_(empty(size, dtype=weight.dtype)), eps)
-        )
+        module.register_buffer(name + part, _unit(init.normal_(weight.new_empty(size)), eps))
     _compute(module, name, _of_unit_gain, dim)
     module.register_forward_pre_hook(
         functools.partial(_iterate, name, dim, n_power_iterations, eps)

@@ -9,8 +9,7 @@ import numpy as np
 
 from minigrad import _C
 from minigrad._C import Tensor
-from minigrad._data import tensor
-from minigrad._ops.creation import full
+from minigrad._data import CPU, DeviceLike, named_gpu, tensor
 
 __all__ = [
     "PackedSequence",
@@ -33,6 +32,7 @@ class PackedSequence(_Fields):
 
     `data` has step 0 of all of them, longest first, then step 1, and so on. `batch_sizes` counts
     those at each step. `sorted_indices` are their places in the batch, or None if it was sorted.
+    Those are on the device of `data`, and `batch_sizes` is always on the CPU.
     """
 
     def __new__(
@@ -42,13 +42,25 @@ class PackedSequence(_Fields):
         sorted_indices: Tensor | None = None,
         unsorted_indices: Tensor | None = None,
     ) -> PackedSequence:
+        if batch_sizes.is_cuda:
+            raise ValueError("PackedSequence: batch_sizes must be on the CPU")
         if unsorted_indices is None and sorted_indices is not None:
             unsorted_indices = sorted_indices.argsort()
         return super().__new__(cls, data, batch_sizes, sorted_indices, unsorted_indices)
 
     def to(self, *args: Any, **options: Any) -> PackedSequence:
         """The same sequences, with `data.to(...)`."""
-        return self._replace(data=self.data.to(*args, **options))
+        data = self.data.to(*args, **options)
+        orders = (None if order is None else order.to(data.device) for order in self[2:])
+        return type(self)(data, self.batch_sizes, *orders)
+
+    def cpu(self) -> PackedSequence:
+        """The same sequences on the host."""
+        return self.to(CPU)
+
+    def cuda(self, device: DeviceLike = None) -> PackedSequence:
+        """The same sequences on that GPU, or on the current one."""
+        return self.to(named_gpu(device))
 
 
 def pad_sequence(
@@ -63,15 +75,20 @@ def pad_sequence(
         raise RuntimeError("pad_sequence: expected sequences, and a side of 'left' or 'right'")
     longest, dtype, rows = max(map(len, sequences)), sequences[0].dtype, []
     for x in sequences:
-        parts = [x.to(dtype), full((longest - len(x), *x.shape[1:]), padding_value, dtype=dtype)]
+        parts = [
+            x.to(dtype),
+            x.new_full((longest - len(x), *x.shape[1:]), padding_value, dtype=dtype),
+        ]
         rows.append(_C.cat(parts if padding_side == "right" else parts[::-1]))
     return _C.stack(rows, 0 if batch_first else 1)
 
 
-def _places(batch_sizes: Tensor, order: Tensor | None) -> tuple[Tensor, Tensor]:
+def _places(batch_sizes: Tensor, order: Tensor | None, device: _C.device) -> tuple[Tensor, Tensor]:
     """The step and the sequence of each packed element."""
     counts = batch_sizes.numpy()
-    steps, ranks = map(tensor, np.nonzero(np.arange(counts[0]) < counts[:, None]))
+    steps, ranks = tensor(
+        np.stack(np.nonzero(np.arange(counts[0]) < counts[:, None])), None, device
+    )
     return steps, ranks if order is None else order[ranks]
 
 
@@ -82,7 +99,7 @@ def pack_padded_sequence(
     enforce_sorted: bool = True,
 ) -> PackedSequence:
     """Drop the padding of a (longest, batch, ...) tensor. By default the lengths must descend."""
-    sizes = tensor(lengths, _C.int64).numpy()
+    sizes = tensor(lengths, _C.int64, CPU).numpy()
     input = input.transpose(0, 1) if batch_first else input
     steps, batch = input.size(0), input.size(1)
     if not batch or sizes.shape != (batch,) or sizes.min() < 1 or sizes.max() > steps:
@@ -93,9 +110,11 @@ def pack_padded_sequence(
         raise RuntimeError(
             "pack_padded_sequence: the lengths must descend, or else pass enforce_sorted=False"
         )
-    order = None if enforce_sorted else tensor(np.argsort(-sizes, kind="stable"))
-    batch_sizes = tensor((np.arange(sizes.max())[:, None] < sizes).sum(1))
-    return PackedSequence(input[_places(batch_sizes, order)], batch_sizes, order)
+    order = (
+        None if enforce_sorted else tensor(np.argsort(-sizes, kind="stable"), None, input.device)
+    )
+    batch_sizes = tensor((np.arange(sizes.max())[:, None] < sizes).sum(1), None, CPU)
+    return PackedSequence(input[_places(batch_sizes, order, input.device)], batch_sizes, order)
 
 
 def pack_sequence(sequences: Sequence[Tensor], enforce_sorted: bool = True) -> PackedSequence:
@@ -115,8 +134,8 @@ def pad_packed_sequence(
     length = len(batch_sizes) if total_length is None else total_length
     if length < len(batch_sizes):
         raise ValueError(f"pad_packed_sequence: {len(batch_sizes)} steps do not fit in {length}")
-    steps, owners = _places(batch_sizes, order)
-    lengths = tensor(np.bincount(owners.numpy()))
-    padded = full((length, len(lengths), *data.shape[1:]), padding_value, dtype=data.dtype)
+    steps, owners = _places(batch_sizes, order, data.device)
+    lengths = tensor(np.bincount(owners.cpu().numpy()), None, CPU)
+    padded = data.new_full((length, len(lengths), *data.shape[1:]), padding_value)
     padded[steps, owners] = data
     return padded.transpose(0, 1) if batch_first else padded, lengths

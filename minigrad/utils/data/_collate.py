@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from minigrad._C import Tensor, float64, stack
-from minigrad._data import as_tensor, tensor
+from minigrad._data import CPU, as_tensor, tensor
 
 _NUMERIC_KINDS = "biufc"
 
@@ -30,11 +30,11 @@ def default_collate(batch: Sequence[Any]) -> Any:
             raise TypeError(f"default_collate: cannot make a tensor of NumPy's {first.dtype}")
         if len(shapes := {np.shape(item) for item in batch}) > 1:
             raise RuntimeError(f"default_collate: arrays differ in shape: {sorted(shapes)}")
-        return as_tensor(np.stack(batch))
+        return as_tensor(np.stack(batch), device=CPU)
     if isinstance(first, float):
-        return tensor(list(batch), dtype=float64)
+        return tensor(list(batch), float64, CPU)
     if isinstance(first, int):
-        return tensor(list(batch))
+        return tensor(list(batch), device=CPU)
     if isinstance(first, Mapping):
         fields = {key: default_collate([item[key] for item in batch]) for key in first}
         return _mapping_like(first, fields)
@@ -54,7 +54,9 @@ def default_collate(batch: Sequence[Any]) -> Any:
 def default_convert(data: Any) -> Any:
     """Turn the NumPy numbers and arrays in one item into tensors, for `batch_size=None`."""
     if isinstance(data, np.ndarray | np.generic):
-        return as_tensor(np.asarray(data)) if data.dtype.kind in _NUMERIC_KINDS else data
+        return (
+            as_tensor(np.asarray(data), device=CPU) if data.dtype.kind in _NUMERIC_KINDS else data
+        )
     if isinstance(data, Mapping):
         return _mapping_like(data, {key: default_convert(data[key]) for key in data})
     if isinstance(data, Sequence) and not isinstance(data, str | bytes):

@@ -196,6 +196,7 @@ def _prepare(
 ) -> Callable[[bool, Any], list[Any]]:
     dataloader._worker_info = info
     minigrad.set_num_threads(1)
+    minigrad.set_default_device("cpu")  # a forked process cannot use its parent's CUDA
     minigrad.manual_seed(info.seed)
     random.seed(info.seed)
     np.random.seed(divmod(info.seed, 2**32))

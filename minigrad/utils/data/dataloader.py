@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
 from typing import Any, Generic, NamedTuple, TypeVar, cast
 
 from minigrad import _recording
+from minigrad._data import CPU
 from minigrad._ops.random import Generator, randint
 from minigrad.utils.data._collate import default_collate, default_convert
 from minigrad.utils.data.dataset import Dataset, IterableDataset, _read_items
@@ -200,7 +201,7 @@ class DataLoader(Generic[_T_co]):
     def __iter__(self) -> Iterator[Any]:
         # Every pass draws it, so that later draws do not depend on the number of workers.
         with _recording.using(None):
-            seed = int(randint(2**62, (), generator=self.generator))
+            seed = int(randint(2**62, (), generator=self.generator, device=CPU))
         keys = self.sampler if self.batch_sampler is None else self.batch_sampler
         if not self.num_workers:
             if self.timeout:  # the exception type is PyTorch's

@@ -13,7 +13,7 @@ from typing import Any, Generic, TypeVar
 import numpy as np
 
 from minigrad._C import Tensor, index_select
-from minigrad._data import from_numpy
+from minigrad._data import CPU, from_numpy
 from minigrad._ops.random import Generator, randperm
 
 __all__ = ["ConcatDataset", "Dataset", "IterableDataset", "Subset", "TensorDataset", "random_split"]
@@ -143,7 +143,7 @@ def random_split(
                 f"random_split: expected counts that add up to {total}, the size of the data set, "
                 f"or fractions that add up to 1, got {list(lengths)}"
             )
-    order = iter(randperm(total, generator=generator).tolist())
+    order = iter(randperm(total, generator=generator, device=CPU).tolist())
     return [Subset(dataset, list(itertools.islice(order, count))) for count in counts]
 
 

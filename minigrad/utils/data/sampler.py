@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence, Sized
 from typing import Generic, TypeVar
 
 from minigrad._C import Tensor, float64
-from minigrad._data import as_tensor
+from minigrad._data import CPU, as_tensor
 from minigrad._ops.random import Generator, multinomial, randint, randperm
 
 __all__ = [
@@ -70,10 +70,10 @@ class RandomSampler(Sampler[int]):
     def __iter__(self) -> Iterator[int]:
         size, count = self._population(), self.num_samples
         if self.replacement:
-            yield from randint(0, size, (count,), generator=self.generator).tolist()
+            yield from randint(0, size, (count,), generator=self.generator, device=CPU).tolist()
         else:
             for remaining in range(count, 0, -size):
-                yield from randperm(size, generator=self.generator).tolist()[:remaining]
+                yield from randperm(size, generator=self.generator, device=CPU).tolist()[:remaining]
 
     def __len__(self) -> int:
         return self.num_samples
@@ -92,7 +92,7 @@ class SubsetRandomSampler(Sampler[int]):
         self.generator = generator
 
     def __iter__(self) -> Iterator[int]:
-        for i in randperm(len(self.indices), generator=self.generator).tolist():
+        for i in randperm(len(self.indices), generator=self.generator, device=CPU).tolist():
             yield self.indices[i]
 
     def __len__(self) -> int:
@@ -110,7 +110,7 @@ class WeightedRandomSampler(Sampler[int]):
         generator: Generator | None = None,
     ) -> None:
         _check_count("WeightedRandomSampler: num_samples", num_samples)
-        self.weights = as_tensor(weights, float64)
+        self.weights = as_tensor(weights, float64, CPU)
         if self.weights.ndim != 1 or not isinstance(replacement, bool):
             raise ValueError(
                 "WeightedRandomSampler: expected a vector of weights and a bool for replacement, "

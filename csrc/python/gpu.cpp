@@ -1,0 +1,58 @@
+#include "core/gpu.h"
+
+#include "core/allocator.h"
+#include "core/launch.h"
+#include "python/binding.h"
+#include "python/gil.h"
+
+// What minigrad.cuda needs of the driver and the allocator.
+namespace mg::python {
+namespace {
+
+std::string ask_for_library(std::string_view name) {
+  std::string path;
+  if (!Py_IsInitialized()) return path;
+  outliving_exit([&] {
+    const PyGILState_STATE state = PyGILState_Ensure();
+    try {
+      const py::object find = py::module_::import("minigrad._libraries").attr("find");
+      path = find(name).cast<std::string>();
+    } catch (py::error_already_set& error) {
+      error.discard_as_unraisable("looking for a CUDA library");
+    }
+    PyGILState_Release(state);
+  });
+  return path;
+}
+
+}  // namespace
+
+void define_gpu(py::module_& module) {
+  find_cuda_library = ask_for_library;
+  module.def("_cuda_version", [] { return cuda_driver ? cuda_driver->version() : 0; });
+  module.def("_cuda_is_initialized", [] { return cuda_driver && cuda_driver->is_initialized(); });
+  module.def("_has_cuda_library",
+             [](std::string_view name) { return cuda_driver && cuda_driver->has_library(name); });
+  module.def("_gpu_count", [] { return cuda_driver ? cuda_driver->count() : 0; });
+  module.def("_current_gpu", [] { return current_gpu; });
+  module.def("_set_gpu", [](int index) { current_gpu = index; });
+  module.def("_allows_tf32", [] { return allow_tf32.load(); });
+  module.def("_allow_tf32", [](bool allowed) { allow_tf32 = allowed; });
+  module.def("_gpu_properties", [](Device device) {
+    const Gpu::Properties p = gpu_of(device).properties();
+    return py::make_tuple(p.name, p.major, p.minor, p.total_memory, p.multiprocessors);
+  });
+  module.def("_synchronize",
+             [](Device device) { run_unlocked([&] { gpu_of(device).synchronize(); }); });
+  module.def("_device_memory", [](Device device) {
+    const MemoryUse use = memory_use(resolved(device));
+    return py::make_tuple(use.live, use.live + use.cached, use.most_live, use.most_held);
+  });
+  module.def("_reset_peaks", [](Device device) { reset_peaks(resolved(device)); });
+  module.def("_empty_cache", [] {
+    const int count = cuda_driver && cuda_driver->is_initialized() ? cuda_driver->count() : 0;
+    for (int8_t index = 0; index < count; ++index) empty_cache({DeviceType::CUDA, index});
+  });
+}
+
+}  // namespace mg::python

@@ -1,0 +1,30 @@
+"""Finding cuBLAS and NVRTC for the CUDA back end, which calls `find` when it first needs one."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import importlib
+import sys
+from pathlib import Path
+
+from minigrad import _C
+
+# What each one loads by name, which the system's loader would not look for in a wheel's folder.
+_COMPANIONS = {"cublas": "libcublasLt", "nvrtc": "libnvrtc-builtins"}
+
+
+def find(name: str) -> str:
+    """The path of "cublas" or "nvrtc", or "" to leave the search to the system's loader."""
+    with contextlib.suppress(ImportError, OSError, RuntimeError):  # the last means "not found"
+        pathfinder = importlib.import_module("cuda.pathfinder")
+        return str(pathfinder.load_nvidia_dynamic_lib(name).abs_path or "")
+    major = _C._cuda_version() // 1000
+    for entry in sys.path:
+        library = Path(entry, "nvidia", f"cu{major}", "lib", f"lib{name}.so.{major}")
+        with contextlib.suppress(OSError):
+            if library.is_file():
+                for companion in library.parent.glob(f"{_COMPANIONS[name]}.so.{major}*"):
+                    ctypes.CDLL(str(companion))
+                return str(library)
+    return ""
