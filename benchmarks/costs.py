@@ -59,7 +59,7 @@ def slowdown(step: Step, rounds: int) -> float:
 
 def compile_seconds(name: str) -> float:
     """How much longer the first call of a compiled step takes than a later one."""
-    step = torch_like("minigrad-static", name, {}, Path())[0]
+    step = torch_like("minigrad-static", name, {}, "cpu", Path())[0]
     start = time.perf_counter()
     step(0)
     first = time.perf_counter() - start
@@ -76,7 +76,9 @@ def main() -> None:
     print(f"{'':9}{'trace and plan':>15}   slowdown with one core taken: eager, static")
     for name in args.workloads:
         tracing = statistics.median(compile_seconds(name) for _ in range(args.rounds))
-        steps = (torch_like(f"minigrad-{m}", name, {}, Path())[0] for m in ("eager", "static"))
+        steps = (
+            torch_like(f"minigrad-{m}", name, {}, "cpu", Path())[0] for m in ("eager", "static")
+        )
         slowdowns = "".join(f"{slowdown(step, args.rounds):8.2f}" for step in steps)
         print(f"{name:9}{tracing * 1e3:12.1f} ms{slowdowns}", flush=True)
 
