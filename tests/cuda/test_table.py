@@ -12,6 +12,7 @@ from ops.test_static import build, dtype_for, seeded, with_gradients
 
 import minigrad
 from minigrad import static
+from minigrad._gpu_arrays import tensor_over
 
 # Around a warp and a block. A grid has at most 8192 threads on the emulator.
 EDGES = (31, 32, 33, 255, 256, 257, 1025)
@@ -34,8 +35,13 @@ def placed(array, device):
     memory = np.lib.stride_tricks.as_strided(array, [extent if array.size else 0], [array.itemsize])
     # The element in front makes it no more aligned than its dtype.
     shift = int(not array.flags.c_contiguous)
-    flat = minigrad.from_numpy(np.concatenate([memory[:shift], memory])).to(device)
-    return flat[shift:].as_strided(array.shape, strides)
+    flat = minigrad.from_numpy(np.concatenate([memory[:shift], memory])).to(device)[shift:]
+    if flat.is_cpu:
+        view = np.lib.stride_tricks.as_strided(flat.numpy(), array.shape, array.strides)
+        return minigrad.from_numpy(view) if array.size else flat.new_empty(array.shape)
+    return tensor_over(
+        flat.device, flat.dtype, array.shape, flat.data_ptr(), False, array.strides, flat
+    )
 
 
 def run(row, arrays, layout, device):
