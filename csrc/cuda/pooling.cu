@@ -1,7 +1,258 @@
+#include <cmath>
+
+#include "cuda/axes.h"
 #include "cuda/kernels.h"
 
+// A thread makes one element of the result. So a gradient gathers from the windows that hold its
+// element, in the order in which the CPU scatters them.
 namespace mg::cuda {
+namespace {
 
-void register_pooling_kernels() {}
+// Walks a contiguous or channels-last result in the order of its memory. steps(d) gives the strides
+// of dimension d; a stride of 1 there, and 0 elsewhere, makes that offset the coordinate.
+template <int N, class Steps>
+Axes<N> in_memory_order(const Array& result, Steps steps) {
+  constexpr int kChannelsLast[] = {0, 2, 3, 1};
+  Axes<N> axes;
+  for (int place = result.rank() - 1; place >= 0; --place) {
+    const int d = result.is_contiguous() ? place : kChannelsLast[place];
+    axes.add(result.shape[d], steps(d));
+  }
+  return axes;
+}
+
+struct PoolAxis {
+  PoolAxis(const Attrs& attrs, int d, const Array& x, const Array& y)
+      : inputs(x.shape[2 + d]),
+        outputs(y.shape[2 + d]),
+        stride(attrs.integer(2 + d)),
+        padding(attrs.integer(4 + d)),
+        dilation(attrs.integer(6 + d)),
+        span((attrs.integer(d) - 1) * dilation + 1) {}
+
+  struct Range {
+    int64_t begin, end;
+  };
+
+  // The inputs of a window, a dilation apart, without the padding.
+  __device__ Range taps(int64_t output) const {
+    const int64_t start = output * stride - padding;
+    return {start < 0 ? start + ceil_div(-start, dilation) * dilation : start,
+            std::min(start + span, inputs)};
+  }
+
+  // The windows that reach over an input.
+  __device__ Range windows(int64_t input) const {
+    const int64_t padded = input + padding;
+    return {padded < span ? 0 : (padded - span) / stride + 1,
+            std::min(padded / stride + 1, outputs)};
+  }
+
+  int64_t inputs, outputs, stride, padding, dilation, span;
+};
+
+template <class T>
+struct Planes {
+  Planes(const Array& array)
+      : data(array.as<T>()), row_step(array.strides[2]), column_step(array.strides[3]) {}
+  __device__ T at(int64_t plane, int64_t h, int64_t w) const {
+    return data[plane + h * row_step + w * column_step];
+  }
+
+  const T* data;
+  int64_t row_step, column_step;
+};
+
+// `places` gives the row, the column, and the plane of each input. A window that lies wholly in the
+// padding gives -inf and the index -1.
+template <class T>
+__global__ void take_maxima(T* values, int32_t* indices, Planes<T> x, Axes<4> places,
+                            PoolAxis height, PoolAxis width) {
+  for (int64_t i = first_thread(); i < places.count; i += all_threads()) {
+    const auto place = places(i);
+    const PoolAxis::Range rows = height.taps(place[0]), columns = width.taps(place[1]);
+    T best = -INFINITY;
+    int32_t index = -1;
+    for (int64_t h = rows.begin; h < rows.end; h += height.dilation) {
+      for (int64_t w = columns.begin; w < columns.end; w += width.dilation) {
+        const T v = x.at(place[2], h, w);
+        if (v > best || v != v || index < 0) best = v, index = h * width.inputs + w;
+      }
+    }
+    values[i] = best, indices[i] = index;
+  }
+}
+
+template <class T>
+__global__ void gather_from_maxima(T* out, Planes<T> grad, Planes<int32_t> indices, Axes<4> places,
+                                   PoolAxis height, PoolAxis width) {
+  for (int64_t i = first_thread(); i < places.count; i += all_threads()) {
+    const auto place = places(i);
+    const PoolAxis::Range rows = height.windows(place[0]), columns = width.windows(place[1]);
+    const int32_t own = place[0] * width.inputs + place[1];
+    T sum = 0;
+    for (int64_t h = rows.begin; h < rows.end; ++h) {
+      for (int64_t w = columns.begin; w < columns.end; ++w) {
+        if (indices.at(place[3], h, w) == own) sum += grad.at(place[2], h, w);
+      }
+    }
+    out[i] = sum;
+  }
+}
+
+template <bool kBackward>
+void max_pool2d(const Call& call) {
+  const Array &out = call.out[0], &in = call.in[0], &indices = call.in.back();
+  const Array &x = kBackward ? out : in, &y = kBackward ? in : out;
+  const PoolAxis height(call.attrs, 0, x, y), width(call.attrs, 1, x, y);
+  const auto places = in_memory_order<4>(out, [&](int d) -> std::array<int64_t, 4> {
+    return {d == 2, d == 3, d < 2 ? in.strides[d] : 0, d < 2 ? indices.strides[d] : 0};
+  });
+  const Grid grid = thread_each(places.count);
+  dispatch_floating(out.dtype, [&]<class T>() {
+    kBackward ? launch(gather_from_maxima<T>, grid, out.as<T>(), in, indices, places, height, width)
+              : launch(take_maxima<T>, grid, out.as<T>(), call.out[1].as<int32_t>(), in, places,
+                       height, width);
+  });
+}
+
+// ---- Average pooling and interpolation, along one dimension. cpu/pooling.cpp has the same
+// windows and weights, as a table. ----
+
+// The inputs that one output is a weighted sum of. Neither end falls as the output rises.
+template <class T>
+struct Window {
+  int64_t begin, end;
+  T value;  // the weight of each input or, where it interpolates, the position among them
+};
+
+template <class T>
+struct Averaging {
+  enum Divisor { kWithoutPadding, kWithPadding, kOne };
+
+  Averaging(const Attrs& attrs, int64_t inputs, int64_t outputs)
+      : inputs(inputs),
+        outputs(outputs),
+        size(attrs.integer(1)),
+        stride(attrs.integer(2)),
+        padding(attrs.integer(3)),
+        divisor(attrs.integer(5)) {}
+
+  __device__ Window<T> window(int64_t output) const {
+    const int64_t start = output * stride - padding,
+                  stop = std::min(start + size, inputs + padding);
+    const int64_t begin = std::max<int64_t>(start, 0), end = std::min(stop, inputs);
+    const int64_t count = divisor == kWithPadding ? stop - start : end - begin;
+    return {begin, end, divisor == kOne ? 1 : T{1} / count};
+  }
+  __device__ T weight(const Window<T>& window, int64_t) const { return window.value; }
+
+  int64_t inputs, outputs, size, stride, padding, divisor;
+};
+
+template <class T>
+struct Resizing {
+  enum Method { kArea, kNearest, kNearestExact, kLinear, kCubic };
+
+  Resizing(const Attrs& attrs, int64_t inputs, int64_t outputs)
+      : inputs(inputs), outputs(outputs), method(attrs.integer(2)) {
+    if (method == kLinear && inputs == outputs) method = kArea;
+    const bool aligned = method >= kLinear && attrs.integer(3);
+    step = aligned             ? T(inputs - 1) / std::max<int64_t>(outputs - 1, 1)
+           : attrs.real(0) > 0 ? static_cast<T>(1 / attrs.real(0))
+                               : T(inputs) / outputs;
+    half = aligned || method == kNearest ? 0 : 0.5;
+  }
+
+  __device__ Window<T> window(int64_t output) const {
+    if (method == kArea) {
+      const int64_t begin = output * inputs / outputs;
+      const int64_t end = ((output + 1) * inputs - 1) / outputs + 1;
+      return {begin, end, T{1} / (end - begin)};
+    }
+    // Rounded as on the CPU: a plain product would be fused with the subtraction below.
+    const T scaled = std::fma(output + half, step, T{0});
+    if (method < kLinear) {
+      const int64_t nearest = inside(static_cast<int64_t>(static_cast<float>(scaled)));
+      return {nearest, nearest + 1, 1};
+    }
+    const int64_t first = first_tap(scaled - half);
+    return {inside(first), inside(first + 2 * reach() - 1) + 1, scaled - half};
+  }
+
+  // An input at the border also takes the weights of the taps beyond it.
+  __device__ T weight(const Window<T>& window, int64_t input) const {
+    if (method < kLinear) return window.value;
+    T sum = 0;
+    for (int64_t i = first_tap(window.value), end = i + 2 * reach(); i < end; ++i) {
+      if (inside(i) != input) continue;
+      const T d = std::abs(window.value - i), a = -0.75;  // Keys' cubic, with PyTorch's parameter
+      sum += method == kLinear ? 1 - d
+             : d <= 1          ? ((a + 2) * d - (a + 3)) * d * d + 1
+                               : a * (d - 1) * (d - 2) * (d - 2);
+    }
+    return sum;
+  }
+
+  __device__ int reach() const { return method == kLinear ? 1 : 2; }
+  __device__ int64_t first_tap(T position) const {
+    return static_cast<int64_t>(std::floor(position)) + 1 - reach();
+  }
+  __device__ int64_t inside(int64_t i) const { return i < 0 ? 0 : i < inputs ? i : inputs - 1; }
+
+  int64_t inputs, outputs, method;
+  T step, half;
+};
+
+// `places` gives the coordinate along the dimension, and the start of that line of `from`.
+template <class T, class Rule, bool kBackward>
+__global__ void resample_lines(T* to, const T* from, int64_t step, Axes<2> places, Rule rule) {
+  for (int64_t i = first_thread(); i < places.count; i += all_threads()) {
+    const auto place = places(i);
+    const int64_t own = place[0];
+    const auto source = [&](int64_t j) { return from[place[1] + j * step]; };
+    T sum = 0;
+    if constexpr (kBackward) {
+      // The windows that hold an input are near the same fraction of the way.
+      int64_t output = own * rule.outputs / rule.inputs;
+      while (output > 0 && rule.window(output - 1).end > own) --output;
+      for (; output < rule.outputs; ++output) {
+        const Window<T> window = rule.window(output);
+        if (window.begin > own) break;
+        if (window.end > own) sum += source(output) * rule.weight(window, own);
+      }
+    } else {
+      const Window<T> window = rule.window(own);
+      for (int64_t j = window.begin; j < window.end; ++j) sum += source(j) * rule.weight(window, j);
+    }
+    to[i] = sum;
+  }
+}
+
+template <template <class> class Rule, bool kBackward>
+void resample(const Call& call) {
+  const Array &from = call.in[0], &to = call.out[0];
+  const int64_t dim = call.attrs.integer(0);
+  const auto places = in_memory_order<2>(to, [&](int d) -> std::array<int64_t, 2> {
+    return {d == dim, d == dim ? 0 : from.strides[d]};
+  });
+  const int64_t inputs = (kBackward ? to : from).shape[dim];
+  const int64_t outputs = (kBackward ? from : to).shape[dim];
+  dispatch_floating(to.dtype, [&]<class T>() {
+    launch(resample_lines<T, Rule<T>, kBackward>, thread_each(places.count), to.as<T>(),
+           from.as<T>(), from.strides[dim], places, Rule<T>(call.attrs, inputs, outputs));
+  });
+}
+
+}  // namespace
+
+void register_pooling_kernels() {
+  register_kernel("max_pool2d", DeviceType::CUDA, {max_pool2d<false>});
+  register_kernel("max_pool2d_backward", DeviceType::CUDA, {max_pool2d<true>});
+  register_kernel("avg_pool", DeviceType::CUDA, {resample<Averaging, false>});
+  register_kernel("avg_pool_backward", DeviceType::CUDA, {resample<Averaging, true>});
+  register_kernel("resize", DeviceType::CUDA, {resample<Resizing, false>});
+  register_kernel("resize_backward", DeviceType::CUDA, {resample<Resizing, true>});
+}
 
 }  // namespace mg::cuda

@@ -1,7 +1,65 @@
+#include <cmath>
+
+#include "cuda/axes.h"
 #include "cuda/kernels.h"
+#include "cuda/teams.h"
 
 namespace mg::cuda {
+namespace {
 
-void register_softmax_kernels() {}
+// The offsets are those of the result, x and the gradient. Backward, x is the forward result.
+template <class T, bool kBackward>
+__global__ void __launch_bounds__(Teams::kMostThreads)
+    softmax_lines(Teams teams, T* results, const T* xs, const T* grads, Axes<3> starts,
+                  Axes<3>::Offsets steps, bool is_log) {
+  teams.for_each_share([&](Teams::Share share) {
+    const auto start = starts(share.line);
+    const auto out = [&](int64_t i) -> T& { return results[start[0] + i * steps[0]]; };
+    const auto x = [&](int64_t i) { return xs[start[1] + i * steps[1]]; };
+    T sum = 0;
+    if constexpr (kBackward) {
+      const auto grad = [&](int64_t i) { return grads[start[2] + i * steps[2]]; };
+      share.for_each([&](int64_t i) { sum += is_log ? grad(i) : grad(i) * x(i); });
+      sum = teams.total(sum);
+      share.for_each([&](int64_t i) {
+        out(i) = is_log ? grad(i) - std::exp(x(i)) * sum : x(i) * (grad(i) - sum);
+      });
+    } else {
+      // The maximum misses a NaN, which reaches the whole line through the sum.
+      const auto larger = [](T a, T b) { return b > a ? b : a; };
+      T top = -INFINITY;
+      share.for_each([&](int64_t i) { top = larger(top, x(i)); });
+      top = teams.total(top, larger);
+      share.for_each([&](int64_t i) { sum += std::exp(x(i) - top); });
+      sum = teams.total(sum);
+      const T k = is_log ? std::log(sum) : 1 / sum;
+      share.for_each(
+          [&](int64_t i) { out(i) = is_log ? x(i) - top - k : std::exp(x(i) - top) * k; });
+    }
+  });
+}
+
+// The forward operations have one input, which then stands in for the gradient too.
+template <bool kLog, bool kBackward>
+void softmax(const Call& call) {
+  const Array &out = call.out[0], &x = call.in.back(), &grad = call.in.front();
+  const int64_t dim = call.attrs.integer(0);
+  const Axes<3> starts = axes_without(dim, out, x, grad);
+  const Axes<3>::Offsets steps = {{out.strides[dim], x.strides[dim], grad.strides[dim]}};
+  const Teams teams(starts.count, x.shape[dim], out.strides[dim]);
+  dispatch_floating(x.dtype, [&]<class T>() {
+    teams.run(softmax_lines<T, kBackward>, nullptr, out.as<T>(), x.as<T>(), grad.as<T>(), starts,
+              steps, kLog);
+  });
+}
+
+}  // namespace
+
+void register_softmax_kernels() {
+  register_kernel("softmax", DeviceType::CUDA, {softmax<false, false>});
+  register_kernel("log_softmax", DeviceType::CUDA, {softmax<true, false>});
+  register_kernel("softmax_backward", DeviceType::CUDA, {softmax<false, true>});
+  register_kernel("log_softmax_backward", DeviceType::CUDA, {softmax<true, true>});
+}
 
 }  // namespace mg::cuda
