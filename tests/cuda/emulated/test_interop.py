@@ -189,9 +189,9 @@ def test_a_consumer_waits_for_our_stream(copied):
 
 
 def test_a_consumer_can_ask_for_no_ordering():
-    x = ones()
+    x, later = ones(), ones() * 2
     m.cuda.synchronize()
-    capsule = x.add_(x).__dlpack__(stream=-1)
+    capsule = x.copy_(later).__dlpack__(stream=-1)
     assert read(view_in(capsule).data, 4, emulator.create_stream()) == [1] * 4
 
 
