@@ -176,8 +176,9 @@ __device__ T floor_divide(T a, T b) {
 }
 
 // Hurwitz's zeta function of n + 1 and x >= 0 by the Euler-Maclaurin formula, less its pole.
-__device__ inline double zeta(double n, double x) {
+__device__ __attribute__((noinline)) inline double zeta(double n, double x) {
   double sum = 0;
+#pragma unroll 1
   for (; x < 16; ++x) sum += pow(1 / x, n + 1);
   const double power = pow(1 / x, n);
   sum += (n == 0 ? -::log(x) : power / n) + power / (2 * x);
