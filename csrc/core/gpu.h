@@ -39,6 +39,8 @@ class Gpu : public Backend {
   virtual uintptr_t stream() const = 0;
   // Makes the later work of stream `then` wait for what `first` holds now.
   virtual void order(uintptr_t first, uintptr_t then) = 0;
+  // Waits for every stream of the device, other libraries' too. A fault stays pending.
+  virtual void wait_for_all() noexcept = 0;
 };
 
 // The process's CUDA. Nothing starts it but a call of one of these.

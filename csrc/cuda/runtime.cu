@@ -211,6 +211,14 @@ class CudaGpu final : public Gpu {
     MINIGRAD_CHECK(cudaStreamWaitEvent(reinterpret_cast<cudaStream_t>(then), event, 0));
   }
 
+  void wait_for_all() noexcept override {
+    int previous = index_;
+    warn(cudaGetDevice(&previous), "cudaGetDevice");
+    warn(cudaSetDevice(index_), "cudaSetDevice");
+    warn(cudaDeviceSynchronize(), "cudaDeviceSynchronize");
+    warn(cudaSetDevice(previous), "cudaSetDevice");
+  }
+
   const cudaDeviceProp& raw_properties() const { return properties_; }
   Fault fault(int message) const { return {raised_, record_, message}; }
 

@@ -11,19 +11,15 @@ namespace mg::python {
 namespace {
 
 // Waits, as it ends, for all streams of a GPU: a loan's end cannot name the other library's stream,
-// which is unknown or may have been destroyed. Freeing a block has CUDA do that, and unlike
-// synchronize() it leaves a pending fault pending.
+// which is unknown or may have been destroyed.
 class Fence {
  public:
-  explicit Fence(Gpu& gpu) : gpu_(gpu), block_(gpu.allocate(1)) {
-    if (!block_) fail<ErrorKind::OutOfMemory>("the GPU is too full to share an array");
-  }
+  explicit Fence(Gpu& gpu) : gpu_(gpu) {}
   Fence(const Fence&) = delete;
-  ~Fence() { gpu_.release(block_); }
+  ~Fence() { gpu_.wait_for_all(); }
 
  private:
   Gpu& gpu_;
-  void* block_;
 };
 
 struct BorrowedOnGpu {
