@@ -161,7 +161,8 @@ def _element(item: Any, dtype: _C.dtype | None, device: _C.device) -> Tensor:
 
 def _copy_to(x: Tensor, device: _C.device) -> Tensor:
     moved = _C._transfer(x, device)
-    return _C._clone(x, 0) if moved is x else moved
+    # A transfer would keep the zero strides of NumPy's empty arrays.
+    return _C._clone(moved, 0) if moved is x or not x.numel() else moved
 
 
 def _copy_of(data: Any, dtype: _C.dtype | None, device: _C.device) -> Tensor:
@@ -192,8 +193,10 @@ def tensor(
 def as_tensor(data: Any, dtype: _C.dtype | None = None, device: DeviceLike = None) -> Tensor:
     """The data as a tensor, without a copy where that is possible."""
     data = adopted(data)
-    device = data.device if device is None and isinstance(data, Tensor) else checked_device(device)
     dtype = checked_dtype(dtype)
+    if device is None and isinstance(data, Tensor):
+        return _C._cast(data, dtype or data.dtype)
+    device = checked_device(device)
     if isinstance(data, np.ndarray) and can_share(data):
         data = from_numpy(data)
     if not isinstance(data, Tensor):

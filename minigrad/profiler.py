@@ -81,6 +81,7 @@ class profile:
     """Time every kernel that any thread runs inside the `with` block.
 
     Shapes and arithmetic are always recorded, so `record_shapes` and `with_flops` change nothing.
+    A GPU is waited for around each kernel, whose time then includes the launch.
     """
 
     def __init__(

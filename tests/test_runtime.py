@@ -80,3 +80,15 @@ def test_limits_agree_with_numpy():
         ours, theirs = m.iinfo(getattr(m, name)), np.iinfo(name)
         assert (ours.bits, ours.min, ours.max) == (theirs.bits, theirs.min, theirs.max)
     assert m.finfo() == m.finfo(m.float32) and m.finfo(m.bfloat16).max == 255 * 2.0**120
+
+
+def test_the_names_for_tf32_are_one_setting():
+    matmul = m.backends.cuda.matmul
+    m.set_float32_matmul_precision("medium")
+    assert (matmul.allow_tf32, matmul.fp32_precision) == (True, "tf32")
+    matmul.allow_tf32 = False
+    assert m.get_float32_matmul_precision() == "highest"
+    matmul.fp32_precision = "tf32"
+    assert m.get_float32_matmul_precision() != "highest"
+    m.set_float32_matmul_precision("highest")
+    assert not matmul.allow_tf32

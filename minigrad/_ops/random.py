@@ -38,7 +38,7 @@ class Generator:
 
     def __init__(self, device: DeviceLike = None) -> None:
         self.device = CPU if device is None else checked_device(device)
-        self._state = _C._random_state(_UNSEEDED, 0)
+        self._state: Tensor = _C._random_state(_UNSEEDED, 0)
         if _recording.is_tracing():
             self._state = self._state.clone()  # every call starts it again
 
