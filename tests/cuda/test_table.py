@@ -50,6 +50,7 @@ def run(row, arrays, layout, device):
     leaves = [] if "gradients" in row.without else row.with_gradients(tensors)
     with default_device(device):
         outputs = seeded(row.run_on_copies if leaves else row.run, *tensors)
+    outputs = [minigrad.tensor(y) if isinstance(y, bool) else y for y in outputs]
     roots = [y for y in outputs if y.requires_grad]
     seeds = [minigrad.tensor(noise(y.shape, 9), dtype=y.dtype, device=y.device) for y in roots]
     grads = (
