@@ -7,13 +7,14 @@ import math
 import numpy as np
 import pytest
 from ops.rows import assert_close, each, laid_out, noise
-from ops.table import ROWS
+from ops.table import ROWS as ALL_ROWS
 from ops.test_static import build, dtype_for, seeded, with_gradients
 
 import minigrad
 from minigrad import static
 from minigrad._gpu_arrays import tensor_over
 
+ROWS = [row for row in ALL_ROWS if ".numpy()" not in row.code]  # which is for the host alone
 # Around a warp and a block. A grid has at most 8192 threads on the emulator.
 EDGES = (31, 32, 33, 255, 256, 257, 1025)
 MOST_ELEMENTS = 20_000

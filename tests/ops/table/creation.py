@@ -17,7 +17,7 @@ ROWS = [
     Row("m.arange(1, -1, -0.25), m.arange(2, 9, 3)", "np.arange(1, -1, -0.25), np.arange(2, 9, 3)",
         X),
     Row("m.tensor([[1, 2.5]]), m.as_tensor(a)", "np.array([[1, 2.5]]), a", X),
-    Row("m.from_numpy(a.cpu().numpy())", "a", X, dtypes=ALL, without="gradients static"),
+    Row("m.from_numpy(a.numpy())", "a", X, dtypes=ALL, without="gradients static"),
     Row("a.new_full(a.shape, 3), a.new_empty(2).zero_(), a.new_tensor([1, 0])",
         "np.full_like(a, 3), np.zeros(2, a.dtype), np.array([1, 0], a.dtype)", X, dtypes=ALL),
     Row("m.eye(a.shape[0]), m.eye(*a.shape)", "np.eye(len(a)), np.eye(*a.shape)", X),
