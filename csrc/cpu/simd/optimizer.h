@@ -2,22 +2,16 @@
 
 #include <cstdint>
 
+#include "core/update_rules.h"
 #include "cpu/isa.h"
 
 namespace mg::cpu {
 
-// What an update needs besides the elements.
-struct UpdateSettings {
-  double learning_rate;
-  double weight_decay;
-  bool maximize;
-  const double* own;  // the settings of this optimizer alone
-  int64_t step;       // counts from 1, and includes this update
-};
+using UpdateSettings = update_rules::Settings;
 
 // A run of adjacent elements of one parameter. Slots that the settings do not need are null.
 struct UpdateRun {
-  static constexpr int kMaxSlots = 3;
+  static constexpr int kMaxSlots = update_rules::kMaxSlots;
 
   void* data[2 + kMaxSlots];  // the parameter, its gradient, then the slots
   int64_t count;
