@@ -36,7 +36,7 @@ def test_softmax_from_a_thread_to_a_block_for_each_line(function):
 @pytest.mark.parametrize("function", [F.softmax, F.log_softmax])
 @pytest.mark.parametrize("length", [3, 70])
 def test_softmax_of_nan_and_infinities(function, length):
-    x = noise((6, length), 0)
+    x = noise((6, length), 0).copy()
     x[:5, 1] = np.nan, np.inf, -np.inf, 1e300, -1e300
     x[5] = -np.inf
     check(lambda x: function(x, 1), x)
