@@ -62,6 +62,7 @@ struct FusedArguments {
 
   template <int N>
   __device__ void locate(unsigned long long position, long long (&at)[N]) const {
+#pragma unroll 1
     for (int d = 0; d < rank; ++d) {
       const unsigned long long outer = d + 1 < rank ? position / sizes[d] : 0;
 #pragma unroll
