@@ -4,6 +4,7 @@
 #include <optional>
 #include <unordered_set>
 
+#include "core/gpu.h"
 #include "program/builder.h"
 #include "program/executable.h"
 
@@ -76,6 +77,7 @@ class Trace : public Builder {
   Key expected_;
   mutable Key accepted_;  // the full signature of the latest call that fitted
   bool grad_enabled_ = context().grad_enabled, inference_ = context().inference;
+  int gpu_ = current_gpu;
   DType default_float_ = default_float();
   bool interpreted_ = false;
 };

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from minigrad import _C, _recording, _tree
+from minigrad import _C, _data, _recording, _tree
 from minigrad._C import Tensor
 from minigrad._compile.arguments import Changes
 from minigrad._compile.guards import Guards, read, write
@@ -38,6 +38,7 @@ class Trace(_recording.Recording):
         """Trace `function` on the arguments that have this structure. Nothing runs or changes."""
         super().__init__(_C._Trace())
         self.structure = structure
+        self._device = _data.default.device
         self.carried = dict(carried)
         self._carried = list(carried.values())
         self._guards = Guards(set(carried))
@@ -134,6 +135,8 @@ class Trace(_recording.Recording):
     ) -> _C._Bound | None:
         """The inputs for a replay, if that would do what the function does with these arguments."""
         if structure is not self.structure and structure != self.structure:
+            return None
+        if _data.default.device is not self._device and _data.default.device != self._device:
             return None
         if self._carried:
             tensors = list(tensors)

@@ -167,3 +167,10 @@ def test_a_parameter_over_an_array_cannot_follow_its_program():
     with pytest.raises(RuntimeError, match="shares the memory of an array"):
         static.Executor("cuda").run(program, {}, [total])
     assert weight.tolist() == [1, 1, 1]
+
+
+def test_another_default_device_traces_again():
+    compiled = minigrad.compile(lambda: minigrad.ones(2))
+    with minigrad.device("cuda"):
+        assert compiled().is_cuda
+    assert compiled().is_cpu

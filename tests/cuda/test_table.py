@@ -6,7 +6,7 @@ import math
 
 import numpy as np
 import pytest
-from ops.rows import assert_close, each, laid_out, noise
+from ops.rows import SMALL, assert_close, each, laid_out, noise
 from ops.table import ROWS as ALL_ROWS
 from ops.test_static import build, dtype_for, seeded, with_gradients
 
@@ -51,7 +51,7 @@ def run(row, arrays, layout, device):
     leaves = [] if "gradients" in row.without else row.with_gradients(tensors)
     with default_device(device):
         outputs = seeded(row.run_on_copies if leaves else row.run, *tensors)
-    outputs = [minigrad.tensor(y) if isinstance(y, bool) else y for y in outputs]
+        outputs = [y if minigrad.is_tensor(y) else minigrad.tensor(y) for y in outputs]
     roots = [y for y in outputs if y.requires_grad]
     seeds = [minigrad.tensor(noise(y.shape, 9), dtype=y.dtype, device=y.device) for y in roots]
     grads = (
@@ -64,12 +64,20 @@ def on_host(tensors):
     return [y.cpu().float() if y.dtype is minigrad.bfloat16 else y.cpu() for y in tensors]
 
 
+def describe(y):
+    return y.dtype, [step for step, size in zip(y.stride(), y.shape, strict=True) if size > 1]
+
+
+def precision(row, expected):
+    """Where a row casts to float32, its gradients have passed through that too."""
+    narrowed = any(y.dtype is minigrad.float32 for y in map(minigrad.as_tensor, expected))
+    return "float32" if narrowed else dtype_for(row)
+
+
 def check(row, dtype, layout="contiguous", **sizes):
     arrays, context = row.arrays(dtype, **sizes), (dtype, layout, sizes)
     expected, actual = (run(row, arrays, layout, device) for device in ("cpu", "cuda"))
-    assert [(y.dtype, y.stride()) for y in actual] == [(y.dtype, y.stride()) for y in expected], (
-        context
-    )
+    assert list(map(describe, actual)) == list(map(describe, expected)), context
     assert_close(on_host(actual), on_host(expected), dtype, context)
 
 
@@ -86,11 +94,14 @@ def test_each_dtype_and_layout(row):
 def edge_sizes(row):
     """Each size that the row lets vary, in turn."""
     letters = {letter: None for sizes in row.sizes for letter in sizes} or {"n": None}
+    if "attention" in row.code:  # a head has whole blocks, so only their number in a grid matters
+        return [{"n": 17}, *({letter: size} for letter in "jhk" for size in EDGES)]
     return [{letter: size} for letter in letters for size in EDGES]
 
 
 def is_small(row, sizes):
-    inputs = [array.size for array in row.arrays(row.dtypes[0], **sizes)]
+    shapes = ([(SMALL | sizes).get(s, s) for s in spec.shape.split()] for spec in row.inputs)
+    inputs = [math.prod(map(int, shape)) for shape in shapes]
     return max([math.prod(sizes.values()), *inputs]) <= MOST_ELEMENTS
 
 
@@ -120,7 +131,7 @@ def test_compile(row):
         for call in range(4):
             held.append(tensors := [minigrad.tensor(array) for array in arrays])
             held.append(actual := seeded(compiled, *tensors))
-            assert_close(on_host(actual), on_host(expected), dtype, call)
+            assert_close(on_host(actual), on_host(expected), precision(row, expected), call)
 
 
 @each(ROWS, "static")
@@ -129,4 +140,5 @@ def test_executor(row):
     dtype = dtype_for(row)
     feed = dict(zip("abcde", row.arrays(dtype), strict=False))
     expected = seeded(static.Executor("cpu").run, program, feed, fetches)
-    assert_close(seeded(static.Executor("cuda").run, program, feed, fetches), expected, dtype, 0)
+    actual = seeded(static.Executor("cuda").run, program, feed, fetches)
+    assert_close(actual, expected, precision(row, expected), dtype)

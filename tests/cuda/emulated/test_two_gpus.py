@@ -51,3 +51,10 @@ def test_a_model_trains_across_both():
         return [param.cpu() for group in groups for param in group]
 
     m.testing.assert_close(trained(0, 1), trained("cpu", "cpu"))
+
+
+def test_another_current_gpu_traces_again():
+    compiled = m.compile(lambda: m.ones(2, device="cuda"))
+    with m.cuda.device(1):
+        assert compiled().get_device() == 1
+    assert compiled().get_device() == 0
