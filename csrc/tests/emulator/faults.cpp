@@ -32,6 +32,7 @@ void on_signal(int number, siginfo_t* info, [[maybe_unused]] void* context) {
   if (!running_kernel) return void(raise(number));
   if (number == SIGFPE) die("an integer division by zero");
   if (number != SIGSEGV) die("a misaligned access, or another trap");
+  if (info->si_code == SI_KERNEL) die("a misaligned access, or a wild index from fresh memory");
   if (uintptr_t(info->si_addr) - uintptr_t(shared_memory) < 2 * kMaxSharedBytes)
     die("an access outside the block's %zu bytes of shared memory", running_kernel->shared_bytes);
   die("a kernel touched the invalid address %p", info->si_addr);

@@ -107,12 +107,12 @@ void* allocate(size_t bytes, int owner) {
   return end - padded;
 }
 
-void release(void* data, bool pinned) {
+void release(void* data) {
   refuse_under_capture();
   if (!data) return;
   const Allocation* const a = find(data);
-  require(a && a->data == data && (a->owner == kPinned) == pinned, cudaErrorInvalidValue);
-  finish_device(pinned ? current_device() : a->owner);
+  require(a && a->data == data && a->owner != kPinned, cudaErrorInvalidValue);
+  finish_device(a->owner);
   bytes_used[a->owner] -= a->bytes;
   allocations.erase(reserve(a->pages, a->mapped_bytes) + a->mapped_bytes);
 }
@@ -205,11 +205,7 @@ cudaError_t cudaHostAlloc(void** data, size_t bytes, unsigned) {
 }
 
 cudaError_t cudaFree(void* data) {
-  return api([&] { release(data, false); });
-}
-
-cudaError_t cudaFreeHost(void* data) {
-  return api([&] { release(data, true); });
+  return api([&] { release(data); });
 }
 
 cudaError_t cudaPointerGetAttributes(cudaPointerAttributes* attributes, const void* address) {
