@@ -1,6 +1,6 @@
 #include <bit>
 #include <limits>
-#include <vector>
+#include <map>
 
 #include "cuda/axes.h"
 #include "cuda/kernels.h"
@@ -35,26 +35,17 @@ struct Extremum {
     int64_t position;
   };
   bool largest, gives_position;
+  T worst;
 
-  __device__ Total start() const {
-    using Limits = std::numeric_limits<T>;
-    if constexpr (Limits::has_infinity) {
-      return {largest ? -Limits::infinity() : Limits::infinity(), INT64_MAX};
-    } else {
-      return {largest ? Limits::min() : Limits::max(), INT64_MAX};
-    }
-  }
+  __device__ Total start() const { return {worst, INT64_MAX}; }
   __device__ Total lift(T value, int64_t position) const { return {value, position}; }
   __device__ bool beats(T a, T b) const { return !(largest ? a <= b : a >= b) && b == b; }
   __device__ Total operator()(Total a, Total b) const {
     return (a.position < b.position ? !beats(b.value, a.value) : beats(a.value, b.value)) ? a : b;
   }
   __device__ void store(void* out, int64_t at, Total total) const {
-    if (gives_position) {
-      static_cast<int64_t*>(out)[at] = total.position;
-    } else {
-      static_cast<T*>(out)[at] = total.value;
-    }
+    if (gives_position) static_cast<int64_t*>(out)[at] = total.position;
+    if (!gives_position) static_cast<T*>(out)[at] = total.value;
   }
 };
 
@@ -112,11 +103,8 @@ __global__ void reduce_tiles(Op op, void* out, const typename Op::Item* x,
     }
     if (block + gridDim.x < blocks) __syncthreads();
     if (lane > 0 || output >= kept.count) continue;
-    if (tile.parts > 1) {
-      totals[output * tile.parts + part] = total;
-    } else {
-      op.store(out, at[1], total);
-    }
+    if (tile.parts > 1) totals[output * tile.parts + part] = total;
+    if (tile.parts == 1) op.store(out, at[1], total);
   }
 }
 
@@ -124,20 +112,16 @@ __global__ void reduce_tiles(Op op, void* out, const typename Op::Item* x,
 std::shared_ptr<const Prepared> prepare(const Call& call) {
   const Array& x = call.in[0];
   const Dims& ints = call.attrs.ints;
-  struct Dimension {
-    int64_t size, stride, out_stride;  // the last is -1 if the dimension is reduced
-  };
-  std::vector<Dimension> order;
+  const auto rank = [](int64_t stride) { return static_cast<uint64_t>(stride - 1); };
+  std::multimap<uint64_t, std::array<int64_t, 3>> order;
   for (int64_t d = x.rank() - 1, out_stride = 1; d >= 0; --d) {
     const bool reduced = std::find(ints.begin() + 1, ints.end(), Dim(d)) != ints.end();
-    order.push_back({x.shape[d], x.strides[d], reduced ? -1 : out_stride});
+    order.insert({rank(x.strides[d]), {x.shape[d], x.strides[d], reduced ? -1 : out_stride}});
     if (!reduced) out_stride *= x.shape[d];
   }
-  const auto rank = [](int64_t stride) { return static_cast<uint64_t>(stride - 1); };
-  std::stable_sort(order.begin(), order.end(),
-                   [&](const auto& a, const auto& b) { return rank(a.stride) < rank(b.stride); });
   auto s = std::make_shared<Split>();
-  for (const auto& [size, stride, out_stride] : order) {
+  for (const auto& dimension : order) {
+    const auto [size, stride, out_stride] = dimension.second;
     out_stride < 0 ? s->reduced.add(size, {stride}) : s->kept.add(size, {stride, out_stride});
   }
   const int64_t outputs = s->kept.count, length = s->reduced.count;
@@ -177,8 +161,10 @@ void accumulate(const Call& call) {
 template <bool kLargest, bool kPosition>
 void pick(const Call& call) {
   dispatch(call.in[0].dtype, [&]<class T>() {
-    using Stored = std::conditional_t<std::is_same_v<T, bool>, uint8_t, T>;
-    reduce(Extremum<Stored>{kLargest, kPosition}, call);
+    using Limits = std::numeric_limits<T>;
+    T worst = kLargest ? Limits::min() : Limits::max();
+    if constexpr (Limits::has_infinity) worst = (kLargest ? -1 : 1) * Limits::infinity();
+    reduce(Extremum<T>{kLargest, kPosition, worst}, call);
   });
 }
 

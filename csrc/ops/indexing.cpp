@@ -156,6 +156,24 @@ Tensor spread(const Tensor& positions, int64_t dim, Dims shape) {
   return expand(view(positions, along), shape);
 }
 
+// For a GPU, from which only the count comes back. Hit k is where the running count passes k.
+Tensor nonzero_by_search(const Tensor& mask) {
+  const Tensor flags = cast(view(mask, {mask->numel()}), DType::Int64);
+  const Tensor counts = apply_one(find_op("scan"), {Tensor(), flags}, {.ints = {0, false, 0}});
+  const int64_t count = mask->numel() == 0 ? 0 : value_of<int64_t>(select(counts, 0, -1));
+  const int64_t rank = mask->rank();
+  if (count == 0 || rank == 0) return full({count, rank}, 0, DType::Int64, mask->device());
+  const Tensor hits = arange(0, count, 1, DType::Int64, mask->device());
+  Tensor rest = apply_one(find_op("searchsorted"), {counts, hits}, {.ints = {true}});
+  Tensors columns(rank, Tensor());
+  for (int64_t d = rank - 1; d > 0; --d) {
+    columns[d] = binary(remainder_op, rest, Scalar(mask->shape[d]));
+    rest = binary(floor_divide_op, rest, Scalar(mask->shape[d]));
+  }
+  columns[0] = rest;
+  return stack(columns, 1);
+}
+
 }  // namespace
 
 Tensor gather(const Tensor& x, int64_t dim, const Tensor& index) {
@@ -219,6 +237,7 @@ Tensor nonzero(const Tensor& x) {
         "cannot replay. Keep the shape with where() or masked_fill()");
   }
   const Tensor mask = contiguous(cast(x, DType::Bool));
+  if (!mask->device().is_host()) return nonzero_by_search(mask);
   const uint8_t* flags = mask->data_as<uint8_t>();
   const int64_t size = mask->numel().value(), rank = x->rank();
   const int64_t count = size - std::count(flags, flags + size, 0);
