@@ -17,6 +17,8 @@ if(with_cuda OR MINIGRAD_CUDA_CHECK)
   # Without all-warnings, calling the host from device code is only a warning.
   target_compile_options(minigrad_cuda PRIVATE --expt-relaxed-constexpr --threads=0
                          "$<$<OR:$<BOOL:${MINIGRAD_WERROR}>,$<BOOL:${MINIGRAD_CUDA_CHECK}>>:SHELL:-Werror all-warnings>")
+  # As in fused groups, so that fusion changes no bit.
+  set_source_files_properties(elementwise.cu PROPERTIES COMPILE_OPTIONS --fmad=false)
   # The run-time library is static, so that the module loads without a driver.
   target_link_libraries(minigrad_cuda PUBLIC CUDA::cudart_static ${CMAKE_DL_LIBS})
 endif()

@@ -32,6 +32,7 @@ struct Axes {
 
   __device__ Offsets operator()(int64_t position) const {
     Offsets offsets = {};
+#pragma unroll 1  // which saves registers
     for (int d = 0; d < rank; ++d) {
       const int64_t outer = d + 1 < rank ? uint64_t(position) / uint64_t(sizes[d]) : 0;
       for (int i = 0; i < N; ++i) offsets.at[i] += (position - outer * sizes[d]) * strides[d][i];
