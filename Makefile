@@ -61,7 +61,8 @@ parity: module .venv/has-test .venv/has-torch
 # Each test module lies in a folder of links to the package. The emulator's two orders of threads
 # run side by side, one with exact allocations and our own products, and one as users have it.
 # Only the tests of fusion use NVRTC, since each kernel has to be compiled for the emulator too.
-IN_BUILD = MINIGRAD_CUDA_NVRTC=0 PYTHONPATH="$(CURDIR)/$(BUILD)/$(1)" $(BIN)/pytest -q -o pythonpath=tests -p no:cacheprovider
+IN_BUILD = MINIGRAD_CUDA_NVRTC=0 PYTHONPATH="$(CURDIR)/$(BUILD)/$(1)" $(BIN)/pytest -q --capture=sys \
+    -o pythonpath=tests -p no:cacheprovider
 cuda-check: .venv/has-build .venv/has-test .venv/has-cuda
 	$(CONFIGURE) -B $(BUILD) -DMINIGRAD_WERROR=$(WERROR) -DMINIGRAD_CUDA=OFF \
 	    -DMINIGRAD_CUDA_ARCHITECTURES=90 -DMINIGRAD_CUDA_CHECK=ON
