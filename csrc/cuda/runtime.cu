@@ -18,7 +18,10 @@ class DeviceScope {
  public:
   explicit DeviceScope(int index) : index_(index) {
     MINIGRAD_CHECK(cudaGetDevice(&previous_));
-    if (previous_ != index) MINIGRAD_CHECK(cudaSetDevice(index));
+    // A new thread has a device but no context, and cuBLAS may not give it one.
+    static constinit thread_local bool has_context = false;
+    if (previous_ != index || !has_context) MINIGRAD_CHECK(cudaSetDevice(index));
+    has_context = true;
   }
   DeviceScope(const DeviceScope&) = delete;
   ~DeviceScope() {
@@ -169,6 +172,7 @@ class CudaGpu final : public Gpu {
 
   // On a stream of its own, so that other threads can go on using the device.
   std::function<void()> capture(const std::function<void()>& work) override {
+    const std::lock_guard lock(capture_mutex_);
     const DeviceScope scope(index_);
     cudaStream_t side = nullptr;
     MINIGRAD_CHECK(cudaStreamCreateWithFlags(&side, cudaStreamNonBlocking));
@@ -214,6 +218,8 @@ class CudaGpu final : public Gpu {
   }
 
   void wait_for_all() noexcept override {
+    if (cuda_driver->count() == 0) return;  // a forked child, whose lock may be held for ever
+    const std::lock_guard lock(capture_mutex_);
     int previous = index_;
     warn(cudaGetDevice(&previous), "cudaGetDevice");
     warn(cudaSetDevice(index_), "cudaSetDevice");
@@ -241,6 +247,8 @@ class CudaGpu final : public Gpu {
   int* raised_ = nullptr;
   FaultRecord* record_ = nullptr;
   std::mutex fault_mutex_;
+  // Waiting for the whole device fails while any thread captures, and spoils that capture.
+  std::mutex capture_mutex_;
 };
 
 void transfer(const Call& call) {
