@@ -39,11 +39,11 @@ struct Task {
   __device__ Task(int64_t index, int64_t heads, int64_t rows, bool by_key) : by_key(by_key) {
     head = take(index, heads);
     row = (ceil_div(rows, kTile) - 1 - take(index, ceil_div(rows, kTile))) * kTile;
-    column = index * kTile;
+    column = index * kTile, rows_left = rows - row;
   }
 
   bool by_key;  // whether its own rows are keys
-  int64_t head, row, column, other = 0;
+  int64_t head, row, column, rows_left, other = 0;
 };
 
 // Calls body(i, j) for a thread's elements of a tile, unrolled so that they stay in registers.
@@ -64,8 +64,8 @@ struct Attention {
   __device__ Tile<T> compare(Heads<T> of_queries, Heads<T> of_keys, const Task& t) const {
     const Heads<T> own = t.by_key ? of_keys : of_queries, other = t.by_key ? of_queries : of_keys;
     Tile<T> tile;
-    tile.add(Panel(own, t.head, t.row, own.rows), Panel(other, t.head, t.other, other.rows), 0,
-             own.width);
+    tile.add(Panel(own, t.head, t.row, own.rows), Panel(other, t.head, t.other, other.rows),
+             t.rows_left, 0, own.width);
     return tile;
   }
 
@@ -94,7 +94,7 @@ struct Attention {
 template <class T>
 __device__ void mix(Tile<T>& sums, const Tile<T>& weights, const Heads<T>& x, const Task& t) {
   const Matrix<T> columns = {x.data + x.line(t.head, 0), x.step_stride, x.line_stride};
-  sums.add(weights, Panel(columns, 0, t.column, x.width), t.other,
+  sums.add(weights, Panel(columns, 0, t.column, x.width), t.rows_left, t.other,
            std::min(x.rows, t.other + kTile));
 }
 

@@ -75,7 +75,7 @@ __global__ void multiply_tiles(P p, Schedule s) {
     const int64_t column = take(part, ceil_div(p.columns, kTile)) * kTile;
     const int64_t row = take(part, ceil_div(p.rows, kTile)) * kTile, batch = take(part, p.batches);
     Tile<T> tile = {Seat(p.c.along_depth())};
-    tile.add(Panel(p.a, batch, row, p.rows), Panel(p.b, batch, column, p.columns),
+    tile.add(Panel(p.a, batch, row, p.rows), Panel(p.b, batch, column, p.columns), p.rows - row,
              part * s.part_depth, std::min(p.depth, (part + 1) * s.part_depth));
     // A loop that is not unrolled keeps the code that locates the results small.
 #pragma unroll 1

@@ -85,9 +85,10 @@ struct Tile {
   __device__ int row(int i) const { return seat.line + i * kSide; }
   __device__ int column(int j) const { return seat.step + j * kSide; }
 
-  // Adds the product over the steps from `begin` to `end`. The whole block calls it.
+  // Adds the product over the steps from `begin` to `end`, for at least the first `rows`.
   template <class Left, class Right>
-  __device__ void add(const Left& left, const Right& right, int64_t begin, int64_t end) {
+  __device__ void add(const Left& left, const Right& right, int64_t rows, int64_t begin,
+                      int64_t end) {
     Quad<T> next_left = left.fetch(begin, end), next_right = right.fetch(begin, end);
     for (int turn = 0; begin < end; turn ^= 1) {
       Stage& stage = shared<Stage>()[turn];
@@ -96,6 +97,7 @@ struct Tile {
       __syncthreads();
       begin += kSide;
       next_left = left.fetch(begin, end), next_right = right.fetch(begin, end);
+      if (row(0) >= rows) continue;
 #pragma unroll
       for (int k = 0; k < kSide; ++k) {
         const Quad<T> a = stage[0][k][seat.line], b = stage[1][k][seat.step];

@@ -1,6 +1,5 @@
 // Compiles only if our declarations of cuBLAS and NVRTC agree with NVIDIA's headers. It is a target
 // of its own, since the emulator is built where those are missing.
-#ifndef MINIGRAD_CUDA_EMULATED
 
 #include <cublas_v2.h>
 #include <nvrtc.h>
@@ -73,5 +72,3 @@ static_assert(equal(nvrtc::kCompilationFailed, NVRTC_ERROR_COMPILATION));
 
 }  // namespace
 }  // namespace mg::cuda
-
-#endif
