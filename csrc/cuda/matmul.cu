@@ -4,6 +4,7 @@
 #include <mutex>
 #include <optional>
 
+#include "core/allocator.h"
 #include "cuda/axes.h"
 #include "cuda/cublas.h"
 #include "cuda/gemm.h"
@@ -126,6 +127,7 @@ void run_cublas(const MatmulPlan& p, const Call& call, cudaDataType type) {
 
   auto& [mutex, handle, workspace] = cublas_states[call.device.index];
   const std::lock_guard lock(mutex);
+  if (!handle) empty_cache(call.device);  // which may hold the room that cuBLAS needs
   if (!workspace) MINIGRAD_CHECK(cudaMalloc(&workspace, kWorkspaceBytes));
   if (cublas::Handle made = nullptr; !handle)
     expect_success(library.create(&made), "cublasCreate"), handle = made;

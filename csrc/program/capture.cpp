@@ -1,12 +1,16 @@
 #include "program/capture.h"
 
+#include "core/error.h"
+
 namespace mg {
 
 void Capture::run(std::span<std::byte* const> slots, const Launches& launches) {
   // The first run loads kernels and libraries, which a capture must not do.
-  if (!std::exchange(is_warm_, true)) {
+  if (!is_warm_) {
+    launches(slots);
     for (const Use& use : uses_) places_.push_back({slots[use.slot]});
-    return launches(slots);
+    is_warm_ = true;
+    return;
   }
 
   SmallVector<Copy, 16> in, out;
@@ -26,7 +30,12 @@ void Capture::run(std::span<std::byte* const> slots, const Launches& launches) {
   if (!graph_) {
     std::vector<std::byte*> frozen(slots.begin(), slots.end());
     for (size_t i = 0; i < uses_.size(); ++i) frozen[uses_[i].slot] = places_[i].address;
-    graph_ = gpu.capture([&] { launches(frozen); });
+    try {
+      graph_ = gpu.capture([&] { launches(frozen); });
+    } catch (const Error&) {
+      // Another library spoils a capture if it waits for the device. Any other error will recur.
+      return launches(slots);
+    }
   }
   gpu.copy(in);
   graph_();

@@ -11,6 +11,13 @@ namespace {
 constexpr size_t kMaxPlans = 64;
 constexpr size_t kMaxPlanBytes = 64 << 20;
 
+// The holder may need Python, to find a library, so nobody keeps Python's lock while waiting.
+std::unique_lock<std::mutex> locked(std::mutex& mutex) {
+  std::unique_lock lock(mutex, std::try_to_lock);
+  if (!lock) run_unlocked([&] { lock.lock(); });
+  return lock;
+}
+
 // The addresses of an input.
 struct Span {
   uintptr_t begin, end;
@@ -79,8 +86,8 @@ Signature Executable::signature(const Tensors& inputs, const Bindings& bindings,
 std::shared_ptr<const Plan> Executable::plan(const Tensors& inputs, const Bindings& bindings,
                                              const Signature& signature) const {
   if (signature.overlaps) return nullptr;
-  const Scoped no_deadlock(leaves_lock_alone, true);
-  const std::lock_guard lock(mutex_);
+  const auto lock = locked(mutex_);
+  const Scoped uninterrupted(leaves_lock_alone, true);
   const int64_t configuration = backend_of({}).configuration() * 2 + allow_tf32;
   if (std::exchange(configuration_, configuration) != configuration) plans_.clear();
   const auto found =
@@ -105,7 +112,7 @@ void Executable::interpret(const Tensors& inputs, const Bindings& bindings,
 }
 
 size_t Executable::plan_count() const {
-  const std::lock_guard lock(mutex_);
+  const auto lock = locked(mutex_);
   return plans_.size();
 }
 

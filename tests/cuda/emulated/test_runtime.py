@@ -86,6 +86,15 @@ def test_a_forked_child_is_told_that_it_cannot_use_the_gpu():
     assert in_new_process(code) == ["True", "0", "3.0"]
 
 
+def test_threads_may_wait_for_a_plan_whose_maker_is_looking_for_a_library():
+    code = """
+        from concurrent.futures import ThreadPoolExecutor
+        compiled, x = m.compile(lambda x: (x * 2 + 1) * x), m.ones(1, device="cuda")
+        print(*ThreadPoolExecutor(3).map(lambda _: compiled(x).item(), range(3)))
+    """
+    assert in_new_process(code, MINIGRAD_CUDA_NVRTC="1") == ["3.0"] * 3
+
+
 def test_a_source_may_change_as_soon_as_it_has_been_sent():
     for size in (3, 5000):
         source = minigrad.ones(size)
