@@ -65,7 +65,13 @@ bool expand_function(const Inputs& in, const Attrs& attrs, Tensors& results) {
     edges.push_back(i < rule.outputs ? Edge{.dtype = in[i]->dtype, .shape = in[i]->shape}
                                      : edge_of(in[i]));
   }
-  const auto node = Ref<Node>::make(function_op, Attrs{.payload = bound_rule(in, attrs)});
+  // ints: the type and index of each output's device, for the zeros of a missing gradient.
+  Attrs kept = {.payload = bound_rule(in, attrs)};
+  for (const Tensor& result : results) {
+    kept.ints.push_back(static_cast<int>(result->device().type));
+    kept.ints.push_back(result->device().index);
+  }
+  const auto node = Ref<Node>::make(function_op, kept);
   node->edges = std::move(edges);
   node->output_count = static_cast<uint32_t>(rule.outputs);
   for (int i : rule.saved) {
@@ -90,10 +96,11 @@ Tensor function_gradient(Backward& b, size_t input) {
     for (int i : rule.saved) saved.push_back(i < rule.outputs ? b.output(i) : b.input(i));
     for (size_t i = 0; i < rule.outputs; ++i) {
       const Edge& output = b.node->edges[i];
-      grads.push_back(b.grads[i].value ? unshared(b.grads[i])
-                      : rule.materializes
-                          ? full(output.shape, 0, output.dtype, first.value->device())
-                          : Tensor());
+      const Device device = {static_cast<DeviceType>(b.attrs.integer(2 * i)),
+                             static_cast<int8_t>(b.attrs.integer(2 * i + 1))};
+      grads.push_back(b.grads[i].value    ? unshared(b.grads[i])
+                      : rule.materializes ? full(output.shape, 0, output.dtype, device)
+                                          : Tensor());
     }
     return rule.code(saved, grads);
   };

@@ -70,7 +70,10 @@ class Pass {
              "; reduce it with sum() or mean(), or pass a gradient");
       }
       if (context().detects_anomalies) check_root(root);
-      seeds_.push_back(seeds[i] ? lifted(seeds[i]) : full_like(root, 1));
+      const Tensor seed = seeds[i] ? lifted(seeds[i]) : full_like(root, 1);
+      if (seed->rank() > 0 && devices_known() && !same_memory(seed->device(), root->device()))
+        fail("backward: the gradient is on ", seed->device(), ", the tensor on ", root->device());
+      seeds_.push_back(seeds[i] ? transfer(seed, root->device()) : seed);
     }
   }
 

@@ -60,12 +60,17 @@ void check_alike(const Op& op, const Tensors& a, const Tensors& b) {
     return x->dtype == y->dtype && (!devices_known() || same_memory(x->device(), y->device())) &&
            !known_different(x->shape, y->shape);
   };
-  if (std::ranges::equal(a, b, alike)) return;
+  const auto [x, y] = std::ranges::mismatch(a, b, alike);
+  if (x == a.end() && y == b.end()) return;
+  const bool apart = x != a.end() && y != b.end() && devices_known() &&
+                     !same_memory((*x)->device(), (*y)->device());
   fail(&op == &cond_op
            ? "cond: both branches must give the same shapes and dtypes, on the same devices, got "
            : "while_loop: the loop variables must keep their shapes and dtypes, and their devices, "
              "got ",
-       a, " and ", b);
+       a, " and ", b,
+       apart ? concat("; item ", x - a.begin(), " is on ", (*x)->device(), " and ", (*y)->device())
+             : "");
 }
 
 // The meaning of both operations on real tensors. call(i, state, loop_vars) runs body i.

@@ -69,11 +69,12 @@ Signature Executable::signature(const Tensors& inputs, const Bindings& bindings,
   for (int64_t i = 0; i < inputs.size(); ++i) {
     const Tensor& t = inputs[i];
     if (t->recorder) fail_stray_proxy(t);
+    key.add(t->device().memory());
     if (only && !(*only)[i]) continue;
     key.add(*t, t->dtype);
     const bool differentiable = requires_grad(t), leaf = differentiable && !edge_of(t).node;
     key.add(differentiable | leaf << 1 | t->silent << 2 | t->untracked << 3 |
-            t->storage->read_only << 4 | t->device().memory() << 5);
+            t->storage->read_only << 4);
     const auto begin = reinterpret_cast<uintptr_t>(t->data());
     spans.push_back({begin, begin + t->extent() * item_size(t->dtype), t.get(), i});
   }

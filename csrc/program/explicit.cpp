@@ -86,9 +86,13 @@ void Job::run(const Tensors& feeds, std::vector<Event>& events, PlanRunner runne
                            "its gradient. Register them before that, or build the program again");
   }
   // What a program trains or changes moves to its place for good, and the rest is copied for a run.
+  const auto differentiates = [&] {
+    return std::ranges::count(program.code, &gradients_op, &Instruction::op) > 0;
+  };
   for (size_t i = 0; i < sources.size(); ++i) {
     if (!sources[i] || generators[i] || same_memory(sources[i]->device(), place)) continue;
-    if (executable->written[i] || requires_grad(sources[i])) move_with_grad(sources[i], place);
+    if (executable->written[i] || (requires_grad(sources[i]) && differentiates()))
+      move_with_grad(sources[i], place);
   }
   Tensors inputs;
   Bindings bindings;

@@ -174,7 +174,12 @@ void set_item(const Tensor& x, py::handle key, py::handle value) {
   const Tensor& view = selection.view;
   if (!selection.indices.empty()) return put_(view, selection.indices, values);
   while (values->rank() > view->rank() && values->shape[0] == 1) values = select(values, 0, 0);
-  copy_(view, selection.mask ? where(selection.mask, cast(values, x->dtype), view) : values);
+  if (const Tensor& mask = selection.mask) {
+    const Device device = x->device();
+    values = where(mask->device().is_host() ? transfer(mask, device) : mask,
+                   transfer(cast(values, x->dtype), device), view);
+  }
+  copy_(view, values);
 }
 
 }  // namespace mg::python

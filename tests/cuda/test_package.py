@@ -199,3 +199,37 @@ def test_check_lists_the_gpu_and_trains_on_it():
     lines = python("import minigrad.__main__ as m; assert m._check()").splitlines()
     assert any(line.startswith(f"cuda:0: {cuda.get_device_name()}") for line in lines)
     assert lines[-1].startswith("static mode on cuda") and lines[-1].endswith("ok")
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, m.compile])
+@pytest.mark.parametrize("value", [5, m.tensor([5.0])])
+def test_a_mask_on_the_host_picks_what_is_assigned(wrap, value):
+    x = m.zeros(3, device="cuda")
+    wrap(lambda mask: x.__setitem__(mask, value))(m.tensor([True, False, True]))
+    assert x.tolist() == [5, 0, 5]
+
+
+def test_only_a_0d_seed_may_come_from_the_host():
+    x = m.ones(2, device="cuda", requires_grad=True)
+    x.sum().backward(m.tensor(3.0))
+    with pytest.raises(RuntimeError, match="gradient is on cpu, the tensor on cuda:0"):
+        (x + 1).backward(m.ones(2))
+    assert x.grad.tolist() == [3, 3]
+
+
+@pytest.mark.parametrize("used", [0, 1])
+def test_the_zeros_for_an_unused_output_are_beside_that_output(used):
+    class Spread(m.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return x * 2, x.cpu() * 3
+
+        @staticmethod
+        def backward(ctx, here, there):
+            assert here.is_cuda and there.is_cpu
+            return here * 2 + there.cuda() * 3
+
+    x = m.ones(1, device="cuda", requires_grad=True)
+    Spread.apply(x)[used].backward()
+    m.compile(lambda: Spread.apply(x)[used].backward())()
+    assert x.grad.item() == 2 * (2 + used)

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import minigrad
-from minigrad import static
+from minigrad import nn, optim, static
 from minigrad.nn import functional as F
 
 
@@ -161,9 +161,9 @@ def test_another_device_traces_again():
 
 
 def test_a_parameter_over_an_array_cannot_follow_its_program():
-    weight = minigrad.nn.Parameter(minigrad.from_numpy(np.ones(3, "float32")))
+    weight = nn.Parameter(minigrad.from_numpy(np.ones(3, "float32")))
     with static.program_guard(program := static.Program()):
-        total = weight.sum()
+        optim.SGD([weight], 0.1).minimize(total := weight.sum())
     with pytest.raises(RuntimeError, match="shares the memory of an array"):
         static.Executor("cuda").run(program, {}, [total])
     assert weight.tolist() == [1, 1, 1]
@@ -174,3 +174,33 @@ def test_another_default_device_traces_again():
     with minigrad.device("cuda"):
         assert compiled().is_cuda
     assert compiled().is_cpu
+
+
+def test_a_program_that_trains_nothing_leaves_its_model_whole():
+    model, x = nn.Sequential(nn.Linear(3, 2), nn.BatchNorm1d(2)).eval(), minigrad.randn(4, 3)
+    with static.program_guard(program := static.Program()):
+        y = model(static.data("x", [4, 3]))
+    for _ in range(3):
+        (actual,) = static.Executor("cuda").run(program, {"x": x}, [y], return_numpy=False)
+        minigrad.testing.assert_close(actual, model(x).cuda())
+
+
+def test_a_compiled_step_follows_its_model_there_and_back():
+    def trained(devices):
+        minigrad.manual_seed(0)
+        model = nn.Linear(3, 1).double()
+        optimizer = optim.Adam(model.parameters(), 0.1)
+        step = minigrad.compile(lambda x: optimizer.minimize(model(x).square().sum()))
+        for device in devices:
+            model.to(device)
+            for _ in range(3):
+                step(model.weight.new_ones(2, 3))
+        return model.weight.cpu()
+
+    assert_same(trained(["cpu", "cuda", "cpu", "cuda"]), trained(["cpu"] * 4))
+
+
+def test_branches_on_two_devices_are_refused_by_name():
+    choose = minigrad.compile(lambda x: minigrad.cond(x.sum() > 0, lambda: x, x.cpu))
+    with pytest.raises(RuntimeError, match="item 0 is on cuda:0 and cpu"):
+        choose(on_gpu(2))
