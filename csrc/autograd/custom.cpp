@@ -224,6 +224,7 @@ void run_hooks(const std::vector<Hooks::Entry>& hooks, Gradient& grad) {
     // The hook may also change the shape of its argument, in place.
     const Dims shape = grad.value->shape;
     const DType dtype = grad.value->dtype;
+    const Device device = lifted(grad.value)->device();
     const Tensors results = call_code(rule, grad.present, [&] {
       grad.value = unshared(grad);
       return rule.code({}, {grad.value});
@@ -232,6 +233,10 @@ void run_hooks(const std::vector<Hooks::Entry>& hooks, Gradient& grad) {
     if (grad.value->dtype != dtype || known_different(grad.value->shape, shape)) {
       fail("backward: the hook ", rule.name, " turned a ", dtype, " ", shape, " gradient into ",
            grad.value);
+    }
+    if (!same_memory(grad.value->device(), device)) {
+      fail("backward: the hook ", rule.name, " moved a gradient from ", device, " to ",
+           grad.value->device());
     }
   }
 }

@@ -51,10 +51,9 @@ class Messages {
     for (int64_t number : record.numbers) {
       if (const size_t at = text.find("{}"); at != text.npos) text.replace(at, 2, to_text(number));
     }
-    return {
-        kind,
-        text +
-            " (found by an earlier kernel on the GPU; no optimizer has changed a parameter since)"};
+    return {kind, text +
+                      " (found by an earlier kernel on the GPU; no optimizer has changed a "
+                      "parameter there since)"};
   }
 
  private:

@@ -63,7 +63,7 @@ std::string describe_feeds(const Program& program, const Tensors& inputs) {
 
 void move_with_grad(const Tensor& tensor, Device place) {
   move_storage(*tensor->storage, place);
-  if (const Tensor& grad = tensor->grad.value) move_storage(*grad->storage, place);
+  if (Tensor& grad = tensor->grad.value) grad = transfer(grad, place);
 }
 
 Device Job::natural_place(const Tensors& feeds) const {

@@ -24,7 +24,7 @@ struct Job {
   std::vector<std::pair<Tensor, uint64_t>> hooks;  // the fingerprints that its gradients assume
 };
 
-// Moves the tensor's memory, and that of its .grad, with all their views.
+// Moves the tensor's memory with all its views, and its .grad.
 void move_with_grad(const Tensor& tensor, Device place);
 
 // Builds a static.Program. Sizes may be free and strides are unknown, so backward cannot run yet:

@@ -204,3 +204,19 @@ def test_branches_on_two_devices_are_refused_by_name():
     choose = minigrad.compile(lambda x: minigrad.cond(x.sum() > 0, lambda: x, x.cpu))
     with pytest.raises(RuntimeError, match="item 0 is on cuda:0 and cpu"):
         choose(on_gpu(2))
+
+
+def test_a_gradient_over_an_array_follows_its_parameter():
+    weight = minigrad.nn.Parameter(minigrad.ones(3))
+    weight.grad = minigrad.from_numpy(np.full(3, 2, "float32"))
+    with static.program_guard(program := static.Program()):
+        fetches = static.gradients(weight.sum(), weight)
+    static.Executor("cuda").run(program, {}, fetches)
+    assert weight.is_cuda and weight.grad.is_cuda and weight.grad.tolist() == [2, 2, 2]
+
+
+def test_a_hook_cannot_move_its_gradient():
+    y = on_gpu(3).requires_grad_() * 2
+    y.register_hook(minigrad.Tensor.cpu)
+    with pytest.raises(RuntimeError, match=r"hook .*cpu moved a gradient from cuda:0 to cpu"):
+        y.sum().backward()
