@@ -50,7 +50,7 @@ mnist: module
 test: configure .venv/has-test
 	$(BIN)/cmake --build $(BUILD)
 	$(BIN)/ctest --test-dir $(BUILD) --output-on-failure --no-tests=error
-	$(BIN)/python -m pytest
+	CUDA_VISIBLE_DEVICES= $(BIN)/python -m pytest
 
 parity: module .venv/has-test .venv/has-torch
 	$(BIN)/python -m pytest tests/parity

@@ -122,7 +122,8 @@ def tf32_error():
 def test_tf32_only_when_allowed(monkeypatch):
     assert tf32_error() < 2e-4
     monkeypatch.setattr(minigrad.backends.cuda.matmul, "allow_tf32", True)
-    assert 1e-3 < tf32_error() < 0.2
+    low, high = (0, 2e-4) if os.environ.get("MINIGRAD_CUDA_CUBLAS") == "0" else (1e-3, 0.2)
+    assert low <= tf32_error() < high  # our own kernel never rounds
     check(minigrad.matmul, *[noise(16, 16, dtype=minigrad.float64)] * 2, tolerance=1e-13)
 
 

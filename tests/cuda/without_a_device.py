@@ -1,4 +1,4 @@
-"""The module that nvcc built, where it finds no driver or no device. `make cuda-check` runs this."""
+"""The module that nvcc built, where it finds no driver or no device. For `make cuda-check`."""
 
 import pytest
 

@@ -103,8 +103,8 @@ def test_an_array_survives_the_move_of_its_parameter(take):
     layer, program = m.nn.Linear(3, 1), m.static.Program()
     array, before = take(layer.weight.detach()), layer.weight.tolist()
     with m.static.program_guard(program, m.static.Program()):
-        result = layer(m.static.data("x", [1, 3], "float32"))
-    m.static.Executor("cuda").run(program, {"x": np.ones((1, 3), np.float32)}, [result])
+        grads = m.static.gradients(layer(m.static.data("x", [1, 3], "float32")), layer.weight)
+    m.static.Executor("cuda").run(program, {"x": np.ones((1, 3), np.float32)}, grads)
     others = [m.full((1, 3), 7.0) for _ in range(50)]
     assert layer.weight.is_cuda and array.tolist() == before != others[0].tolist()
 
