@@ -157,14 +157,14 @@ def empty_cache() -> None:
 
 
 def manual_seed(seed: int) -> None:
-    """Seed the default generator, which all devices share. A build without CUDA does nothing."""
-    if _C._cuda_version():
+    """Seed the default generator, which all devices share. Without a GPU it does nothing."""
+    if is_available():
         default_generator.manual_seed(int(seed))
 
 
 def seed() -> None:
     """As `manual_seed`, with an unpredictable seed."""
-    if _C._cuda_version():
+    if is_available():
         default_generator.seed()
 
 

@@ -43,7 +43,7 @@ def test_check_reports_the_installation_and_trains(isa):
     assert version == f"minigrad {minigrad.__version__}"
     assert instruction_set.startswith(f"instruction set: {isa} ")
     assert (threads, devices) == ("threads: 3", "devices: cpu")
-    assert cuda.startswith("cuda: this build has no CUDA back end")
+    assert ("driver" if minigrad.version.cuda else "this build has no CUDA back end") in cuda
     assert eager.endswith("ok")
     assert static == eager.replace("eager", "static")
 

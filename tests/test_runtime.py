@@ -12,7 +12,8 @@ def test_every_way_to_choose_a_device_finds_the_cpu():
     for module in (m.cuda, m.mps, m.accelerator, m.backends.mps, cudnn, dist):
         assert module.is_available() is False
     assert m.cuda.device_count() == m.accelerator.device_count() == m.cuda.memory_allocated() == 0
-    assert m.accelerator.current_accelerator() is m.version.cuda is cudnn.version() is None
+    assert m.accelerator.current_accelerator(check_available=True) is cudnn.version() is None
+    assert (m.accelerator.current_accelerator() is None) == (m.version.cuda is None)
     assert not dist.is_initialized() and not m.cuda.is_bf16_supported()
     m.set_default_device("cpu")
     assert m.get_default_device() == m.ones(1).device == m.device("cpu")
