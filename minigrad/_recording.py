@@ -24,6 +24,8 @@ class HostValues:
 
     def __init__(self, shape: tuple[int, ...] = ()) -> None:
         self.array = np.zeros(shape)
+        # The same elements. Once a step, NumPy's code would be out of the cache.
+        self.items = self.array.reshape(-1).data
         with using(None):
             self.tensor = _C._share_array(self.array, _C.float64)
 
@@ -53,8 +55,12 @@ class Recording:
         if owner not in self.rates:
             values = self.rates[owner] = HostValues()
             values.tensor.persistable = True  # type: ignore[attr-defined]
-            self.preparations[owner] = lambda: values.array.fill(read())
-            values.array.fill(read())
+
+            def write() -> None:
+                values.items[0] = read()  # type: ignore[call-overload]
+
+            self.preparations[owner] = write
+            write()
         return self.rates[owner].tensor
 
     def watch(self, value: object) -> None:

@@ -208,7 +208,7 @@ class FusedOptimizer(Optimizer):
             inputs.group.on_change = self._tensors.follow_setting
             results.append(self._call_kernel(inputs, rate, grads))
         recording.updated.add(self)
-        first_rate = recording.rates[groups[0].rate_key].array
+        first_rate = recording.rates[groups[0].rate_key].items
         recording.preparations[self] = self._preparation(first_rate)
 
         def finish(flags: list[Tensor]) -> None:
@@ -240,7 +240,7 @@ class FusedOptimizer(Optimizer):
                     f"{line}: the optimizer's state has had to be laid out anew, after this call "
                     "was planned. Nothing was updated; call the function again"
                 )
-            self._run_rate = first_rate.item()
+            self._run_rate = first_rate[0]
 
         return prepare
 
