@@ -57,9 +57,9 @@ TEST(the_arena_keeps_live_buffers_and_scratch_apart) {
   }
   const Arena arena = plan_arena(graph, scratch, true);
   for (int n = 0; n < kNodes; ++n) {
-    std::vector<bool> taken(arena.bytes);
+    std::vector<bool> taken(arena.parts[0].bytes);
     const auto take = [&](size_t offset, size_t bytes) {
-      CHECK(offset % kAlignment == 0 && offset + bytes <= arena.bytes);
+      CHECK(offset % kAlignment == 0 && offset + bytes <= arena.parts[0].bytes);
       for (size_t at = offset; at < offset + bytes; at += kAlignment) {
         CHECK(!taken[at]);
         taken[at] = true;
@@ -70,7 +70,7 @@ TEST(the_arena_keeps_live_buffers_and_scratch_apart) {
       if (last_use[b] >= n) take(arena.offsets[b], graph.buffers[b].bytes);
     }
   }
-  CHECK(arena.bytes < plan_arena(graph, scratch, false).bytes / 10);
+  CHECK(arena.parts[0].bytes < plan_arena(graph, scratch, false).parts[0].bytes / 10);
 }
 
 TEST(several_threads_run_one_plan) {
