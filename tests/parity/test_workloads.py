@@ -10,6 +10,6 @@ def test_gradients_and_losses_in_both_modes(name, monkeypatch, tmp_path):
     monkeypatch.syspath_prepend(Path(__file__).parents[2] / "benchmarks")
     from compare import REFERENCE, disagreement, measure
 
-    reference = measure(REFERENCE, name, {}, 0, tmp_path)
+    reference = measure(REFERENCE, name, {}, "cpu", 0, tmp_path)
     for engine in ("minigrad-eager", "minigrad-static"):
-        assert disagreement(measure(engine, name, {}, 0, tmp_path), reference) is None
+        assert disagreement(measure(engine, name, {}, "cpu", 0, tmp_path), reference) is None
