@@ -8,7 +8,7 @@ from __future__ import annotations
 import functools
 import weakref
 from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from typing import Any, NamedTuple, TypeVar, cast
 
 from minigrad import _C
 from minigrad._C import Tensor
@@ -22,6 +22,22 @@ __all__ = ["remove_weight_norm", "spectral_norm", "weight_norm"]
 
 _M = TypeVar("_M", bound=Module)
 _FIRST_ITERATIONS = 15
+
+
+class _Formula(NamedTuple):
+    """`read` and `write` take the name, the dimension and the module first."""
+
+    name: str
+    dim: int | None
+    read: Callable[..., Tensor]
+    write: Callable[..., None]
+    parts: tuple[str, ...]  # the suffixes of the parameters behind the weight
+
+    def __call__(self, module: Module) -> Tensor:
+        return self.read(self.name, self.dim, module)
+
+    def sources(self, module: Module) -> list[Tensor]:
+        return [getattr(module, self.name + part) for part in self.parts]
 
 
 @functools.cache
@@ -52,22 +68,17 @@ def _with_formulas(base: type) -> type[Module]:
 class _WriteBack:
     """Once the parameters have moved on, as by training, a weight that was kept is a mere copy."""
 
-    def __init__(self, formula: functools.partial[Tensor], module: Module) -> None:
+    def __init__(self, formula: _Formula, module: Module) -> None:
         self._formula, self._module = formula, weakref.ref(module)
-        self._stamp = _C._Stamp(_sources(formula, module))
+        self._stamp = _C._Stamp(formula.sources(module))
 
     @no_grad()
     def __call__(self, weights: list[Tensor], masks: list[Tensor]) -> list[Tensor | None]:
         formula, module = self._formula, self._module()
-        if module is not None and self._stamp.holds(_sources(formula, module)):
-            _INVERSES[formula.func](*formula.args, module, *weights, *masks)
-            self._stamp = _C._Stamp(_sources(formula, module))
+        if module is not None and self._stamp.holds(formula.sources(module)):
+            formula.write(formula.name, formula.dim, module, *weights, *masks)
+            self._stamp = _C._Stamp(formula.sources(module))
         return []
-
-
-def _sources(formula: functools.partial[Tensor], module: Module) -> list[Tensor]:
-    parts = ("_g", "_v") if formula.func is _rescaled else ("_orig",)
-    return [getattr(module, formula.args[0] + part) for part in parts]
 
 
 def _blank(base: type) -> Module:
@@ -80,11 +91,11 @@ def _weight_of(module: Module, name: str) -> Parameter:
     return module.get_parameter(name)
 
 
-def _compute(module: Module, name: str, formula: Callable[..., Tensor], dim: int | None) -> None:
-    delattr(module, name)
+def _compute(module: Module, formula: _Formula) -> None:
+    delattr(module, formula.name)
     if "_formulas" not in vars(module):
         module.__class__ = _with_formulas(cast(type, type(module)))
-    vars(module).setdefault("_formulas", {})[name] = functools.partial(formula, name, dim)
+    vars(module).setdefault("_formulas", {})[formula.name] = formula
 
 
 def _norm_per_slice(weight: Tensor, dim: int | None) -> Tensor:
@@ -116,7 +127,7 @@ def weight_norm(module: _M, name: str = "weight", dim: int | None = 0) -> _M:
     weight = _weight_of(module, name).detach()
     module.register_parameter(f"{name}_g", Parameter(_norm_per_slice(weight, dim)))
     module.register_parameter(f"{name}_v", Parameter(weight))
-    _compute(module, name, _rescaled, dim)
+    _compute(module, _Formula(name, dim, _rescaled, _set_rescaled, ("_g", "_v")))
     return module
 
 
@@ -172,9 +183,6 @@ def _settle(name: str, dim: int, module: Module) -> None:
             vector.copy_(_C.where(size > 0, found / size, vector))
 
 
-_INVERSES: dict[Any, Any] = {_rescaled: _set_rescaled, _of_unit_gain: _set_of_unit_gain}
-
-
 @acts_at_once
 def spectral_norm(
     module: _M,
@@ -197,7 +205,7 @@ def spectral_norm(
     for part, size in zip(("_u", "_v"), sizes, strict=True):
         module.register_buffer(name + part, _unit(init.normal_(weight.new_empty(size)), eps))
     _settle(name, dim, module)
-    _compute(module, name, _of_unit_gain, dim)
+    _compute(module, _Formula(name, dim, _of_unit_gain, _set_of_unit_gain, ("_orig",)))
     module.register_forward_pre_hook(
         functools.partial(_iterate, name, dim, n_power_iterations, eps)
     )
