@@ -92,15 +92,19 @@ def _replace_for_handles(new: Path, target: Path) -> None:
 
     The new file stands in while the old one is refilled, so the path always has a whole one.
     """
-    aside = _partial_name(target.parent)
     with open(new, "rb") as source, open(target, "r+b", buffering=0) as old:
-        is_ours = _lock(old)  # or else another save is at work on it
+        # Only one save can make this link. A lock would not tell another save from the user.
+        aside = target.parent / _PARTIAL.format(f"inode-{os.fstat(old.fileno()).st_ino}")
+        with suppress(OSError):  # anybody's lock keeps the link from counting as abandoned
+            fcntl.flock(old, fcntl.LOCK_EX | fcntl.LOCK_NB)
         try:
-            with suppress(OSError):  # not every file system has hard links
-                os.link(target, aside)
+            os.link(target, aside)
+        except FileExistsError:
+            return os.replace(new, target)
+        except OSError:  # not every file system has hard links
+            pass
+        try:
             os.replace(new, target)
-            if not is_ours:
-                return
             old.truncate(0)
             while piece := source.read(_PIECE_BYTES):
                 write_all(old, piece)
@@ -111,24 +115,11 @@ def _replace_for_handles(new: Path, target: Path) -> None:
             aside.unlink(missing_ok=True)
 
 
-def _lock(file: IO[bytes]) -> bool:
-    """False if it is another's. Where there are no locks, nothing is."""
-    try:
-        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except OSError as error:
-        return not isinstance(error, BlockingIOError)
-    return True
-
-
-def _partial_name(folder: Path) -> Path:
-    return folder / _PARTIAL.format(os.urandom(8).hex())
-
-
 @contextmanager
 def _partial_file(folder: Path) -> Iterator[BinaryIO]:
     """A new file, locked for as long as its writer lives."""
     while True:
-        path = _partial_name(folder)
+        path = folder / _PARTIAL.format(os.urandom(8).hex())
         try:
             with path.open("xb") as file:
                 with suppress(OSError):  # where there are no locks, nothing counts as abandoned

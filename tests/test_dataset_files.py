@@ -557,3 +557,16 @@ def test_a_mutated_table_is_refused_or_gives_the_numbers_that_it_holds(tmp_path)
             assert table.tolist() == [list(map(float, row)) for row in rows]
             accepted += 1
     assert 0 < accepted < 150
+
+
+@pytest.mark.parametrize("root", ["", "train.csv"])
+@pytest.mark.parametrize("form", ["csv", "header", "npy"])
+def test_one_hot_labels_under_another_name_are_not_passed_over(tmp_path, form, root):
+    rows = np.eye(10, dtype=int)[DIGITS[:5]]
+    write(tmp_path, {"train.csv": csv(X)})
+    if form == "npy":
+        np.save(tmp_path / "train_onehot.npy", rows)
+    else:
+        write(tmp_path, {"train_onehot.csv": csv([range(10)] * (form == "header") + [*rows])})
+    with pytest.raises(ValueError, match=r"train_onehot\.\w+ may hold them"):
+        MNIST(tmp_path / root)

@@ -3,6 +3,7 @@
 import argparse
 import collections
 import errno
+import fcntl
 import gzip
 import io
 import json
@@ -391,6 +392,15 @@ class TestOpenHandles:
         script = "import sys, minigrad; minigrad.save('new', sys.argv[1])"
         subprocess.run([sys.executable, "-c", script, file.name], check=True)
         assert minigrad.load(file) == "new"
+
+    @pytest.mark.parametrize("kind", [fcntl.LOCK_EX, fcntl.LOCK_SH])
+    def test_a_handle_that_its_user_has_locked_is_refilled_and_keeps_the_path(self, file, kind):
+        fcntl.flock(file, kind)
+        for value in "old", "new":
+            minigrad.save(value, file.name)
+            assert os.pread(file.fileno(), 9999, 0) == saved(value)
+        with open(file.name, "rb") as other, pytest.raises(BlockingIOError):
+            fcntl.flock(other, fcntl.LOCK_EX | fcntl.LOCK_NB)
 
     def test_it_needs_no_hard_links(self, file, monkeypatch):
         monkeypatch.setattr(os, "link", lambda *_: os.close(-1))

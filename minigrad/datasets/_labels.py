@@ -6,11 +6,12 @@ import csv
 import io
 import re
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sized
+from typing import cast
 
 import numpy as np
 
-from minigrad.datasets import _csv
+from minigrad.datasets import _arrays, _csv
 from minigrad.datasets._archives import File, read
 from minigrad.datasets._arrays import as_bytes
 
@@ -18,6 +19,28 @@ _HEAD_BYTES, _MOST_TITLES = 4096, 20
 _NUMBERS = re.compile(r"""[\s.,;|"'\[\]eE+-]*\d[\d\s.,;|"'\[\]eE+\x1a-]*""")
 _DECIMAL_COMMA = re.compile(r'\s*"?\d,0+([eE][+-]0+)?"?')
 _Rows = dict[int, list[str]]  # by the number of the line
+
+
+class OneHot(ValueError):
+    """Its argument is the number of rows."""
+
+    def __str__(self) -> str:
+        return "its labels are one-hot (save their argmax)"
+
+
+def count_in(file: File) -> int | None:
+    """How many labels the file seems to have, whatever its name, and also if they are one-hot."""
+    try:
+        with file.open() as stream:
+            head = stream.read(2 * _HEAD_BYTES)
+        if head.startswith(tuple(_arrays.MAGICS.values())):
+            shape = _arrays.read_header(io.BytesIO(head)).shape
+            return shape[0] if shape[1:] == (10,) else len(_arrays.parse(file))
+        return len(cast(Sized, parse(file).labels))
+    except OneHot as error:
+        return int(error.args[0])
+    except ValueError:
+        return None
 
 
 def is_column(head: bytes) -> bool:
@@ -103,6 +126,6 @@ def _unnamed_column(rows: _Rows) -> tuple[int, int | None]:
             raise ValueError(f"line {n} has more columns than line {start}")
     if width == 1 or (width == 2 and len(set(table[:, 0])) == len(table)):
         return start, len(rows[start]) - 1
-    if width >= 10 and np.isin(table[:, -10:], (0, 1)).all():
-        raise ValueError("its labels are one-hot (save their argmax)")
+    if width >= 10 and np.isin(table[len(table) > 1 :, -10:], (0, 1)).all():  # 0..9 may head it
+        raise OneHot(len(table))
     raise ValueError(f"it has {width} columns{_csv.NAME_IT}")

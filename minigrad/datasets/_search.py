@@ -236,13 +236,7 @@ def _refuse_possible_labels(found: list[_Found], images: _Found, count: int) -> 
         is_named = _meaning(name, _ROLES) == "labels" and not _NO_DATA.search(name.lower())
         if item.problem and is_named and item.split == images.split:
             item.read()
-        try:
-            labels = (
-                item.read().labels if item.role == "labels" else _labels.parse(item.file).labels
-            )
-        except ValueError:
-            continue
-        if len(cast(Sized, labels)) - count in (0, 1):
+        if item.role != "images" and _labels.count_in(item.file) in (count, count + 1):
             split = images.split or item.split or "train"
             raise ValueError(
                 f"{images.file.path} has no labels, and {name} may hold them; if so, call the two "
