@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import math
+import sys
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 from minigrad.onnx._graph import Call, Dim, Graph, Rule, Value, element_type, is_fixed, plus, times
 
@@ -110,6 +112,20 @@ def _reduction(kind: str) -> Rule:
     return rule
 
 
+def _extreme(kind: str) -> Rule:
+    """ONNX leaves it to the runtime whether NaN prevails."""
+
+    def rule(g: Graph, at: Call, x: Value) -> Value | list[Value]:
+        result = _reduction(kind)(g, at, x)
+        if not x.is_float:
+            return result
+        nans = g.IsNaN(x.wide()).to("int32")
+        first = _reduction("ArgMax")(g, at, nans) if kind.startswith("Arg") else math.nan
+        return g.Where(cast(Value, _reduction("ReduceMax")(g, at, nans)) > 0, first, result)
+
+    return rule
+
+
 def _count_nonzero(g: Graph, at: Call, x: Value) -> Value | list[Value]:
     return _reduction("ReduceSum")(g, at, ~g.Equal(x.wide(), 0))
 
@@ -139,6 +155,9 @@ def _ranked(g: Graph, x: Value, count: Dim, **settings: Any) -> Value:
 
 def _argsort(g: Graph, at: Call, x: Value) -> Value:
     dim, descending, first, count = at.ints
+    if x.is_float:  # NaN goes above infinity
+        x, top = x.to("float64"), sys.float_info.max
+        x = g.Where(g.IsNaN(x), math.inf, g.Where(x > top, top, x))
     order = _ranked(g, x.wide(), plus(first, count), axis=dim, largest=descending)
     return order if first == 0 else g.Slice(order, [first], [_END], [dim])
 
@@ -194,10 +213,10 @@ RULES: dict[str, Rule] = {
     "sum": _reduction("ReduceSum"),
     "count_nonzero": _count_nonzero,
     "prod": _reduction("ReduceProd"),
-    "amax": _reduction("ReduceMax"),
-    "amin": _reduction("ReduceMin"),
-    "argmax": _reduction("ArgMax"),
-    "argmin": _reduction("ArgMin"),
+    "amax": _extreme("ReduceMax"),
+    "amin": _extreme("ReduceMin"),
+    "argmax": _extreme("ArgMax"),
+    "argmin": _extreme("ArgMin"),
     "scan": _scan,
     "argsort": _argsort,
     "searchsorted": _searchsorted,

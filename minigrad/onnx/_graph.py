@@ -111,9 +111,9 @@ class Graph:
         return self.nodes(kind, 1, *operands, **settings)[0]
 
     def nodes(self, kind: str, count: int, *operands: Any, **settings: Any) -> list[Value]:
-        """The `count` results of one node."""
+        """The `count` results of one node. A runtime's errors show a `label=` in its name."""
         names, types, attributes = _signature(kind, self.opset)
-        given = list(operands)
+        given, label = list(operands), settings.pop("label", "")
         for name in sorted(settings.keys() - attributes):
             if name not in names:
                 raise NotImplementedError(f"{kind} has no {name} in opset {self.opset}")
@@ -129,7 +129,8 @@ class Graph:
         key = object() if is_unique else (kind, count, *used, repr(settings))
         if key not in self._known:
             self._known[key] = outputs = [self.fresh(kind) for _ in range(count)]
-            self._nodes.append(helper.make_node(kind, used, outputs, outputs[0], **settings))
+            name = f"{outputs[0]} {label}".strip()
+            self._nodes.append(helper.make_node(kind, used, outputs, name, **settings))
         dtype = _RESULT_DTYPES.get(kind, dtypes[-1 if kind == "Where" else 0])
         return [Value(self, name, dtype) for name in self._known[key]]
 

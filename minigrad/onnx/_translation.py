@@ -39,6 +39,7 @@ class Translation:
         self._places: dict[int, tuple[_Memory, list[_Instruction]]] = {}  # with the views between
         self._contiguous: set[int] = set()  # in eager mode, for certain
         self.changes: dict[int, str] = {}  # for each owner of a memory, a line that may write to it
+        self._checks: list[Value] = []  # of the present block: zeros, each of which may fail
 
     def define(self, value: int, x: Value, contiguous: bool = True, is_state: bool = False) -> None:
         memory = _Memory(value, x.to(self._values[value]["dtype"]), is_state)
@@ -51,15 +52,20 @@ class Translation:
         """Translate a program or a body, and return its outputs."""
         for value, x in zip(block.get("inputs", ()), inputs, strict=True):
             self.define(value, x)
+        outer, self._checks = self._checks, []
         # A gradient is refused first, rather than what prepares the tape for it.
         for at in sorted(block["code"], key=lambda at: at["op"] != "gradients"):
             with _naming(at["op"], at["line"]):
                 self._translate(at)
         with _naming("the result", ""):
-            return list(map(self._read, block["outputs"]))
+            results = [self._after_checks(self._read(value)) for value in block["outputs"]]
+        self._checks = outer
+        return results
 
     def _translate(self, at: _Instruction) -> None:
         name, inputs = at["op"], at["inputs"]
+        if name == "checked":
+            self._check(self._read(inputs[1]), ": ".join(at["error"]))
         if name in VIEWS:
             return self._view(at)
         if name == "copy_":
@@ -79,6 +85,21 @@ class Translation:
     def _call(self, at: _Instruction) -> Call:
         result = self._values[at["outputs"][0]]
         return Call(at["ints"], at["scalars"], result["shape"], result["dtype"])
+
+    # ---- Checks ----
+
+    def _check(self, condition: Value, message: str) -> None:
+        """ONNX has no operator that raises, but an index out of range is an error in it."""
+        g = self._g
+        failures = g.reshaped((~condition.to("bool")).to("int64"), [-1])
+        self._checks.append(g.Gather([0], g.ReduceSum(failures, keepdims=0), label=message))
+
+    def _after_checks(self, x: Value) -> Value:
+        """The same, by way of the checks, so that no tool takes those for dead code."""
+        if not self._checks:
+            return x
+        same = self._g.Reshape(x, sum(self._checks, self._g.Shape(x)))
+        return dataclasses.replace(same, shape=x.shape)
 
     # ---- Views and writes ----
 

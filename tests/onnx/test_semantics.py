@@ -226,3 +226,32 @@ def test_weights_keep_their_dtype(dtype):
         dtype.itemsize
     }
     assert_matches(proto, function, x, tolerance=1e-2)
+
+
+def asserting(x):
+    minigrad._assert((x > 0).all(), "only positive numbers")
+    return x.sqrt(), x.sum() > 0, x[:, :0]
+
+
+def asserting_in_a_branch(x):
+    return minigrad.cond(x.sum() < 100, lambda: asserting(x)[0], lambda: x * 2)
+
+
+@pytest.mark.parametrize("opset", [11, 18])
+@pytest.mark.parametrize("model", [asserting, asserting_in_a_branch])
+def test_an_assertion_fails_in_the_runtime_too(model, opset):
+    proto = exported(model, (minigrad.ones(2, 3),), opset_version=opset)
+    assert_matches(proto, model, minigrad.rand(4, 3) + 1)
+    with pytest.raises(Exception, match="AssertionError: only positive numbers"):
+        runner(proto)(minigrad.tensor([[1.0, -1.0, 1.0]]))
+    if model is asserting_in_a_branch:
+        assert_matches(proto, model, minigrad.tensor([[1.0, -1.0, 200.0]]))
+
+
+def test_nan_prevails_in_extremes_and_sorts_last():
+    def model(x):
+        ranks = x.sort(1)[1], x.sort(1, descending=True)[1], x.topk(2)[1]
+        return x.amax(1), x.amin(1), x.argmax(1), x.argmin(1), *x.max(1), *ranks
+
+    rows = [*itertools.permutations([1.0, math.nan, math.inf, -2.0]), (3.0, 1.0, 4.0, 2.0)]
+    assert_matches(exported(model, (minigrad.ones(2, 4),)), model, minigrad.tensor(rows))
