@@ -19,6 +19,7 @@ from minigrad._compile.tracing import Tracing
 from minigrad._observing.refusal import Refusal
 from minigrad.nn import Module
 from minigrad.static import Program
+from minigrad.static._changes import Changes
 
 _MAX_TRACES = 32
 # Training and evaluation, each with a short last batch, and accumulation need fewer than this.
@@ -63,6 +64,7 @@ class Compiled:
         self._rest = 0  # calls that run eagerly without a look at the guards
         self._last_refusal: Refusal | None = None
         self._has_warned = False
+        self._changes = Changes()  # for static.save
         self.trace_count = 0
         self.replayed = False
         self.eager_reason: str | None = None
@@ -101,6 +103,7 @@ class Compiled:
         self._favourite = None
         if _C.is_anomaly_enabled():
             self.replayed, self.eager_reason = False, "only eager mode can detect anomalies"
+            self._changes.precede_eager_call(self._function, args, kwargs)
             return self._function(*args, **kwargs)
         while result is MISFIT or result is UNFIT:
             with self._lock:
@@ -233,6 +236,7 @@ class Compiled:
 
     def _call_eagerly(self, cause: Refusal | Trace | str, args: Args, kwargs: Keywords) -> Any:
         self.replayed, self._favourite = False, None
+        self._changes.precede_eager_call(self._function, args, kwargs)
         if isinstance(cause, Trace):
             self.eager_reason = "an operation failed"
             return self._function(*args, **kwargs)

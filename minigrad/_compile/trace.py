@@ -156,11 +156,6 @@ class Trace(_recording.Recording):
         now = [find(self.steps, step) for step in self.inputs]
         return self.builder.sources([x if isinstance(x, Tensor) else None for x in now])
 
-    def written_by_any(self) -> list[Tensor]:
-        """The tensors that the function's traces write, whichever branch the latest call took."""
-        traces = compiled._traces if (compiled := self.compiled()) else []
-        return [x for each in traces if not each.refusal for x, is_so in each.sources() if is_so]
-
     def carried(self) -> list[tuple[Any, int, Any]]:
         """The (holder, access, key) of the places to which each call assigns tensors."""
         found = [(find(self.steps, step), access, key) for step, access, key in self.assigns]

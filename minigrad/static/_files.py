@@ -6,6 +6,8 @@ Each is a dict that `minigrad.save` writes. docs/deploying.md specifies them.
 from __future__ import annotations
 
 import json
+import re
+import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -18,12 +20,13 @@ from minigrad._serialization import _refusing
 from minigrad._serialization.container import parse_json
 from minigrad._tree import as_list
 from minigrad.autograd import inference_mode
+from minigrad.static._changes import Changes
 from minigrad.static._checker import checked_program
 from minigrad.static._executor import Executor
 from minigrad.static._inference import Axes, Graph, describe, record
 from minigrad.static._program import Program
 from minigrad.static._signatures import SIGNATURES
-from minigrad.static._state import State, renew_carried, state_of
+from minigrad.static._state import State, changes_of, renew_carried, state_of
 
 _STATE, _MODEL = "minigrad.static.state", "minigrad.static.inference_model"
 _VERSIONS = {_STATE: 1, _MODEL: 1}
@@ -52,6 +55,12 @@ def _outline(tensors: dict[str, Any], objects: dict[str, Any]) -> dict[str, str]
     }
 
 
+def _checksum(program: Program) -> int:
+    """Of the operations outside updates, without shapes, names or lines of source."""
+    calls = re.findall(r"^ *%.*? = (.*)", str(program), re.MULTILINE)
+    return zlib.crc32(re.sub(r"\b[^\W\d]\w*(?=[,)]|\.shape)", "", "\n".join(calls)).encode())
+
+
 @_recording.acts_at_once
 def save(program: Program, path: File) -> None:
     """Write what a program's runs depend on or change, so that `static.load` can resume them.
@@ -59,7 +68,7 @@ def save(program: Program, path: File) -> None:
     That is its parameters, buffers, global variables, optimizers, schedules, schedulers and random
     state. `program` may also be the `.program` of a compiled function.
     """
-    tensors, objects, _, has_grads, labels, used, optimized = state_of(program)
+    tensors, objects, _, has_grads, labels, used, optimized, _ = state_of(program)
     if not tensors and not objects:
         raise ValueError("static.save: this program has no state; pass the main program")
     with program._running:
@@ -71,6 +80,8 @@ def save(program: Program, path: File) -> None:
             "labels": labels,
             "used": used,
             "optimized": optimized,
+            "assigned": sorted(changes_of(program).assigned),
+            "code": _checksum(program),
         }
         _serialization.save({"format": _STATE, "version": _VERSIONS[_STATE], **state}, path)
 
@@ -101,9 +112,12 @@ def _look_alikes(outline: dict[str, str], names: Iterable[str]) -> list[list[str
 
 
 def _swaps(
-    state: State, found: dict[str, str], labels: _Lists, used: list[str], optimized: _Lists
+    state: State, found: dict[str, str], labels: _Lists, used: list[str] | None, optimized: _Lists
 ) -> list[str]:
-    """Where an entry of the file fits, but may belong to another thing of the same shapes."""
+    """Where an entry of the file fits, but may belong to another thing of the same shapes.
+
+    `used` is None if the file's program computed something else, so that its order says nothing.
+    """
     faults = []
     for group in _look_alikes(found, labels):
         own = {name: set(state.labels[name]) for name in group if name in state.labels}
@@ -112,11 +126,11 @@ def _swaps(
             for label in sorted(called.difference(labels[name]) & owners.keys())[:1]:
                 faults.append(f"{label} is '{owners[label]}' in the file, but '{name}' here")
         renamed = [name for name, called in own.items() if called.isdisjoint(labels[name])]
-        if state.used is not None and len(renamed) > 1 and any(map(own.get, renamed)):
-            before, now = ([x for x in order if x in renamed] for order in (used, state.used))
+        if len(renamed) > 1 and any(map(own.get, renamed)):
+            before, now = ([x for x in order if x in renamed] for order in (used or [], state.used))
             if before != now or len(now) < len(renamed) - 1:
                 old = sorted(label for name in renamed for label in labels[name][:1])
-                faults.append(f"the file's {old} have other names here, and another order")
+                faults.append(f"the file's {old} have other names here, and another order or use")
     return faults + [
         f"'{name}' has its parameters in another order"
         for name, params in state.optimized.items()
@@ -143,11 +157,15 @@ def load(program: Program, path: File, executor: Executor | None = None) -> None
         )
         used = list(content.get("used") or ())
         labels = {name: list(map(str, items)) for name, items in labels.items()}
-        changed = {x for name in labels if name.startswith("state_") for x in labels[name]}
-    state = state_of(program, changed if labels else None)
+        changes = Changes()
+        changes.written = {x for name in labels if name.startswith("state_") for x in labels[name]}
+        changes.assigned = set(map(str, content.get("assigned", ())))
+        code = int(content.get("code", -1))
+    state = state_of(program, changes)
+    order = used if code == _checksum(program) else None
     misfit = f"static.load: {label} does not fit this program"
     faults = _misfits(state, found)
-    if not faults and (faults := _swaps(state, found, labels, used, optimized)):
+    if not faults and (faults := _swaps(state, found, labels, order, optimized)):
         misfit += ", which must name and use things of one shape as the saving script did"
     if faults:
         more = f"; and {len(faults) - 8} more" if len(faults) > 8 else ""
@@ -165,8 +183,10 @@ def load(program: Program, path: File, executor: Executor | None = None) -> None
             for key, each in state.objects.items():
                 each.load_state_dict(before[key])
             raise ValueError(f"{misfit}: '{name}': {error}") from error
-        renew_carried(program)
-        for name, x in state_of(program, changed if labels else None).tensors.items():
+        renew_carried(state)
+        changes_of(program).written |= changes.written  # so that the next file has them too
+        changes_of(program).assigned |= changes.assigned
+        for name, x in state.tensors.items():
             x.detach().copy_(saved[name].detach())
             if state.has_grads and x.is_leaf:
                 x.grad = zeros_like(x).copy_(grads[name].detach()) if name in grads else None

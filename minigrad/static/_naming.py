@@ -12,13 +12,16 @@ import functools
 import sys
 import types
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
+from minigrad import _tree
 from minigrad._C import Tensor
 from minigrad._observing import places
 from minigrad._observing.state import wrapped_by
 from minigrad.nn import Module
 from minigrad.nn._registry import REGISTRIES
+
+Place = tuple[Any, int, Any]  # a holder, an access and a key
 
 # Classes of libraries whose attributes are the user's data. By name, which spares importing them.
 _OPEN_TYPES = {
@@ -48,6 +51,7 @@ class _Names:
     attributes: set[str] = dataclasses.field(default_factory=set)
     methods: set[str] = dataclasses.field(default_factory=set)  # attributes that are called
     imports: set[str] = dataclasses.field(default_factory=set)
+    stored: set[str] = dataclasses.field(default_factory=set)
 
     def add(self, other: _Names) -> None:
         for kind, names in vars(other).items():
@@ -59,6 +63,8 @@ def _names_in(code: types.CodeType) -> _Names:
     for instruction in dis.get_instructions(code):
         op, name = instruction.opname, instruction.argval
         calls = op == "LOAD_ATTR" and sys.version_info >= (3, 12) and (instruction.arg or 0) & 1
+        if op in ("STORE_GLOBAL", "STORE_ATTR", "STORE_DEREF"):
+            names.stored.add(name)
         if op in ("LOAD_GLOBAL", "STORE_GLOBAL", "LOAD_NAME"):
             names.globals.add(name)
         elif calls or op in ("LOAD_METHOD", "LOAD_SUPER_ATTR"):
@@ -94,6 +100,7 @@ def _called_by(value: Any) -> Iterator[Any]:
 class _Search:
     def __init__(self) -> None:
         self.found: list[tuple[str, Any]] = []
+        self.homes: dict[str, Place] = {}  # by label
         self._pending: list[tuple[Any, str]] = []
         self._seen: dict[int, object] = {}
         self._places: set[tuple[int, Any]] = set()
@@ -111,9 +118,17 @@ class _Search:
             for owner, name, done in self._objects:
                 self._visit_attributes(owner, name, done)
 
+    def may_assign(self, label: str) -> bool:
+        """Whether the code may put a tensor there. The items of a list are places of their own."""
+        place, name = self.homes[label], label.rpartition(".")[2].partition("[")[0]
+        is_log = isinstance(place[0], list) and "append" in self._names.methods  # of any length
+        is_stored = name in self._names.stored or (label.endswith("]") and not is_log)
+        return is_stored and isinstance(places.read(*place), Tensor | tuple | None)
+
     def _place(self, holder: Any, key: Any, label: str, access: int = places.ITEM) -> None:
         if (id(holder), key) not in self._places:
             self._places.add((id(holder), key))
+            self.homes[label] = holder, access, key
             self._pending.append((places.read(holder, access, key), label))
 
     def _is_users(self, module_name: str | None) -> bool:
@@ -136,7 +151,9 @@ class _Search:
         elif isinstance(value, _CONTAINERS):
             has_attributes = cls not in _CONTAINERS
             for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-                self._pending.append((item, f"{label}[{key!r}]"))
+                self._pending.append((item, path := f"{label}[{key!r}]"))
+                if isinstance(value, dict | list) and (item is None or not places.is_plain(item)):
+                    self.homes[path] = value, places.ITEM, key
         elif isinstance(value, types.FunctionType):
             has_attributes = bool(vars(value))
             self._visit_function(value, label)
@@ -194,9 +211,16 @@ class _Search:
                     self._place(cls, name, f"{cls.__name__}.{name}", places.INHERITED)
 
 
-def named_by(function: Any, arguments: list[Any]) -> list[tuple[str, Any]]:
-    """Each after a label, the variable and attributes that lead to it, in alphabetical order."""
+class Named(NamedTuple):
+    """A label is the variable and the attributes that lead to a thing."""
+
+    values: list[tuple[str, Any]]  # in the alphabetical order of their labels
+    homes: dict[str, Place]  # the places that the code may assign to
+
+
+def named_by(function: Any, arguments: _tree.Structure) -> Named:
     search = _Search()
     search.start_at(function, "")
-    search.start_at(arguments, "~")
-    return sorted(search.found, key=lambda pair: pair[0])
+    search.start_at([leaf.value for leaf in _tree.leaves(arguments)], "~")
+    homes = {label: place for label, place in search.homes.items() if search.may_assign(label)}
+    return Named(sorted(search.found, key=lambda pair: pair[0]), homes)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from collections.abc import Container
 from types import SimpleNamespace
 from typing import Any, NamedTuple, cast
 
@@ -20,7 +19,8 @@ from minigrad.nn._state import EXTRA, joined, saved_tensors
 from minigrad.optim import Optimizer
 from minigrad.optim._scheduler_base import schedulers
 from minigrad.static._building import Building
-from minigrad.static._naming import named_by
+from minigrad.static._changes import Changes, tensors_at
+from minigrad.static._naming import Place, named_by
 from minigrad.static._program import Program
 
 
@@ -31,40 +31,59 @@ class State(NamedTuple):
     has_grads: bool
     # By name, for each module, object and other tensor: what the script calls it.
     labels: dict[str, list[str]]
-    used: list[str] | None  # those names by first use, where that is not how they are numbered
+    used: list[str]  # those names in a second order: of first use, or else of the variables
     optimized: dict[str, list[str | None]]  # the names of each optimizer's parameters
+    # The places to which a compiled function assigns tensors, with the names of those.
+    carried: list[tuple[Place, list[str | None]]]
 
 
-def _carried(program: Program) -> list[tuple[Any, int, Any]]:
-    """The places to which a compiled function assigns the tensors that its next call reads."""
-    found = program._recording.carried() if isinstance(program._recording, Trace) else []
-    return sorted(found, key=lambda place: "<" if place[1] == places.ITEMS else str(place[2]))
+def changes_of(program: Program) -> Changes:
+    compiled = program._recording.compiled() if isinstance(program._recording, Trace) else None
+    return Changes() if compiled is None else compiled._changes
 
 
-def renew_carried(program: Program) -> None:
+def _carried(trace: Trace, homes: dict[str, Place]) -> list[Place]:
+    """The places of the latest trace and these, in an order that no trace decides."""
+    found = {(id(place[0]), place[2]): ("", place) for place in trace.carried()}
+    whole = {id(place[0]) for _, place in found.values() if place[1] == places.ITEMS}
+    found |= {(id(p[0]), p[2]): (label, p) for label, p in homes.items() if id(p[0]) not in whole}
+
+    def rank(entry: tuple[str, Place]) -> tuple[str, str]:
+        label, (_, access, key) = entry
+        return "<" if access == places.ITEMS else str(key), label
+
+    return [place for _, place in sorted(found.values(), key=rank)]
+
+
+def renew_carried(state: State) -> None:
     """Give those places copies, since what they hold may also be an argument or a result."""
-    for place in _carried(program):
-        structure = _tree.flatten(places.fetch(*place), tensors := list[Tensor]())
-        copies = (x if x.requires_grad and x.is_leaf else x.detach().clone() for x in tensors)
-        places.write(*place, _tree.unflatten(structure, copies))
+    for name in {name for _, names in state.carried for name in names if name}:
+        if not ((x := state.tensors[name]).requires_grad and x.is_leaf):
+            state.tensors[name] = x.detach().clone()
+    for place, names in state.carried:
+        structure = _tree.flatten(places.fetch(*place), old := list[Tensor]())
+        new = (state.tensors[name] if name else x for name, x in zip(names, old, strict=True))
+        places.write(*place, _tree.unflatten(structure, new))
 
 
-def state_of(program: Program, changed: Container[str] | None = ()) -> State:
+def state_of(program: Program, saved: Changes | None = None) -> State:
     """docs/deploying.md specifies the names and their order.
 
-    `changed` has the labels of tensors that count although no trace has written them. It is None
-    for a file without labels, which has only what the latest call wrote.
+    Those changes count that a file has `saved`, or else all that the function has made.
     """
     if not isinstance(program, Program):
         raise TypeError(
             f"expected a Program, such as a called function's .program, got {program!r}"
         )
     recording, counts = program._recording, Counter[str]()
-    named = []
+    named, assigned, changes = [], [], saved or changes_of(program)
     if isinstance(recording, Trace):
-        arguments = [leaf.value for leaf in _tree.leaves(recording.structure)]
-        labelled = named_by(recording.function, arguments)
+        labelled, homes = search = named_by(recording.function, recording.structure)
         named = [value for _, value in labelled]
+        if saved is None:
+            traces = compiled._traces if (compiled := recording.compiled()) else []
+            changes.update(search, [each for each in traces if not each.refusal])
+        assigned = _carried(recording, {x: homes[x] for x in homes if x in changes.assigned})
     else:
         labelled = list(cast(Building, recording).labels.items())
     found = [*named, *recording.owners.values(), *recording.preparations]
@@ -105,9 +124,12 @@ def state_of(program: Program, changed: Container[str] | None = ()) -> State:
             objects |= {f"{prefix}.{name}": each for name, each in extras.items()}
 
     seen = {*tensors.values(), *(rate.tensor for rate in recording.rates.values())}
-    _tree.flatten([places.fetch(*place) for place in _carried(program)], carried := list[Tensor]())
-    tensors |= {numbered("carried"): x for x in carried if x not in seen}
-    seen.update(carried)
+    carried, known = [], {x: name for name, x in tensors.items()}
+    for place in assigned:
+        held = [(known.get(x) if x in seen else numbered("carried"), x) for x in tensors_at(place)]
+        tensors |= {name: x for name, x in held if name}
+        carried.append((place, [name for name, _ in held]))
+    seen.update(tensors.values())
     for each in optimizers:  # their state dicts stand for these
         seen.update(*getattr(each, "_tensors", {}).values())
     for each in scalers:
@@ -115,10 +137,7 @@ def state_of(program: Program, changed: Container[str] | None = ()) -> State:
 
     sources = dict(recording.sources())
     written = {x for x in sources if sources[x]} | {each._state for each in all_of(Generator)}
-    if isinstance(recording, Trace) and changed is not None:
-        others = set(recording.written_by_any())
-        plain = [(label, x) for label, x in labelled if isinstance(x, Tensor)]
-        written |= {x for label, x in plain if x in others or label in changed}
+    written |= {x for label, x in labelled if label in changes.written and isinstance(x, Tensor)}
     if optimizers:  # the loop around it draws too, as to shuffle
         written.add(_C._default_random_state())
     for x in [
@@ -147,13 +166,13 @@ def state_of(program: Program, changed: Container[str] | None = ()) -> State:
         for name, each in objects.items()
         if isinstance(each, Optimizer)
     }
-    by_use = None
+    order = [value for _, value in labelled]
     if isinstance(recording, Trace):
-        name_of = {_identity(each): name for name, each in things.items()}
-        order = map(_identity, [*recording.owners.values(), *recording.preparations, *sources])
-        by_use = [name_of[each] for each in dict.fromkeys(order) if each in name_of]
+        order = [*recording.owners.values(), *recording.preparations, *sources]
+    name_of = {_identity(each): name for name, each in things.items()}
+    ordered = [name_of[each] for each in dict.fromkeys(map(_identity, order)) if each in name_of]
     labels = _labels_of(things, labelled)
-    return State(tensors, objects, bool(optimizers), has_grads, labels, by_use, optimized)
+    return State(tensors, objects, bool(optimizers), has_grads, labels, ordered, optimized, carried)
 
 
 def _identity(value: Any) -> int:

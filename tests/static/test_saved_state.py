@@ -333,3 +333,55 @@ def test_tensors_that_only_some_branches_change_resume_too(last, path):
     other("odd")
     static.load(other.program, path)
     assert other("neither") == step("neither")
+
+
+@pytest.mark.parametrize("use", ["{0}(x) - {1}(x)", "{0}({1}(x))"])
+def test_look_alikes_may_be_renamed_only_in_a_program_that_is_otherwise_the_same(use, path):
+    def build(first, second, result):
+        script = f"""
+with static.program_guard(program := static.Program()):
+    {first}, {second}, x = nn.Linear(1, 1), nn.Linear(1, 1), static.data("x", [1])
+    {result}"""
+        exec(script, names := {"static": static, "nn": nn})
+        return names["program"], names[first]
+
+    (program, a), (renamed, p) = (build(*names, use.format(*names)) for names in ("ab", "pq"))
+    static.save(program, path)
+    static.load(renamed, path)
+    assert value_of(p) == value_of(a)
+    for result in use.format("q", "p"), "-q(x) + p(x)":
+        with pytest.raises(ValueError, match="have other names"):
+            static.load(build("p", "q", result)[0], path)
+
+
+@pytest.mark.filterwarnings("ignore::minigrad.EagerFallbackWarning")
+@pytest.mark.parametrize("eagerly", [False, True])
+def test_what_only_other_calls_have_changed_resumes_too(eagerly, path):
+    def build():
+        count, table, total = mg.zeros(()), mg.rand(()), mg.zeros(())
+        box, items = SimpleNamespace(pair=(mg.zeros(()), mg.zeros(()))), {"last": mg.zeros(())}
+        log = []
+
+        @mg.compile
+        def step(x, is_rare):
+            nonlocal total
+            log.append(x)
+            if is_rare:
+                count.add_(x.item() if eagerly else x)
+                total, box.pair, items["last"] = total + x * 2, (box.pair[1] + x, x * 3), x
+            return mg.stack([count, total, *box.pair, items["last"], table * 0])
+
+        step.clear_log = log.clear
+        return step
+
+    step = build()
+    for is_rare in False, True, True, False:
+        step(mg.tensor(1.0), is_rare)
+        step.clear_log() if is_rare else None
+    for _ in range(2):  # a run that has only loaded them saves them too
+        static.save(step.program, path)
+        assert len(mg.load(path)["tensors"]) == 5
+        step = build()
+        step(mg.tensor(0.0), False)
+        static.load(step.program, path)
+        assert step(mg.tensor(0.0), False).tolist() == [2, 4, 4, 3, 1, 0]
