@@ -115,11 +115,13 @@ class LRScheduler:
         self._move_to(epoch)
 
     def state_dict(self) -> dict[str, Any]:
-        """The attributes, but for functions, and the settings that it has given the groups."""
+        """Its data, that of its callable objects, and the settings that it has given the groups."""
         _recording.refuse_in_trace("save a scheduler's state", "Save it between calls")
         state = {
             name: copy.deepcopy(value) for name, value in vars(self).items() if not _is_kept(value)
         }
+        for name, functions in self._callables().items():
+            state[name] = [_data_of(function) for function in functions]
         inner = {name: [s.state_dict() for s in found] for name, found in self._inner().items()}
         names = self._written_settings()
         written = [{name: group[name] for name in names} for group in self._own_groups()]
@@ -147,6 +149,10 @@ class LRScheduler:
         except BaseException:
             undo()
             raise
+        for name, functions in self._callables().items():
+            for function, data in zip(functions, state.get(name) or (), strict=False):
+                if isinstance(data, dict) and _data_of(function) is not None:
+                    vars(function).update(data)
         vars(self).update({k: v for k, v in state.items() if not _is_kept(vars(self).get(k))})
 
     def _check_saved(self, state: dict[str, Any]) -> None:
@@ -213,6 +219,11 @@ class LRScheduler:
             if items and all(isinstance(item, LRScheduler) for item in items)
         }
 
+    def _callables(self) -> dict[str, list[Any]]:
+        """By the attribute that holds them, if any is an object with data of its own."""
+        found = {k: v if isinstance(v, list | tuple) else [v] for k, v in vars(self).items()}
+        return {k: [*v] for k, v in found.items() if any(_data_of(x) is not None for x in v)}
+
     def _snapshot(self) -> Callable[[], None]:
         attributes = {k: v if _is_kept(v) else copy.copy(v) for k, v in vars(self).items()}
         inner = [each._snapshot() for found in self._inner().values() for each in found]
@@ -233,6 +244,20 @@ class LRScheduler:
 
 def _attributes(scheduler: LRScheduler) -> Any:
     return object.__getattribute__(scheduler, "__dict__")
+
+
+def _is_data(value: Any) -> bool:
+    if type(value) in (list, tuple, dict):
+        return all(map(_is_data, value.items() if type(value) is dict else value))
+    return value is None or isinstance(value, int | float | str)
+
+
+def _data_of(function: Any) -> dict[str, Any] | None:
+    """The plain attributes of a callable object."""
+    if not callable(function) or inspect.isroutine(function) or isinstance(function, type):
+        return None
+    own = getattr(function, "__dict__", {})
+    return copy.deepcopy({name: x for name, x in own.items() if _is_data(x)}) or None
 
 
 def _is_kept(value: Any) -> bool:

@@ -240,3 +240,22 @@ def test_milestones_load_in_the_form_that_pytorch_saves():
     scheduler.load_state_dict({"milestones": Counter([1, 3, 3]), "last_epoch": 0})
     step = stepper("eager", optimizer, w.sum, after=lambda _: scheduler.step())
     assert rates_applied(step, w, 4) == [8, 4, 4, 1]
+
+
+def test_a_callable_objects_state_resumes():
+    class Halving:
+        def __init__(self):
+            self.factor, self.function = 2.0, abs
+
+        def __call__(self, epoch):
+            self.factor /= 2
+            return self.factor
+
+    first, second = (
+        optim.lr_scheduler.LambdaLR(optim.SGD([weight()], lr=1), Halving()) for _ in range(2)
+    )
+    first.step(), first.step()
+    assert first.state_dict()["lr_lambdas"] == [{"factor": 0.25}]
+    second.load_state_dict(first.state_dict())
+    second.step()
+    assert second.get_last_lr() == [0.125]
