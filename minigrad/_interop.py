@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from types import SimpleNamespace
 from typing import Any
 
@@ -22,6 +21,9 @@ _LEGACY_STREAM = 1
 _NOWHERE = 64  # an aligned address for arrays without elements, since NumPy takes no null
 
 Tensor.__array_priority__ = 1000  # type: ignore[attr-defined]  # above other libraries' arrays
+
+# By these NumPy takes our dtypes for its own, as a masked array does with its operand's.
+_C.dtype.dtype = _C.dtype.__numpy_dtype__ = property(_data.NUMPY_DTYPES.get)  # type: ignore[attr-defined]
 
 # The method of the tensor that does `array + tensor` and its kin, so that the result has a history.
 _REFLECTED = {
@@ -106,16 +108,16 @@ def __array_ufunc__(self: Tensor, ufunc: Any, use: str, *inputs: Any, **options:
     is_operator = (
         use == "__call__" and not options and isinstance(inputs[0], np.ndarray | np.generic)
     )
-    if is_operator and ufunc in _REFLECTED:
+    if is_operator and ufunc in _REFLECTED and not hasattr(inputs[0], "mask"):
         return getattr(self, _REFLECTED[ufunc])(inputs[0])
     if any(isinstance(x, Tensor) for x in options.get("out", ())):
         raise TypeError(f"numpy.{ufunc.__name__}: out must be an array; use the tensor's numpy()")
     arrays = [x.numpy() if isinstance(x, Tensor) else x for x in inputs]
     options = {name: x.numpy() if isinstance(x, Tensor) else x for name, x in options.items()}
     result = getattr(ufunc, use)(*arrays, **options)
-    if "out" in options or use in ("at", "outer"):
+    if "out" in options or use in ("at", "outer") or hasattr(result, "mask"):
         return result
-    wrap = functools.partial(_data.as_tensor, device=_data.CPU)
+    wrap = self.__array_wrap__  # type: ignore[attr-defined]
     return tuple(map(wrap, result)) if isinstance(result, tuple) else wrap(np.asarray(result))
 
 

@@ -1,4 +1,4 @@
-"""Putting off Ctrl-C, and other signals, while Python code makes a change that must be whole."""
+"""Changes that Ctrl-C and other signals must not cut in half."""
 
 from __future__ import annotations
 
@@ -7,11 +7,12 @@ import signal
 import sys
 import threading
 
-# Those of `signal` try to turn each handler into an enum, which takes longer than a small update.
+# That of `signal` tries to turn each handler into an enum, which takes longer than a small update.
 from _signal import getsignal  # type: ignore[import-not-found]
-from _signal import signal as set_handler
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
+
+from minigrad import _C
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
@@ -19,6 +20,20 @@ _R = TypeVar("_R")
 # Those by which users, timers and job schedulers stop a script.
 _NAMES = "SIGINT", "SIGTERM", "SIGHUP", "SIGALRM", "SIGUSR1", "SIGUSR2"
 _NUMBERS = [int(getattr(signal, name)) for name in _NAMES]
+
+
+class Switch:
+    """A `with` block that gives each of `_values` to its setter, and puts back what those return.
+
+    Both ends are native, since a signal can precede the first line of a Python function. With
+    native setters, none comes between.
+    """
+
+    __enter__, __exit__ = _C._switch_methods
+
+    def __init__(self, setters: tuple[Callable[[Any], Any], ...], values: tuple[Any, ...]) -> None:
+        self._setters, self._values = setters, values
+        self._previous: list[tuple[Any, ...]] = []  # what each open block has replaced
 
 
 class _Hold:
@@ -43,7 +58,7 @@ class _Holder:
 def _release(holders: list[_Holder]) -> None:
     for holder in holders:
         if getsignal(holder.number) is holder:
-            set_handler(holder.number, holder.handler)
+            _C._set_python_handler(holder.number, holder.handler)
     for holder in holders:
         if holder.has_come:
             holder.handler(holder.number, sys._getframe())
@@ -62,7 +77,7 @@ def uninterrupted(function: Callable[_P, _R]) -> Callable[_P, _R]:
                     handler = handler.handler  # a signal cut its release short
                 if callable(handler) and type(handler) is not _Holder:
                     holders.append(_Holder(number, handler, hold))
-                    set_handler(number, holders[-1])
+                    _C._set_python_handler(number, holders[-1])
             return function(*args, **kwargs)
         finally:
             hold.is_on = False

@@ -186,3 +186,13 @@ def test_calls_out_of_order_raise(mode, calls, error):
     list(map(call, right))
     with pytest.raises(error):
         call(wrong)
+
+
+def test_a_block_from_outside_a_compiled_function_may_be_replaced():
+    @mg.compile(fullgraph=True)
+    def product(block, x):
+        with block:
+            return x @ x
+
+    for dtype in [mg.float16, mg.bfloat16] * 2:
+        assert product(mg.autocast("cpu", dtype), mg.ones(2, 2)).dtype is dtype

@@ -311,3 +311,11 @@ def test_numpys_operators_and_functions_give_tensors():
     assert isinstance(table, np.ndarray) and table.tolist() == [[2, 5], [5, 8]]
     with pytest.raises(TypeError, match="out must be an array"):
         np.sqrt(np.ones(2), out=x.detach())
+
+
+def test_a_masked_array_keeps_its_mask_beside_a_tensor():
+    array, x = np.ma.array([1.0, 2.0], mask=[False, True]), m.ones(2)
+    results = array + x, array * x, array - x, np.add(array, x), np.add(x, array)
+    assert [each.tolist() for each in results] == [[value, None] for value in (2, 1, 0, 2, 2)]
+    with pytest.raises(TypeError, match=r"filled\(\)"):
+        x + array

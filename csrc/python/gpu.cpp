@@ -45,7 +45,7 @@ void define_gpu(py::module_& module) {
              [](std::string_view name) { return cuda_driver && cuda_driver->has_library(name); });
   module.def("_gpu_count", [] { return cuda_driver ? cuda_driver->count() : 0; });
   module.def("_current_gpu", [] { return current_gpu; });
-  module.def("_set_gpu", [](int index) { current_gpu = index; });
+  module.def("_set_gpu", [](int index) { return std::exchange(current_gpu, index); });
   module.def("_allows_tf32", [] { return allow_tf32.load(); });
   module.def("_allow_tf32", [](bool allowed) { allow_tf32 = allowed; });
   module.def("_gpu_properties", [](Device device) {

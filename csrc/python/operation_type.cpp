@@ -135,9 +135,11 @@ void define_operation_type(py::module_& module) {
   module.def("_autocast", [](bool cuda) {
     return std::pair(context().autocast[cuda].has_value(), autocast_dtypes[cuda]);
   });
-  module.def("_set_autocast", [](bool cuda, bool enabled, DType dtype) {
-    context().autocast[cuda] = enabled ? std::optional(dtype) : std::nullopt;
-    autocast_dtypes[cuda] = dtype;
+  module.def("_set_autocast", [](bool cuda, std::pair<bool, DType> setting) {
+    const auto [enabled, dtype] = setting;
+    const auto before =
+        std::exchange(context().autocast[cuda], enabled ? std::optional(dtype) : std::nullopt);
+    return std::pair(before.has_value(), std::exchange(autocast_dtypes[cuda], dtype));
   });
 }
 

@@ -1,3 +1,5 @@
+#include <signal.h>
+
 #include "autograd/engine.h"
 #include "core/context.h"
 #include "python/binding.h"
@@ -95,6 +97,50 @@ void zero_grad(const Tensors& parameters, bool set_to_none) {
   }
 }
 
+// Sets the modes of a Switch (minigrad/_interrupts.py), and gives the values that they had.
+py::tuple exchange_modes(py::handle self, const py::tuple& values) {
+  static const py::handle name = PyUnicode_InternFromString("_setters");
+  const py::tuple setters = self.attr(name);
+  py::tuple previous(setters.size());
+  for (size_t i = 0; i < setters.size(); ++i) previous[i] = setters[i](values[i]);
+  return previous;
+}
+
+py::list open_blocks(py::handle self) {
+  static const py::handle name = PyUnicode_InternFromString("_previous");
+  return self.attr(name);
+}
+
+void define_interrupts(py::module_& module) {
+  const auto method = [&](const char* name, auto function) {
+    module.def(name, function);
+    return py::reinterpret_steal<py::object>(PyInstanceMethod_New(module.attr(name).ptr()));
+  };
+  const auto enter = [](py::handle self) {
+    static const py::handle name = PyUnicode_InternFromString("_values");
+    py::list blocks = open_blocks(self);
+    blocks.append(exchange_modes(self, self.attr(name)));
+    return self;
+  };
+  const auto leave = [](py::handle self, const py::args&) {
+    exchange_modes(self, open_blocks(self).attr("pop")());
+  };
+  module.attr("_switch_methods") =
+      py::make_tuple(method("_enter_switch", enter), method("_leave_switch", leave));
+  // Python's own function also takes the signal from a native handler, such as faulthandler's.
+  module.def("_set_python_handler", [](int number, py::handle handler) {
+    static const py::handle set =
+        py::object(py::module_::import("_signal").attr("signal")).release();
+    struct Kept {
+      int number;
+      struct sigaction action;
+      ~Kept() { sigaction(number, &action, nullptr); }
+    } kept{number, {}};
+    sigaction(number, nullptr, &kept.action);
+    set(number, handler);
+  });
+}
+
 }  // namespace
 
 void define_training(py::module_& module) {
@@ -114,6 +160,7 @@ void define_training(py::module_& module) {
       "Whether backward passes in this thread look for NaN.");
   module.def("_set_anomaly",
              [](bool enabled) { return std::exchange(context().detects_anomalies, enabled); });
+  define_interrupts(module);
   define_tape_access(module);
   module.def(
       "_backward",

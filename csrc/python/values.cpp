@@ -201,6 +201,9 @@ bool load_operand(py::handle object, Operand& operand, Tensor& converted) {
 }
 
 Tensor to_tensor(py::handle data) {
+  if (py::hasattr(data, "mask") &&
+      py::module_::import("numpy.ma").attr("is_masked")(data).cast<bool>())
+    fail<ErrorKind::Type>("a tensor cannot have masked elements; use the array's filled()");
   return unwrap(py::module_::import("minigrad").attr("tensor")(data, py::none(), "cpu").ptr());
 }
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import operator
 import threading
 import warnings
 from collections.abc import Callable
@@ -11,15 +12,13 @@ from typing import Any
 
 from minigrad import _C, _recording
 from minigrad._C import Tensor
+from minigrad._interrupts import Switch
 from minigrad.amp._lists import floats_mapped
 
 
 class _Blocks(threading.local):
     def __init__(self) -> None:
-        self.outer: list[tuple[bool, _C.dtype]] = []  # what each open block has replaced
-
-
-_blocks = _Blocks()
+        self.outer: list[tuple[Any, ...]] = []
 
 
 def is_autocast_available(device_type: str) -> bool:
@@ -45,11 +44,14 @@ def get_autocast_dtype(device_type: str) -> _C.dtype:
     return _C._autocast(_is_cuda(device_type))[1]
 
 
-class autocast(contextlib.ContextDecorator):
+class autocast(Switch, contextlib.ContextDecorator):
     """Within it, products round to `dtype`, and what needs the range is computed in float32.
 
     It acts on the tensors of one type of device. No casts are cached, whatever `cache_enabled` is.
     """
+
+    _blocks = _Blocks()  # threads may share a decorator
+    _previous: Any = property(operator.attrgetter("_blocks.outer"))
 
     def __init__(
         self,
@@ -58,25 +60,18 @@ class autocast(contextlib.ContextDecorator):
         enabled: bool = True,
         cache_enabled: bool | None = None,
     ) -> None:
-        self._is_cuda = _is_cuda(device_type)
+        is_cuda = _is_cuda(device_type)
         if dtype is not None and not (isinstance(dtype, _C.dtype) and dtype.is_floating_point):
             raise TypeError(f"autocast: expected a floating-point dtype, got {dtype!r}")
-        self._dtype = get_autocast_dtype(device_type) if dtype is None else dtype
-        self._enabled = bool(enabled)
-        if enabled and self._is_cuda and not _C._gpu_count():
+        dtype = get_autocast_dtype(device_type) if dtype is None else dtype
+        if enabled and is_cuda and not _C._gpu_count():
             warnings.warn("CUDA is not available. Disabling autocast", stacklevel=2)
-            self._enabled = False
-        elif enabled and not self._is_cuda and self._dtype not in (_C.float16, _C.bfloat16):
+            enabled = False
+        elif enabled and not is_cuda and dtype not in (_C.float16, _C.bfloat16):
             warnings.warn(f"the CPU cannot autocast to {dtype}. Disabling autocast", stacklevel=2)
-            self._enabled = False
-
-    def __enter__(self) -> autocast:
-        _blocks.outer.append(_C._autocast(self._is_cuda))
-        _C._set_autocast(self._is_cuda, self._enabled, self._dtype)
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        _C._set_autocast(self._is_cuda, *_blocks.outer.pop())
+            enabled = False
+        self._setters = (functools.partial(_C._set_autocast, is_cuda),)
+        self._values = ((bool(enabled), dtype),)
 
 
 def custom_fwd(

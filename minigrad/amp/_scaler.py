@@ -27,13 +27,19 @@ _DTYPES = {
 
 
 class _Check:
-    """Whether one optimizer's gradients were finite. `stepped` stands for its step, in a list."""
+    """Whether one optimizer's gradients were finite.
+
+    In a list, `stepped` stands for its step, and `outdated` for a loss that was scaled after that.
+    """
 
     def __init__(self, optimizer: Optimizer, device: _C.device) -> None:
         self.optimizer = optimizer
         with _recording.using(None):
             self.finite = _C._full((), True, _C.bool, device)
-        self.stepped = object()
+        self.stepped, self.outdated = object(), object()
+
+
+_MISSED = object()  # in the same list: an update() has been left out
 
 
 # What a scaler's `_done` will be at this point of a run of the trace.
@@ -115,7 +121,8 @@ class GradScaler:
         """Divide the optimizer's gradients by the scale, say to clip them. At most once a step."""
         if not self._enabled:
             return
-        check, done = self._check_of(optimizer), self._progress()
+        check = self._check_of(optimizer)
+        done = self._progress_of(check)
         if not self._has_scaled:
             raise AssertionError("GradScaler: nothing was scaled; call scale(loss).backward()")
         if check.stepped in done:
@@ -138,7 +145,7 @@ class GradScaler:
         if "closure" in kwargs or (args and callable(args[0])):
             raise RuntimeError("GradScaler.step: a closure is not supported")
         check = self._check_of(optimizer)
-        if check.stepped in self._progress():
+        if check.stepped in self._progress_of(check):
             raise RuntimeError("step() has already been called since the last update()")
         if check not in self._progress():
             self.unscale_(optimizer)
@@ -246,10 +253,20 @@ class GradScaler:
         """After Ctrl-C between `unscale_` and the update, new gradients have to be unscaled too."""
         for check in [each for each in self._progress() if isinstance(each, _Check)]:
             if check.stepped in self._progress():
+                if check.outdated not in self._progress():
+                    self._set_progress([*self._progress(), check.outdated])
                 continue
             grads = _C._existing_grads(_parameters(check.optimizer))
             if not (grads if _recording.is_tracing() else any(grad.any() for grad in grads)):
                 self._set_progress([each for each in self._progress() if each is not check])
+
+    def _progress_of(self, check: _Check) -> list[object]:
+        """Ctrl-C may have come before `update()`. A loop that never calls that still raises."""
+        if check.outdated in (done := self._progress()) and _MISSED not in done:
+            old = [each for each in self._checks.values() if each.outdated in done]
+            gone = [x for each in old for x in (each, each.stepped, each.outdated)]
+            self._set_progress([*(x for x in done if x not in gone), _MISSED])
+        return self._progress()
 
     def _run_check(self, check: _Check, grads: list[Tensor]) -> None:
         device = check.finite.device

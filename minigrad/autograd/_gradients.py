@@ -40,8 +40,8 @@ def backward(
     roots = tensor_list(tensors)
     retain = create_graph if retain_graph is None else retain_graph
     goals = () if inputs is None else _goals("backward", inputs)
-    with _marks.watching() as models:
-        _C._backward(roots, tensor_list(grad_tensors, len(roots)), retain, create_graph, goals)
+    seeds = tensor_list(grad_tensors, len(roots))
+    _, models = _marks.watched(_C._backward, roots, seeds, retain, create_graph, goals)
     for model in models:
         model._after_backward()
 
@@ -91,8 +91,8 @@ def differentiate(
 ) -> tuple[list[Tensor | None], list[Tensor | None]]:
     """Gradients in any mode, and for each a flag if only a run can tell whether it exists."""
     count, builder = len(goals), _recording.state.builder
-    for own in [own for each in _marks.replicas for own in each._places] if _marks.in_use else ():
-        goals = goals + [own[goal] for goal in goals[:count] if goal in own]
+    for copies in [*_marks.copies.values()]:
+        goals = goals + [twin for goal in goals[:count] for twin in copies.get(goal, ())]
     if builder is not None and _recording.is_building() and not _C._in_body():
         with set_grad_enabled(create_graph):
             grads, flags = builder.differentiate(roots, seeds, goals)

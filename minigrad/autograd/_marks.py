@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
 import threading
-import weakref
-from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from minigrad import _C, _recording
 from minigrad._C import Tensor
@@ -14,6 +12,7 @@ from minigrad._C import Tensor
 if TYPE_CHECKING:
     from minigrad.nn.parallel import DistributedDataParallel as Model
 
+_R = TypeVar("_R")
 _MARK = 4  # Rule::Kind
 
 
@@ -23,7 +22,8 @@ class _State(threading.local):
 
 _state = _State()
 in_use = False  # spares all other scripts the cost of looking
-replicas: weakref.WeakSet[Any] = weakref.WeakSet()  # their `_places` map parameters to copies
+# For each living Replicas, by its id: the copies of each parameter.
+copies: dict[int, dict[Tensor, list[Tensor]]] = {}
 THROUGH_COPIES = "Replicas: only backward() takes gradients from the copies to the model"
 
 
@@ -40,21 +40,19 @@ def mark(tensor: Tensor, find: Callable[[], Model | None]) -> None:
     _C._add_hook(tensor, _MARK, "DistributedDataParallel", note)
 
 
-@contextlib.contextmanager
-def watching() -> Iterator[list[Model]]:
-    """Gives a list, which at the end has the models that the pass inside has reached.
+def watched(go_backward: Callable[..., _R], *args: Any) -> tuple[_R, list[Model]]:
+    """The result of a pass, and the models that it has reached, in the same order on all ranks.
 
-    They come in the same order on all ranks. A pass within a pass leaves them to the outer one.
+    A pass within a pass leaves them to the outer one.
     """
-    models: list[Model] = []
     if _state.reached is not None:
-        yield models
-        return
+        return go_backward(*args), []
     # A program goes backward only when it is run, so it counts all the models that it has called.
     recording = _recording.state.recording
-    reached = _state.reached = set() if recording is None else set(recording.parallel_models)
+    reached = set() if recording is None else set(recording.parallel_models)
     try:
-        yield models
+        _state.reached = reached
+        result = go_backward(*args)
     finally:
         _state.reached = None
-    models += sorted(reached, key=lambda model: model._number)
+    return result, sorted(reached, key=lambda model: model._number)

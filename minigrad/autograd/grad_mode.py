@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 from minigrad import _C, _recording
+from minigrad._interrupts import Switch
 
 __all__ = [
     "detect_anomaly",
@@ -21,36 +22,20 @@ __all__ = [
 _F = TypeVar("_F", bound=Callable[..., Any])
 
 
-class _GradMode:
+class _GradMode(Switch):
     """A context manager, and a decorator with or without parentheses."""
 
-    _enabled: bool
+    _setters: tuple[Callable[[Any], Any], ...] = (_C._set_grad_enabled,)
 
     def __new__(cls, function: Any = None, /, *_: Any, **__: Any) -> Any:
         return cls()(function) if callable(function) else super().__new__(cls)
 
     def __init__(self) -> None:
-        self._previous: list[Any] = []
-
-    def _switch(self) -> Any:
-        """Enter the mode, and give what `_restore` needs."""
-        return _C._set_grad_enabled(self._enabled)
-
-    def _restore(self, previous: Any) -> None:
-        _C._set_grad_enabled(previous)
-
-    def __enter__(self) -> None:
-        self._previous.append(self._switch())
-
-    def __exit__(self, *exception: object) -> None:
-        self._restore(self._previous.pop())
+        self._previous = []
 
     def _in_mode(self, action: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        previous = self._switch()
-        try:
+        with Switch(self._setters, self._values):  # a new one, as threads may share a decorator
             return action(*args, **kwargs)
-        finally:
-            self._restore(previous)
 
     def __call__(self, function: _F) -> _F:
         in_mode = self._in_mode
@@ -75,10 +60,10 @@ class _GradMode:
 class no_grad(_GradMode):
     """Within it, results have no history, and leaves may be changed in place."""
 
-    _enabled = False
+    _values = (False,)
 
     def _in_mode(self, action: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        """Ctrl-C can come at any call of Python code, and must not leave the tape off."""
+        """As safe as a block, in a quarter of the time. Training steps have this decorator."""
         previous = _C.is_grad_enabled()
         try:
             _C._set_grad_enabled(False)
@@ -90,15 +75,15 @@ class no_grad(_GradMode):
 class enable_grad(_GradMode):
     """Within it, operations extend the tape, also inside `no_grad`."""
 
-    _enabled = True
+    _values = (True,)
 
 
 class set_grad_enabled(_GradMode):
     """Turn the tape on or off: at once, or for a `with` block or a decorated function."""
 
     def __init__(self, mode: bool) -> None:
-        self._enabled = bool(mode)
-        self._previous = [self._switch()]
+        self._values, self._previous = (bool(mode),), []
+        super().__enter__()
 
     def __enter__(self) -> None:
         if not self._previous:
@@ -112,16 +97,19 @@ class set_grad_enabled(_GradMode):
 class inference_mode(_GradMode):
     """Like `no_grad`, but `enable_grad` has no effect within it."""
 
+    _setters = _C._set_inference, _C._set_grad_enabled
+
     def __init__(self, mode: bool = True) -> None:
-        super().__init__()
-        self._enabled = bool(mode)
+        self._values, self._previous = (bool(mode), not mode), []
 
-    def _switch(self) -> tuple[bool, bool]:
-        return _C._set_inference(self._enabled), _C._set_grad_enabled(not self._enabled)
 
-    def _restore(self, previous: tuple[bool, bool]) -> None:
-        _C._set_inference(previous[0])
-        _C._set_grad_enabled(previous[1])
+def _set_anomaly(enabled: bool) -> bool:
+    if _recording.state.recording is not None and enabled != _C.is_anomaly_enabled():
+        _recording.refuse(
+            "a program cannot turn anomaly detection on or off. Put detect_anomaly() around "
+            "the call of the compiled function, or around Executor.run()"
+        )
+    return _C._set_anomaly(enabled)
 
 
 class detect_anomaly(_GradMode):
@@ -130,20 +118,10 @@ class detect_anomaly(_GradMode):
     A compiled function then runs eagerly, and a program one operation at a time.
     """
 
+    _setters = (_set_anomaly,)
+
     def __init__(self, check_nan: bool = True) -> None:
-        super().__init__()
-        self._enabled = bool(check_nan)
-
-    def _switch(self) -> bool:
-        if _recording.state.recording is not None and self._enabled != _C.is_anomaly_enabled():
-            _recording.refuse(
-                "a program cannot turn anomaly detection on or off. Put detect_anomaly() around "
-                "the call of the compiled function, or around Executor.run()"
-            )
-        return _C._set_anomaly(self._enabled)
-
-    def _restore(self, previous: bool) -> None:
-        _C._set_anomaly(previous)
+        self._values, self._previous = (bool(check_nan),), []
 
 
 class set_detect_anomaly(set_grad_enabled, detect_anomaly):

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from minigrad import _C, _data, _lazy, _typed
 from minigrad._C import OutOfMemoryError, Tensor
 from minigrad._data import DeviceLike
+from minigrad._interrupts import Switch
 from minigrad._ops import random as _random
 
 if TYPE_CHECKING:
@@ -78,20 +79,17 @@ def set_device(device: DeviceLike) -> None:
     _C._set_gpu(_index(device))
 
 
-class device:
+class device(Switch):
     """A context in which "cuda" stands for this GPU. None or a negative index changes nothing."""
 
+    _setters = (_C._set_gpu,)
+
     def __init__(self, device: DeviceLike) -> None:
-        self._device = -1 if device is None else device
-        self._outer: list[int] = []
+        self._device, self._previous = -1 if device is None else device, []
 
-    def __enter__(self) -> None:
-        previous = _C._current_gpu()
-        set_device(self._device)
-        self._outer.append(previous)
-
-    def __exit__(self, *error: object) -> None:
-        _C._set_gpu(self._outer.pop())
+    @property
+    def _values(self) -> tuple[int]:  # type: ignore[override]
+        return (_index(self._device),)
 
 
 def synchronize(device: DeviceLike = None) -> None:

@@ -10,7 +10,9 @@ import copy
 import functools
 import itertools
 import operator
+import threading
 import weakref
+from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -21,12 +23,14 @@ from minigrad._ops.checks import checked
 from minigrad._validation import POSITIVE, Rule, check, one_of
 from minigrad.amp._scaler import GradScaler, scaler_of_pass
 from minigrad.autograd import _marks, backward, no_grad
+from minigrad.distributed._attributes import Attributes
 from minigrad.distributed._following import take_settings
 from minigrad.nn import Module
 from minigrad.nn._registry import REGISTRIES
 from minigrad.optim.optimizer import Optimizer
 
 _Sums = tuple[dict[Tensor, Tensor], int]  # as a pass has left them, and the trace's length then
+_KIND, _LEARNS = operator.attrgetter("shape", "dtype"), operator.attrgetter("requires_grad")
 _NOT_SUMS = (
     "Replicas.step: the gradients were changed, as by clipping, before their division by "
     "batch_size. Divide each copy's loss by it, and call step() without it"
@@ -36,8 +40,8 @@ _NOT_SUMS = (
 class Replicas:
     """A copy of `model` for each of `devices`: `replicas[i]`. They follow changes to `model`.
 
-    A backward pass through them adds to the `.grad` of the model's parameters. The update is always
-    made on the model, so `update_on_store` changes nothing.
+    A backward pass through them adds to the `.grad` of the model's parameters. Either value of
+    `update_on_store` gives the same weights, and makes the one update on the model.
     """
 
     _number = -1  # among the models that a pass has reached, it precedes any that average
@@ -60,18 +64,26 @@ class Replicas:
         self._twins = [twin for own in self._places for twin in own.values()]
         # Each module of the model, and then its copies.
         self._rows = list(zip(*(each.modules() for each in (model, *self._copies)), strict=True))
-        self._attributes = [dict(vars(row[0])) for row in self._rows]
+        self._attributes = Attributes(self._rows)
+        self._own_attributes = [vars(each) for row in self._rows for each in row[1:]]
+        self._taken: list[Any] | None = None  # their settings, while those are the model's
+        self._holders: list[dict[Any, Any]] = []  # the dicts that say what the model is made of
+        self._held: list[Any] | None = None
         self._writes = WeakKeyDictionary[_recording.Recording, list[int]]()
         self._scaler: GradScaler | None = None  # that of the latest pass
         self._are_sums: Callable[[], bool] | None = None  # whether `.grad` is as that left it
         self._traced_sums = WeakKeyDictionary[_recording.Recording, _Sums]()
-        self._first_parts = self._parts()
+        self._first_parts, self._kinds = self._parts(), list(map(_KIND, self._params))
         self._homes: list[_C.device] | None = None  # where the model's parameters are
         self._send()
         self._catch_up()
         for index, each in enumerate(self._copies):
-            each.register_forward_pre_hook(lambda *_, i=index: self._follow([i]), prepend=True)
-        _marks.replicas.add(self)
+            in_use = threading.Lock()
+            for part in each.modules():
+                part._call_hooks = part._call_hooks or OrderedDict()
+                part._call_block = self._entrance(index, in_use, part is each)
+        _marks.copies[id(self)] = {p: [own[p] for own in self._places] for p in self._params}
+        weakref.finalize(self, _marks.copies.pop, id(self))
         owner = weakref.ref(self)  # the garbage collector cannot see what a mark holds
         for twin in self._twins:
             _marks.mark(twin, lambda: (alive := owner()) and alive._reached())  # type: ignore[arg-type,return-value]
@@ -203,6 +215,21 @@ class Replicas:
 
     # ---- From the model to the copies ----
 
+    def _entrance(self, index: int, in_use: threading.Lock, is_root: bool) -> Callable[[], Any]:
+        """Any part of a copy may be kept and called. Only the outermost call follows the model."""
+
+        def enter() -> threading.Lock | None:
+            if recording := _recording.state.recording:
+                if is_root or recording not in self._writes:
+                    self._follow()
+                return None
+            if in_use.locked():
+                return None
+            self._catch_up([index])
+            return in_use
+
+        return enter
+
     def _follow(self, indices: list[int] | None = None) -> None:
         """Precedes any use of these copies, by default of all."""
         if not (recording := _recording.state.recording):
@@ -228,20 +255,32 @@ class Replicas:
 
     def _catch_up(self, indices: list[int] | None = None) -> None:
         self._follow_tensors(indices)
-        for row in self._rows:
-            take_settings(*row)
+        taken = list(map(dict.get, self._own_attributes, itertools.repeat("_taken")))
+        if not _are_same(taken, self._taken):  # a replay may also assign those
+            for row in self._rows:
+                take_settings(*row)
+            self._taken = [own["_taken"] for own in self._own_attributes]
 
     def _follow_tensors(self, indices: list[int] | None = None, sends: bool = True) -> None:
-        if self._parts() != self._first_parts:
+        held = list(itertools.chain.from_iterable(map(dict.values, self._holders)))
+        is_assigned = not _are_same(held, self._held)
+        kinds = list(map(_KIND, self._params))
+        if kinds != self._kinds or (is_assigned and self._parts() != self._first_parts):
             raise RuntimeError(
                 "Replicas: the model's parts, dtypes or hooks changed; make new Replicas"
             )
         if _marks._state.reached is None:  # Ctrl-C may have come before the end of a pass
             _C._zero_grad(self._twins, True)
         self._follow_freezing()
+        if is_assigned:
+            self._taken = None
         if not sends:
             return
-        self._follow_attributes()
+        self._attributes.follow(is_assigned)
+        if is_assigned:
+            own = [vars(row[0]) for row in self._rows]
+            self._holders = [*own, *(x["_call_hooks"] for x in own if "_call_hooks" in x)]
+            self._held = [value for holder in self._holders for value in dict.values(holder)]
         if not (self._sent.holds(self._params) and self._has_the_buffers_seen()):
             return self._send()
         if self._sent.is_exposed():  # no stamp sees a write through NumPy
@@ -250,23 +289,11 @@ class Replicas:
                     twin.data.copy_(param.detach())
 
     def _follow_freezing(self) -> None:
-        for param, twin in (pair for own in self._places for pair in own.items()):
-            if twin.requires_grad != param.requires_grad:
-                twin.requires_grad = param.requires_grad
-
-    def _follow_attributes(self) -> None:
-        """What `take_settings` leaves: any other object that has been assigned to a module."""
-        for (module, *copies), before in zip(self._rows, self._attributes, strict=True):
-            now = vars(module)
-            if len(now) == len(before) and all(map(operator.is_, now.values(), before.values())):
-                continue
-            for name, value in now.items():
-                if before.get(name, before) is not value:
-                    is_own = name in module._buffers or name == "_call_hooks"
-                    for each in () if is_own or isinstance(value, int | float | str) else copies:
-                        vars(each)[name] = value
-            before.clear()
-            before.update(now)
+        flags = list(map(_LEARNS, self._params)) * len(self._copies)
+        if flags != list(map(_LEARNS, self._twins)):
+            for twin, flag in zip(self._twins, flags, strict=True):
+                if twin.requires_grad != flag:
+                    twin.requires_grad = flag
 
     @no_grad()
     def _send(self) -> None:
@@ -286,11 +313,13 @@ class Replicas:
         if recording := _recording.state.recording:  # no stamp: the call may go on to write more
             self._writes[recording] = list(map(_C._times_written, self._tensors()))
         else:
-            self._seen = _joined(self._buffers())
+            self._seen, self._unwritten = _joined(buffers := self._buffers()), _Stamp(buffers)
 
     def _has_the_buffers_seen(self) -> bool:
         """By value, which shows any write. To send them regardless would undo a copy's own."""
-        now = _joined(self._buffers())
+        if self._unwritten.holds(buffers := self._buffers()) and not self._unwritten.is_exposed():
+            return True
+        now = _joined(buffers)
         return len(now) == len(self._seen) and all(map(_are_alike, now, self._seen))
 
     def _share(self) -> None:
@@ -312,7 +341,11 @@ class Replicas:
         modules = [row[0] for row in self._rows]
         parts = (x for m in modules for x in (*m._modules.values(), *m._parameters.values()))
         hooks = (tuple(module._call_hooks or ()) for module in modules)
-        return [*map(id, parts), *hooks, *((param.shape, param.dtype) for param in self._params)]
+        return [*map(id, parts), *hooks]
+
+
+def _are_same(now: list[Any], before: list[Any] | None) -> bool:
+    return before is not None and len(now) == len(before) and all(map(operator.is_, now, before))
 
 
 def _joined(tensors: list[Tensor]) -> list[Tensor]:

@@ -45,6 +45,8 @@ class Module:
     _training: bool
     _unsaved_buffers: tuple[str, ...] = ()
     _call_hooks: OrderedDict[int, _hooks.Hook] | None = None
+    # Precedes the hooks. It may give a `with` block for the call, and inside that gives None.
+    _call_block: Callable[[], Any] | None = None
 
     def __new__(cls: type[_M], *args: Any, **kwargs: Any) -> _M:
         self = super().__new__(cls)
@@ -74,6 +76,11 @@ class Module:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if _recording.active and (observed := _recording.enter(self)):
             return observed(Module.__call__, (self, *args), kwargs)
+        if self._call_hooks is None:
+            return self.forward(*args, **kwargs)
+        if self._call_block and (block := self._call_block()):
+            with block:
+                return Module.__call__(self, *args, **kwargs)
         if self._call_hooks:
             return _hooks.call(self, args, kwargs)
         return self.forward(*args, **kwargs)

@@ -246,8 +246,9 @@ class Optimizer:
             parameters = [param for param in parameters if param.requires_grad]
         with _recording.updating():
             try:
-                with _marks.watching() as models:
-                    values, flags = differentiate([loss], [None], parameters, True, False)
+                (values, flags), models = _marks.watched(
+                    differentiate, [loss], [None], parameters, True, False
+                )
             except RuntimeError as error:
                 if "freed" not in str(error):
                     raise

@@ -3,6 +3,7 @@
 import copy
 import gc
 import weakref
+from types import SimpleNamespace
 
 import pytest
 
@@ -31,11 +32,13 @@ class Net(nn.Module):
         self.second.weight = self.first.weight
         self.first.bias.requires_grad = False
         self.scale, self.shift = 1.0, m.zeros(())
+        self.config, self.later = SimpleNamespace(gains=[1.0]), [self.second]
 
     def forward(self, x, is_rare):
         y = (
-            self.second(self.first(x + self.shift).tanh())
+            self.later[-1](self.first(x + self.shift).tanh())
             * self.scale
+            * self.config.gains[-1]
             * (1 if self.training else 2)
         )
         return (self.rare(y) if is_rare else y).square().sum()
@@ -203,6 +206,9 @@ CHANGES = {
     "numpy": lambda run: run.model.first.weight.detach().numpy().fill(0.25),
     "vector": write_a_vector,
     "tensor attribute": lambda run: setattr(run.model, "shift", run.model.shift + 1),
+    "tensor in place": lambda run: run.model.shift.add_(1),
+    "configuration": lambda run: run.model.config.gains.append(run.model.config.gains[-1] / 2),
+    "list of modules": lambda run: run.model.later.append(run.model.rare),
 }
 
 
@@ -503,16 +509,60 @@ def test_a_plain_step_keeps_the_statistics_of_the_first_copy():
     assert [each.running_mean.item() for each in (model, *replicas)] == [3, 3, 3]
 
 
-def test_a_part_of_a_copy_never_trains_on_old_weights(memory):
-    model = nn.Sequential(nn.Linear(1, 1))
-    part, optimizer = Replicas(model, CPUS)[0][0], optim.SGD(model.parameters(), lr=1)
-    part(m.ones(1)).backward()
+@either_mode
+def test_a_part_of_a_copy_that_is_kept_follows_the_model(compiled):
+    model = nn.Sequential(nn.Sequential(nn.Linear(1, 1), nn.BatchNorm1d(1)))
+    replicas, optimizer = Replicas(model, CPUS), optim.SGD(model.parameters(), lr=1)
+    part, x = m.compile(replicas[1][0]) if compiled else replicas[1][0], m.rand(4, 1)
+    for _ in range(3):
+        model.train()
+        replicas[0](x).exp().sum().backward()
+        optimizer.step()
+        model.eval()
+        m.testing.assert_close(part(x), model(x))
+
+
+def test_a_parameter_of_a_copy_never_trains_on_old_weights(memory):
+    model = nn.Linear(1, 1)
+    replicas = Replicas(model, CPUS)
+    weight, optimizer = replicas[0].weight, optim.SGD(model.parameters(), lr=1)
+    weight.sum().backward()
     optimizer.step()
     if memory == "shared":
-        assert part(m.ones(1)).equal(model(m.ones(1)))
+        assert weight.equal(model.weight)
     else:
         with pytest.raises(RuntimeError, match="of old weights"):
-            part(m.ones(1)).backward()
+            weight.sum().backward()
+
+
+@either_mode
+def test_what_the_forward_pass_keeps_is_each_copys_own(compiled):
+    class Keeping(nn.Linear):
+        def forward(self, x):
+            self.kept["input"] = x
+            return super().forward(x)
+
+    model = Keeping(1, 1)
+    model.kept = {}
+    replicas = Replicas(model, CPUS)
+    step = lambda: [each(m.full((1,), float(i))) for i, each in enumerate(replicas)]  # noqa: E731
+    (m.compile(step) if compiled else step)()
+    assert [each.kept["input"].item() for each in replicas] == [0, 1] and not model.kept
+
+
+@either_mode
+@pytest.mark.filterwarnings("ignore::minigrad.EagerFallbackWarning")
+def test_a_list_that_is_changed_inside_the_step_reaches_the_copies(compiled):
+    model, x = Net(), m.ones(1, 3)
+    replicas = Replicas(model, CPUS)
+
+    def step(gain):
+        model.config.gains[0] = gain
+        return replicas[1](x, False)
+
+    step = m.compile(step) if compiled else step
+    for gain in 2.0, 3.0, 2.0, 2.0, 3.0:
+        m.testing.assert_close(step(gain), model(x, False))
 
 
 def test_an_interrupted_pass_leaves_no_gradient_in_the_copies(monkeypatch):
@@ -556,3 +606,12 @@ def test_replicas_that_are_dropped_are_freed():
     del replicas
     gc.collect()
     assert alive() is None
+
+
+@either_mode
+def test_statistics_that_the_model_gathers_itself_reach_the_copies(compiled):
+    model = nn.BatchNorm1d(1, momentum=0.5)
+    replicas, call = Replicas(model, CPUS), m.compile(model) if compiled else model
+    for expected in 2, 3, 3.5:
+        call(m.tensor([[0.0], [8.0]]))
+        assert replicas[1].running_mean.item() == expected

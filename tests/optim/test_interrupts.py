@@ -1,6 +1,7 @@
 """An update is whole or absent, wherever a signal comes."""
 
 import contextlib
+import faulthandler
 import gc
 import itertools
 import random
@@ -10,6 +11,7 @@ import sys
 import pytest
 from optim.runs import Lion, each_mode, stepper, weight
 
+import minigrad
 from minigrad import amp, enable_grad, is_grad_enabled, lr, nn, optim
 
 
@@ -182,3 +184,58 @@ def test_a_step_that_was_left_after_unscaling_does_not_scale_the_next(set_to_non
     scaler.scale(w * 1).backward()
     scaler.step(optimizer)
     assert w.item() == -1
+
+
+def modes():
+    autocast = minigrad.is_autocast_enabled("cpu"), minigrad.get_autocast_dtype("cpu")
+    return is_grad_enabled(), minigrad.is_inference_mode_enabled(), autocast
+
+
+@pytest.mark.parametrize(
+    "make",
+    [minigrad.no_grad, minigrad.inference_mode, lambda: amp.autocast("cpu", minigrad.float16)],
+)
+def test_ctrl_c_at_the_edge_of_a_block_leaves_its_mode(make):
+    def block():
+        with make():
+            modes()
+
+    before = modes()
+    for function in block, make()(modes):
+        for moment in itertools.count():
+            if not signalled(function, moment, without="c_call"):
+                break
+            assert modes() == before, moment
+        assert moment > 5
+
+
+def test_a_native_handler_outlasts_a_step_in_python(tmp_path):
+    seen = []
+    with handling(signal.SIGUSR1, lambda *_: seen.append(1)), open(tmp_path / "log", "w") as log:
+        faulthandler.register(signal.SIGUSR1, log, all_threads=False, chain=True)
+        try:
+            Run("eager", Lion).step()
+            signal.raise_signal(signal.SIGUSR1)
+        finally:
+            faulthandler.unregister(signal.SIGUSR1)
+    assert seen == [1] and "test_a_native_handler" in (tmp_path / "log").read_text()
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_scaler_goes_on_after_one_missed_update(compiled):
+    weights, scaler = [weight(), weight()], amp.GradScaler()
+    optimizers = [optim.SGD([w], lr=1.0) for w in weights]
+
+    def step():
+        for w, optimizer in zip(weights, optimizers, strict=True):
+            optimizer.zero_grad()
+            scaler.scale(w * 1).backward()
+            scaler.step(optimizer)
+
+    step = minigrad.compile(step) if compiled else step
+    for _ in range(2):
+        step(), step(), scaler.update()
+    assert [w.item() for w in weights] == [-4, -4]
+    step(), step()
+    with pytest.raises(RuntimeError, match=r"since the last update"):
+        step()
