@@ -29,6 +29,7 @@ def empty_cache():
         ("bool uint8", "x.mean(dtype=m.float32) x.sum(dtype=m.float64)"),
         ("bool uint8 float16 float32", "x.any() x.all() x.count_nonzero() x.t().any(1)"),
         ("float16 bfloat16 float32", "x.sum() x.mean() x.max() x.argmin() x.nansum()"),
+        ("float16 float32 float64", "x.nanmean() x.prod() x.t().prod() x[:,::2].prod()"),
         ("float16 float32", "x.mean(dtype=m.float64) x.norm(dtype=m.float64) x[:,::2].std()"),
         ("bfloat16 float32 float64", "x.var() m.std_mean(x) x.norm() x.norm(1) x.norm(3)"),
     ],
@@ -42,6 +43,16 @@ def test_a_reduction_copies_nothing(dtypes, calls):
                 m.cuda.empty_cache()
                 function(x)
                 assert cached() < x.numel() / 4, (dtype, call)
+
+
+@pytest.mark.parametrize("dtype", [m.float16, m.float32])
+@pytest.mark.parametrize("call", ["x.logsumexp((0, 1))", "x.t().dist(y.t())", "x.dist(y, 0)"])
+def test_a_composed_reduction_goes_piece_by_piece(call, dtype):
+    x, y = m.ones(2, 2000, 2000, dtype=dtype)
+    for function in eval(f"lambda x, y: {call}"), m.compile(eval(f"lambda x, y: {call}")):
+        m.cuda.empty_cache()
+        function(x, y)
+        assert cached() < 6 * MB
 
 
 @pytest.mark.parametrize("compare", [m.equal, m.allclose])

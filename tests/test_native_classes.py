@@ -20,6 +20,13 @@ def test_init_cannot_be_skipped(kind):
         type("Blank", (kind,), {"__init__": lambda self: None})
 
 
+def test_the_common_base_makes_nothing():
+    base = m.dtype.__base__
+    for make in base, lambda: base.__new__(base), lambda: type("Blank", (base,), {})():
+        with pytest.raises(TypeError):
+            make()
+
+
 @pytest.mark.parametrize("protocol", range(pickle.HIGHEST_PROTOCOL + 1))
 def test_a_copy_is_whole_or_refused(protocol):
     for value in m.float16, m.device("cuda", 1), m.Size([2, 3]):

@@ -12,6 +12,9 @@
 // multiplies the values by a unit: a power of two, which rounds nothing.
 namespace mg {
 
+// No sum of finite elements overflows in this unit, for as many of them as can be added in a day.
+inline constexpr double kSumUnit = 0x1p-50;
+
 // The variances whose sums of squares, and of products with gradients, have room in T.
 template <class T>
 inline constexpr double kMostVariance = sizeof(T) == 4 ? 0x1p48 : 0x1p400;

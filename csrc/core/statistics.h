@@ -9,17 +9,29 @@
 namespace mg {
 
 // Saved models hold these numbers.
-enum class Statistic { Sum, NanSum, Mean, Variance, Deviation, Norm };
+enum class Statistic { Sum, NanSum, Mean, Variance, Deviation, Norm, NanMean };
 
 namespace statistics {
 
-enum class Pass { Largest, Smallest, Numbers, Center, Rest, Squares, Sizes, Nonzeros, Powers };
-inline constexpr int kPassCount = 9;
+enum class Pass {
+  Largest,
+  Smallest,
+  Present,
+  Numbers,
+  Center,
+  Rest,
+  Squares,
+  Sizes,
+  Nonzeros,
+  Powers
+};
+inline constexpr int kPassCount = 10;
 
 // In a norm of a higher order, only the extreme element counts.
 inline constexpr double kEndlessOrder = 0x1p53;
 
-// An element counts as x * unit - center - rest. The rest is what rounding took from the mean.
+// An element counts as x * unit - center - rest. The rest is what rounding took from the mean. A
+// mean that leaves out NaN keeps its count there instead.
 template <class V>
 struct Frame {
   V unit, center, rest;
@@ -32,8 +44,10 @@ template <class Math, class V>
 MINIGRAD_ANY_DEVICE V term(Pass pass, bool wide, V x, const Frame<V>& frame, V order) {
   const V scaled = wide || pass == Pass::Powers ? x * frame.unit : x;
   switch (pass) {
+    case Pass::Present:
+      return x == x ? V{} + 1 : V{};
     case Pass::Numbers:
-      return x == x ? x : V{};
+      return x == x ? scaled : V{};
     case Pass::Center:
       return scaled;
     case Pass::Rest:
@@ -59,6 +73,10 @@ struct Recipe {
     const auto add = [&](Pass pass) { passes[pass_count++] = pass; };
     if (kind <= Statistic::NanSum) {
       add(kind == Statistic::Sum ? Pass::Center : Pass::Numbers);
+    } else if (kind == Statistic::NanMean) {
+      if (wide) add(Pass::Numbers);  // which tells whether they overflow
+      add(Pass::Present);
+      add(Pass::Numbers);
     } else if (kind != Statistic::Norm) {
       if (wide) add(Pass::Largest);
       add(Pass::Center);
@@ -86,18 +104,23 @@ struct Recipe {
       if (raises || !is_ordinary<double>(total))
         frame.unit = inverts ? 1 / total : unit_for<double>(total);
     }
+    if (pass == Pass::Numbers && !(std::fabs(total) <= DBL_MAX)) frame.unit = kSumUnit;
+    if (pass == Pass::Present) frame.rest = total;
     if (pass == Pass::Center) frame.center = total / count;
     if (pass == Pass::Rest && total == total) frame.rest = total / count;
   }
 
-  // Stores the results, given the total of the last pass. A variance has its mean as a second one.
-  // A norm has a factor that it was multiplied by, which is 1 unless T could not hold it.
+  // Stores the results, given the total of the last pass. A variance has its mean as a second one,
+  // and a mean without NaN its count. A norm has a factor that it was multiplied by, which is 1
+  // unless T could not hold it.
   template <class T>
   MINIGRAD_ANY_DEVICE void finish(double total, Frame<double> frame, T& first, T& second) const {
     const Pass last = passes[pass_count - 1];
     const auto unscaled = [&](double x) { return frame.unit == 1 ? x : x / frame.unit; };
     if (kind <= Statistic::NanSum) {
       first = second = total;
+    } else if (kind == Statistic::NanMean) {
+      first = unscaled(total / frame.rest), second = frame.rest;
     } else if (kind == Statistic::Norm) {
       const double root = last == Pass::Squares  ? std::sqrt(total)
                           : last == Pass::Powers ? std::pow(total, 1 / parameter)

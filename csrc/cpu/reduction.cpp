@@ -1,7 +1,9 @@
 #include "cpu/reduction.h"
 
+#include <atomic>
 #include <limits>
 
+#include "core/rescaling.h"
 #include "cpu/elementwise.h"
 #include "cpu/half.h"
 #include "cpu/kernels.h"
@@ -19,7 +21,7 @@ constexpr int64_t kLeastPerPart = 256;
 // then finds its own in the cache.
 constexpr int64_t kDepth = 64;
 
-enum class Kind { Sum, Product, Max, Min, Count };
+enum class Kind { Sum, ShrunkSum, Product, Max, Min, Count };
 
 template <class T>
 using Total = std::conditional_t<std::is_floating_point_v<T>, double, int64_t>;
@@ -47,18 +49,20 @@ void reduce_plainly(void* totals, const void* x, const ReductionTile& tile) {
       Total<T>& total = static_cast<Total<T>*>(totals)[i];
       // Unsigned arithmetic wraps around.
       std::conditional_t<kind <= Kind::Product && std::is_integral_v<T>, uint64_t, Total<T>>
-          result = kind == Kind::Sum ? 0 : total;
+          result = kind <= Kind::ShrunkSum ? 0 : total;
       for (int64_t j = 0; j < count; ++j) {
         const Total<T> value = line[j * tile.stride];
         if constexpr (kind == Kind::Sum) {
           result += value;
+        } else if constexpr (kind == Kind::ShrunkSum) {
+          result += value * kSumUnit;
         } else if constexpr (kind == Kind::Product) {
           result *= value;
         } else if (beats<kind>(value, result)) {
           result = value;
         }
       }
-      total = kind == Kind::Sum ? result + total : result;
+      total = kind <= Kind::ShrunkSum ? result + total : result;
     }
   }
 }
@@ -89,7 +93,10 @@ ReduceTile loop_for(DType dtype, bool is_dense) {
   if constexpr (kind == Kind::Count) {
     return all.count[int(dtype)];
   } else {
-    const ReduceTile* loops = kind == Kind::Sum ? all.sum : kind == Kind::Max ? all.max : all.min;
+    const ReduceTile* loops = kind == Kind::Sum         ? all.sum
+                              : kind == Kind::ShrunkSum ? all.shrunk_sum
+                              : kind == Kind::Max       ? all.max
+                                                        : all.min;
     if (kind != Kind::Product && is_dense && loops[int(dtype)]) return loops[int(dtype)];
     return dispatch(dtype, []<class T>() -> ReduceTile { return reduce_plainly<kind, T>; });
   }
@@ -109,28 +116,74 @@ std::shared_ptr<const Prepared> prepare(const Call& call) {
 }
 
 template <class T>
-void reduce_from(T start, const Call& call) {
+void run_loop(const Call& call, T start, ReduceTile loop, const auto& finish) {
+  const Reducer& r = call.prepared_as<Reducer>();
+  const auto reduce = [&](T* totals, int64_t, const void* x, const ReductionTile& tile) {
+    loop(totals, x, tile);
+  };
+  r.run(call, start, reduce, r.combine, finish);
+}
+
+// look(group) may change the totals before they are stored.
+template <class T>
+void reduce_from(T start, const Call& call, const auto& look) {
   const Reducer& r = call.prepared_as<Reducer>();
   const Array& out = call.out[0];
-  const auto reduce = [&](T* totals, int64_t, const void* x, const ReductionTile& tile) {
-    r.reduce(totals, x, tile);
-  };
-  r.run(call, start, reduce, r.combine, [&](const Split::Group<T>& group) {
+  run_loop(call, start, r.reduce, [&](const Split::Group<T>& group) {
+    look(group);
     char* const first = out.as<char>() + group.offset * item_size(out.dtype);
     r.store(first, group.stride, group.totals, group.count);
+  });
+}
+
+double divisor_of(const Call& call) { return call.attrs.scalars.empty() ? 1 : call.attrs.real(0); }
+
+// A partial sum may overflow though the result fits. So what did not come out finite is added up
+// once more, in a unit that leaves room.
+void sum_floats(const Call& call) {
+  const Reducer& r = call.prepared_as<Reducer>();
+  double divisor = divisor_of(call);
+  std::atomic<bool> is_finite = true;
+  reduce_from(0.0, call, [&](const Split::Group<double>& group) {
+    double all = 0;
+    if (group.count > 16) {  // fewer do not repay the call
+      r.combine(&all, group.totals, {1, 0, group.count, 1});
+    } else {
+      for (int64_t i = 0; i < group.count; ++i) all += group.totals[i];
+    }
+    if (!std::isfinite(all)) is_finite = false;
+    if (divisor == 1) return;
+    static const Loop divide = find_loop("div", DType::Float64, DType::Float64);
+    const Block totals = dense_block(group.totals, sizeof(double), group.count);
+    const Block blocks[] = {totals, totals, {reinterpret_cast<char*>(&divisor), 0, 0}};
+    divide(blocks, 1, group.count);
+  });
+  if (is_finite) return;
+  const ReduceTile loop = loop_for<Kind::ShrunkSum>(call.out[0].dtype, r.has_dense_tiles());
+  run_loop(call, 0.0, loop, [&](const Split::Group<double>& group) {
+    dispatch_floating(call.out[0].dtype, [&]<class T>() {
+      for (int64_t i = 0; i < group.count; ++i) {
+        T& result = call.out[0].as<T>()[group.offset + i * group.stride];
+        if (!std::isfinite(result)) result = group.totals[i] / (divisor * kSumUnit);
+      }
+    });
   });
 }
 
 template <Kind kind>
 void reduce(const Call& call) {
   const Array& out = call.out[0];
-  if (call.in[0].numel() == 0) {  // nothing is picked from that, so the result is not 16-bit
-    dispatch(out.dtype,
-             [&]<class T>() { std::fill_n(out.as<T>(), out.numel(), identity<kind, T>()); });
-  } else if (is_floating(out.dtype)) {
-    reduce_from(identity<kind, double>(), call);
+  if (call.in[0].numel() == 0) {  // nothing is picked from that
+    const double result = (kind == Kind::Product) / divisor_of(call);
+    dispatch_with_halves(out.dtype, [&]<class T>() {
+      std::fill_n(out.as<T>(), out.numel(), static_cast<T>(static_cast<Widened<T>>(result)));
+    });
+  } else if (!is_floating(out.dtype)) {
+    reduce_from(identity<kind, int64_t>(), call, [](auto&) {});
+  } else if (kind == Kind::Sum) {
+    sum_floats(call);
   } else {
-    reduce_from(identity<kind, int64_t>(), call);
+    reduce_from(identity<kind, double>(), call, [](auto&) {});
   }
 }
 

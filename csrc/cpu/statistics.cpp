@@ -1,5 +1,8 @@
 #include "cpu/simd/statistics.h"
 
+#include <atomic>
+
+#include "cpu/elementwise.h"
 #include "cpu/kernels.h"
 #include "cpu/reduction.h"
 
@@ -59,15 +62,24 @@ Frame frame_at(const Frames& frames, int64_t i) {
 template <class T>
 [[gnu::flatten]] void store(const Recipe recipe, const Split::Group<double> group,
                             const Frames frames, T* __restrict first, T* __restrict second) {
-  for (int64_t i = 0, at = group.offset; i < group.count; ++i, at += group.stride)
-    recipe.finish(group.totals[i], frame_at(frames, i), first[at], second[at]);
+  const auto finish = [&](const Recipe by) {
+    for (int64_t i = 0, at = group.offset; i < group.count; ++i, at += group.stride)
+      by.finish(group.totals[i], frame_at(frames, i), first[at], second[at]);
+  };
+  const double order = recipe.kind == Statistic::Norm ? recipe.parameter : 0;
+  if (order == 2) {  // vectors take the roots, and the rest is as in a norm that needs none
+    static const Loop root = find_loop("sqrt", DType::Float64, DType::Float64);
+    const Block totals = dense_block(group.totals, sizeof(double), group.count);
+    const Block blocks[] = {totals, totals};
+    root(blocks, 1, group.count);
+  }
+  order == 1 || order == 2 ? finish(Recipe(Statistic::Norm, 1, 0, false)) : finish(recipe);
 }
 
+// look(group) sees the totals of the last pass.
 template <class T>
-void measure(const Call& call) {
-  if (call.in[0].numel() == 0) return measure_nothing<T>(call);
+void follow(const Recipe recipe, const Call& call, const auto& look) {
   const Measurement& m = call.prepared_as<Measurement>();
-  const Recipe recipe = m.recipe;
   const int64_t outputs = m.kept.count();
   double* const stored = reinterpret_cast<double*>(call.scratch + m.frames_at);
   const auto frames_from = [&](int64_t first) {
@@ -76,13 +88,14 @@ void measure(const Call& call) {
   for (int turn = 0; turn < recipe.pass_count; ++turn) {
     const Pass pass = recipe.passes[turn];
     const MeasureTile loop =
-        (recipe.wide ? statistic_loops().f64 : statistic_loops().f32)[int(pass)];
+        (m.recipe.wide ? statistic_loops().f64 : statistic_loops().f32)[int(pass)];
     const auto reduce = [&](double* totals, int64_t first, const void* x, const auto& tile) {
       loop(totals, x, tile, turn ? frames_from(first) : Frames(), recipe.parameter);
     };
     const auto finish = [&](const Split::Group<double>& group) {
       const Frames own = recipe.pass_count > 1 ? frames_from(group.first) : Frames();
       if (turn + 1 < recipe.pass_count) return learn(recipe, turn, group, own);
+      look(group);
       store(recipe, group, own, call.out[0].as<T>(), call.out[1].as<T>());
     };
     const ReductionLoops& all = reduction_loops();
@@ -91,6 +104,21 @@ void measure(const Call& call) {
                                                    : all.sum;
     m.run(call, Recipe::start(pass), reduce, combine[int(DType::Float64)], finish);
   }
+}
+
+template <class T>
+void measure(const Call& call) {
+  if (call.in[0].numel() == 0) return measure_nothing<T>(call);
+  const Recipe& recipe = call.prepared_as<Measurement>().recipe;
+  if (recipe.wide && recipe.kind == Statistic::Norm && recipe.parameter == 2) {
+    // Squares are nearly always in range, and then the pass that finds a unit is spared.
+    std::atomic<bool> fits = true;
+    follow<T>({recipe.kind, 2, 0, false}, call, [&](const Split::Group<double>& group) {
+      if (!std::all_of(group.totals, group.totals + group.count, is_ordinary<double>)) fits = false;
+    });
+    if (fits) return;
+  }
+  follow<T>(recipe, call, [](auto&) {});
 }
 
 void statistic(const Call& call) {

@@ -34,7 +34,7 @@ struct Arithmetic {
   static constexpr bool kIsReal = std::is_floating_point_v<Widened<T>> && kKind != Kind::Count;
   using Item = T;
   using Total = std::conditional_t<kIsReal, double, uint64_t>;
-  using Result = std::conditional_t<kIsReal, Widened<T>, int64_t>;
+  using Result = std::conditional_t<kIsReal, T, int64_t>;
 
   __device__ Total start() const { return kKind == Kind::Product; }
   __device__ Total lift(Widened<T> value, int64_t, int64_t) const {
@@ -44,7 +44,38 @@ struct Arithmetic {
     return kKind == Kind::Product ? a * b : a + b;
   }
   __device__ void store(void* out, int64_t at, Total total) const {
-    static_cast<Result*>(out)[at] = static_cast<Result>(total);
+    static_cast<Result*>(out)[at] = static_cast<Result>(static_cast<Widened<Result>>(total));
+  }
+};
+
+// A partial sum of doubles may overflow though the result fits, so they have a second total in a
+// unit that leaves room.
+template <class T>
+struct SumOfFloats {
+  using Item = T;
+  struct Pair {
+    double plain, shrunk;
+    __device__ Pair operator+(Pair b) const { return {plain + b.plain, shrunk + b.shrunk}; }
+  };
+  using Total = std::conditional_t<sizeof(T) == 8, Pair, double>;
+  double divisor;
+
+  __device__ Total start() const { return {}; }
+  __device__ Total lift(double value, int64_t, int64_t) const {
+    if constexpr (sizeof(T) == 8) {
+      return {value, value * kSumUnit};
+    } else {
+      return value;
+    }
+  }
+  __device__ Total operator()(Total a, Total b) const { return a + b; }
+  __device__ void store(void* out, int64_t at, double total) const {
+    static_cast<float*>(out)[at] = static_cast<float>(total / divisor);
+  }
+  __device__ void store(void* out, int64_t at, Pair total) const {
+    const bool fits = std::fabs(total.plain) <= DBL_MAX;
+    static_cast<double*>(out)[at] =
+        fits ? total.plain / divisor : total.shrunk / (divisor * kSumUnit);
   }
 };
 
@@ -220,7 +251,13 @@ void reduce(Op op, const Call& call) {
 
 template <Kind kKind>
 void accumulate(const Call& call) {
-  dispatch_with_halves(call.in[0].dtype, [&]<class T>() { reduce(Arithmetic<T, kKind>(), call); });
+  dispatch_with_halves(call.in[0].dtype, [&]<class T>() {
+    if constexpr (kKind == Kind::Sum && std::is_floating_point_v<Widened<T>>) {
+      reduce(SumOfFloats<T>{call.attrs.scalars.empty() ? 1 : call.attrs.real(0)}, call);
+    } else {
+      reduce(Arithmetic<T, kKind>(), call);
+    }
+  });
 }
 
 // Scratch ends with a frame for each result.

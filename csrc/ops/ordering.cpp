@@ -52,23 +52,30 @@ Op scan_op = {
 Op prod_backward_op = {.name = "prod_backward", .infer = infer_like_input};
 
 // The product of what comes before each element and of what comes after, so zeros need no care.
-Tensor prod_gradient(Backward& b, size_t) {
-  const int64_t dim = b.attrs.integer(1);
-  const Tensor x = b.input(0);
-  if (!context().grad_enabled) return apply_one(prod_backward_op, {x, b.grad()}, {.ints = {dim}});
+Tensor product_gradient(const Tensor& x, const Tensor& grad, int64_t dim) {
+  if (!context().grad_enabled) return apply_one(prod_backward_op, {x, grad}, {.ints = {dim}});
   const auto beside = [&](bool reverse) {
     return previous(apply_one(scan_op, {x, Tensor()}, {.ints = {dim, reverse, 1}}), dim, reverse,
                     1);
   };
-  return b.grad() * beside(false) * beside(true);
+  return grad * beside(false) * beside(true);
 }
 
-// Gives int64 for integers. ints: as a reduction's that keeps its one dimension.
+Tensor prod_gradient(Backward& b, size_t) {
+  const DType dtype = widened(b.grad()->dtype);
+  const Tensor x = cast(b.input(0), dtype), grad = cast(b.grad(), dtype);
+  if (b.attrs.ints.size() == 2) return product_gradient(x, grad, b.attrs.integer(1));
+  return reshape(product_gradient(reshape(x, {x->numel()}), reshape(grad, {1}), 0), x->shape);
+}
+
+// Gives int64 for integers. ints: as a reduction's that keeps its dimensions, one or all.
 Op prod_op = {.name = "prod",
+              .tags = kStoresHalves,
               .infer =
                   [](Inference& c) {
-                    const DType dtype = is_floating(c.in[0]->dtype) ? c.in[0]->dtype : DType::Int64;
-                    c.result(c.in[0]->shape, dtype).shape[c.attrs.integer(1)] = 1;
+                    Dims shape = c.in[0]->shape;
+                    for (size_t i = 1; i < c.attrs.ints.size(); ++i) shape[c.attrs.integer(i)] = 1;
+                    c.result(shape, is_floating(c.in[0]->dtype) ? c.in[0]->dtype : DType::Int64);
                   },
               .gradient = prod_gradient,
               .reads = {kIn0}};

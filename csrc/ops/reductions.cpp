@@ -54,15 +54,20 @@ Tensor shared_by_ties(const Backward& b, const Tensor& candidates) {
   return hits * (grad / sum(hits, Ints(reduced_dims(b.attrs)), true));
 }
 
-// Gives int64 for integers, and at least float32 for floats.
+Tensor sum_gradient(Backward& b, size_t) {
+  return spread_evenly(b, b.attrs.scalars.empty() ? b.grad() : b.grad() / b.attrs.scalars[0]);
+}
+
+// Gives int64 for integers, and at least float32 for floats. scalars: none, or for floats a
+// divisor, so that a mean is right though its sum would overflow.
 Op sum_op = {.name = "sum",
              .tags = kStoresHalves,
              .infer =
                  [](Inference& c) {
-                   const DType dtype = c.in[0]->dtype;
+                   const DType dtype = c.attrs.scalars.empty() ? c.in[0]->dtype : c.floats({0});
                    reduced_result(c, is_floating(dtype) ? widened(dtype) : DType::Int64);
                  },
-             .gradient = [](Backward& b, size_t) { return spread_evenly(b, b.grad()); }};
+             .gradient = sum_gradient};
 Op count_nonzero_op = {.name = "count_nonzero", .tags = kStoresHalves, .infer = [](Inference& c) {
                          reduced_result(c, DType::Int64);
                        }};
@@ -113,6 +118,8 @@ Tensor statistic_gradient(Backward& b, size_t) {
     return spread_evenly(b, b.grad() / Scalar(reduced_count(b.shape(0), b.attrs)));
   const Tensor x = cast(b.input(0), b.grad()->dtype);
   if (kind == Statistic::NanSum) return where(equal(x, x), kept(b, b.grad()), 0);
+  if (kind == Statistic::NanMean)
+    return where(equal(x, x), kept(b, b.grad() / detach(b.output(1))), 0);
   return kind == Statistic::Norm ? norm_gradient(b, x, b.attrs.real(1))
                                  : spread_gradient(b, x, kind == Statistic::Deviation);
 }
@@ -162,8 +169,9 @@ Tensor sum(const Tensor& x, const Ints& dims, bool keepdim) {
 
 Tensor mean(const Tensor& x, const Ints& dims, bool keepdim) {
   if (!is_floating(x->dtype)) fail("mean: expected a floating-point tensor, got ", x);
-  const Attrs attrs = over("mean", x, dims, keepdim);
-  return cast(apply_one(sum_op, {x}, attrs) / Scalar(reduced_count(x->shape, attrs)), x->dtype);
+  Attrs attrs = over("mean", x, dims, keepdim);
+  attrs.scalars = {Scalar(reduced_count(x->shape, attrs))};
+  return cast(apply_one(sum_op, {x}, attrs), x->dtype);
 }
 
 Tensor count_nonzero(const Tensor& x, const Ints& dims, bool keepdim) {

@@ -27,7 +27,8 @@ Access new_buffer(Graph& graph, const Layout& layout, const Access& like) {
 // same node on their rows joined: both of A' B, or that of a sum over dimension 0. Otherwise none.
 std::span<const Access> summed_over_rows(const Graph& graph, const GraphNode& node) {
   size_t count = 0;
-  if (node.op->name == "sum" && node.attrs.ints.size() == 2 && node.attrs.integer(1) == 0)
+  if (node.op->name == "sum" && node.attrs.ints.size() == 2 && node.attrs.integer(1) == 0 &&
+      node.attrs.scalars.empty())
     count = 1;
   if (node.op->name == "matmul" && node.attrs.integer(0) && !node.attrs.integer(1) &&
       node.in[2].buffer < 0)

@@ -16,6 +16,8 @@ sources_in(sources python)
 add_library(binding OBJECT ${sources})
 target_include_directories(binding SYSTEM PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/include)
 target_link_libraries(binding PRIVATE Python::Module)
+# Modules with the same tag share pybind11's base class, which sealing.cpp changes.
+target_compile_definitions(binding PRIVATE PYBIND11_COMPILER_TYPE="_minigrad")
 # Every file would compile pybind11's own functions again, which takes longer than the file itself.
 set_target_properties(binding PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
 set_source_files_properties(frames.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)

@@ -17,10 +17,16 @@ PyObject* construct_whole(PyTypeObject* type, PyObject* args, PyObject* keywords
 }  // namespace
 
 void seal_classes(py::module_& module) {
+  // pybind11's base class aborts if it is called. CMakeLists.txt makes it this module's own.
+  auto* const base = reinterpret_cast<PyTypeObject*>(py::detail::get_internals().instance_base);
+  base->tp_new = [](PyTypeObject* type, PyObject*, PyObject*) {
+    return PyErr_Format(PyExc_TypeError, "cannot create '%s' instances", type->tp_name);
+  };
+  base->tp_flags &= ~Py_TPFLAGS_BASETYPE;
   for (const auto& [name, value] : py::dict(module.attr("__dict__"))) {
     auto* const type = reinterpret_cast<PyTypeObject*>(value.ptr());
     if (!PyType_Check(value.ptr()) || !py::detail::get_type_info(type)) continue;
-    // The oldest protocols of pickle would call the base class, which aborts.
+    // The oldest protocols of pickle would call the base class, whose error names no cause.
     if (!value.attr("__dict__").contains("__reduce__")) {
       const auto refuse = [](py::handle self) {
         fail<ErrorKind::Type>("cannot copy or pickle a ", Py_TYPE(self.ptr())->tp_name);

@@ -6,10 +6,11 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from minigrad import _C, _recording
+from minigrad import _C
 from minigrad._C import Tensor
 from minigrad._ops.arithmetic import _alias, _as_float, _require_one_dtype, _with_tensors
 from minigrad._ops.definition import Operand, method, operation
+from minigrad._ops.pieces import by_pieces
 from minigrad._ops.shapes import broadcast_tensors
 
 __all__ = [
@@ -18,9 +19,6 @@ __all__ = [
     "isposinf", "le", "less", "less_equal", "logical_and", "logical_not", "logical_or",
     "logical_xor", "lt", "ne", "not_equal", "where",
 ]  # fmt: skip
-
-# Elements that `equal` and `allclose` compare at a time: enough to hide the cost of the calls.
-_PIECE, _PIECE_ON_A_GPU = 1 << 18, 1 << 22
 
 eq = _with_tensors(_C.eq, first=True)
 ne = _with_tensors(_C.ne, first=True)
@@ -149,15 +147,12 @@ def isclose(
 
 
 def _everywhere(test: Callable[[Tensor, Tensor], Tensor], a: Tensor, b: Tensor) -> Tensor:
-    """Whether the test holds for two tensors of one shape. It sees a piece of them at a time."""
-    most = _PIECE_ON_A_GPU if a.is_cuda else _PIECE
-    if _recording.active or a.numel() <= most:
-        return _C.eq(_C._count_nonzero(test(a, b), None, False), a.numel())
-    # The dimension that is outermost in memory gives pieces that lie together.
-    dim = max((d for d in range(a.ndim) if a.shape[d] > 1), key=a.stride)
-    length = max(a.shape[dim] * most // a.numel(), 1)
-    pieces = zip(a.detach().split(length, dim), b.detach().split(length, dim), strict=True)
-    return _C.stack([_everywhere(test, *pair) for pair in pieces]).all()
+    """Whether the test holds for two tensors of one shape."""
+
+    def holds(x: Tensor, y: Tensor) -> Tensor:
+        return _C.eq(_C._count_nonzero(test(x, y), None, False), x.numel())
+
+    return by_pieces(holds, Tensor.all, a, b)
 
 
 @operation()

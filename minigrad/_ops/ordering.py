@@ -54,18 +54,14 @@ def cumprod(input: Tensor, dim: int, *, dtype: _C.dtype | None = None) -> Tensor
     return _scan("cumprod", input, dim, dtype)
 
 
-@operation(widen=True)
+@operation()
 def prod(
     input: Tensor, dim: int | None = None, keepdim: bool = False, *, dtype: _C.dtype | None = None
 ) -> Tensor:
     """The product along a dimension, or of all elements."""
-    axis = 0 if dim is None else wrap_dim("prod", dim, input.ndim)
-    whole = dim is None or input.ndim == 0
-    x = _converted(input.flatten() if whole else input, dtype)
-    kept = _converted(_C._apply("prod", [x], (1, axis))[0], dtype)
-    if not keepdim:
-        return _C._as_new(kept.squeeze(axis))
-    return _C._as_new(kept.view([1] * input.ndim)) if whole else kept
+    axes = range(input.ndim) if dim is None else [wrap_dim("prod", dim, input.ndim)][: input.ndim]
+    kept = _converted(_C._apply("prod", [_converted(input, dtype)], (1, *axes))[0], dtype)
+    return kept if keepdim else _C._as_new(kept.squeeze(tuple(axes)))
 
 
 @operation()

@@ -11,7 +11,8 @@ from minigrad import _C
 from minigrad._C import Tensor, amax, amin, argmax, argmin
 from minigrad._data import checked_dtype
 from minigrad._ops.arithmetic import _as_float, _require_floats, _require_one_dtype
-from minigrad._ops.definition import Dims, operation
+from minigrad._ops.definition import Dims, operation, widened
+from minigrad._ops.pieces import by_pieces
 from minigrad._ops.shapes import wrap_dim
 
 __all__ = [
@@ -21,7 +22,7 @@ __all__ = [
 ]  # fmt: skip
 
 # As in csrc/core/statistics.h.
-_SUM, _NAN_SUM, _MEAN, _VARIANCE, _DEVIATION, _NORM = range(6)
+_SUM, _NAN_SUM, _MEAN, _VARIANCE, _DEVIATION, _NORM, _NAN_MEAN = range(7)
 
 
 class Selection(NamedTuple):
@@ -95,6 +96,8 @@ def mean(
     """The mean over these dimensions, or all."""
     dtype = checked_dtype(dtype)
     if dtype in (_C.float32, _C.float64) and dtype is not input.dtype and _holds(dtype, input):
+        if input.dtype.is_floating_point:
+            return _measured("mean", _MEAN, input, dim, keepdim, dtype)
         return sum(input, dim, keepdim, dtype=dtype) / _count("mean", input, dim)
     return _C.mean(_converted(input, dtype), dim, keepdim)
 
@@ -117,9 +120,9 @@ def nanmean(
 ) -> Tensor:
     """The mean of the elements that are not NaN."""
     _require_floats("nanmean", input)
-    total = nansum(input, dim, keepdim, dtype=dtype or _C.promote_types(input.dtype, _C.float32))
-    result = total / _C.sum(input == input, dim, keepdim)
-    return _C._cast(result, input.dtype) if dtype is None else result
+    dtype = checked_dtype(dtype)
+    x = input if _holds(dtype, input) else _converted(input, dtype)
+    return _measured("nanmean", _NAN_MEAN, x, dim, keepdim, dtype)
 
 
 @operation()
@@ -156,16 +159,21 @@ def all(input: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
 # ---- Exponentials ----
 
 
-@operation(widen=True)
+@operation()
 def logsumexp(input: Tensor, dim: Dims, keepdim: bool = False) -> Tensor:
     """`log(sum(exp(input)))` over these dimensions, without overflow. Equal infinities tie."""
     x = _as_float(input)
     if _is_zero(_count("logsumexp", x, dim)):
         return x.sum(dim, keepdim).log()
     peak = amax(x.detach(), dim, True)
-    shifted = _C._excess(x, peak)
-    rest = (shifted.exp() if shifted.requires_grad else shifted.exp_()).sum(dim, keepdim).log()
-    return rest + peak.reshape(rest.shape)
+
+    def total(part: Tensor) -> Tensor:
+        shifted = _C._excess(widened(part), widened(peak))
+        return (shifted.exp() if shifted.requires_grad else shifted.exp_()).sum(dim, keepdim)
+
+    is_whole = type(results := peak.numel()) is int and results == 1
+    rest = (by_pieces(total, lambda totals: totals.sum(0), x) if is_whole else total(x)).log()
+    return _C._cast(rest + peak.reshape(rest.shape), x.dtype)
 
 
 @operation()
@@ -352,10 +360,19 @@ def norm(
     return _C._cast(size / factor, dtype)
 
 
-@operation(widen=True)
+@operation()
 def dist(input: Tensor, other: Tensor, p: float = 2) -> Tensor:
     """The `p`-norm of the difference."""
-    return norm(input - other, p)
+
+    def measure(a: Tensor, b: Tensor) -> Tensor:
+        return norm(widened(a) - widened(b), p)
+
+    # Extremes that tie share the gradient, so they have to be seen together.
+    if p in (math.inf, -math.inf) and (input.requires_grad or other.requires_grad):
+        size = measure(input, other)
+    else:
+        size = by_pieces(measure, lambda sizes: norm(sizes, 1 if p == 0 else p), input, other)
+    return _C._cast(size, _C.result_type(input, other))
 
 
 _PRODUCT_FROM = {
@@ -401,6 +418,8 @@ def cdist(
 
 
 def _by_product(a: Tensor, b: Tensor) -> Tensor:
-    first, second = (norm(x, 2, -1, True) ** 2 for x in (a, b))
-    squares = _C.sub(first + second.mT, a @ b.mT, alpha=2)
-    return squares.relu().sqrt()  # at zero, relu() also stops the infinite gradient
+    first, second = (_measured("cdist", _NORM, x, -1, True, parameter=2) ** 2 for x in (a, b))
+    products = a @ (b * -2).mT
+    if products.requires_grad:  # at zero, relu() also stops the infinite gradient
+        return (products + first + second.mT).relu().sqrt()
+    return products.add_(first).add_(second.mT).relu_().sqrt_()

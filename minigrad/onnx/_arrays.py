@@ -106,8 +106,9 @@ def _reduction(kind: str) -> Rule:
     def rule(g: Graph, at: Call, x: Value) -> Value:
         keepdims, *axes = at.ints
         along = {"axis": axes[0]} if kind.startswith("Arg") else {"axes": axes}
-        x = x.to(at.dtype) if kind in ("ReduceSum", "ReduceProd") else x.wide()
-        return g.node(kind, x, keepdims=keepdims, **along) if axes else x
+        x = (x.to(at.dtype) if kind in ("ReduceSum", "ReduceProd") else x).wide()
+        y = g.node(kind, x, keepdims=keepdims, **along) if axes else x
+        return y / g.scalar(at.scalars[0], at.dtype) if at.scalars else y
 
     return rule
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from minigrad._ops.reductions import _DEVIATION, _MEAN, _NAN_SUM, _NORM, _SUM
+from minigrad._ops.reductions import _DEVIATION, _MEAN, _NAN_MEAN, _NAN_SUM, _NORM, _SUM
 from minigrad.onnx._graph import Call, Graph, Rule, Value, times
 
 # With an epsilon from here on, a variance that underflows in float32 does not matter.
@@ -64,6 +64,10 @@ def _statistic(g: Graph, at: Call, x: Value) -> list[Value]:
     count, x = g.scalar(times(*(x.shape[d] for d in axes)), at.dtype), x.to(at.dtype)
     if kind in (_SUM, _NAN_SUM):
         results = [_over(g, "Sum", x if kind == _SUM else g.Where(g.IsNaN(x), 0, x), axes)] * 2
+    elif kind == _NAN_MEAN:
+        count, numbers = _over(g, "Sum", (~g.IsNaN(x)).to(x.dtype), axes), g.Where(g.IsNaN(x), 0, x)
+        unit = _unit_for(g, _over(g, "Max", g.Abs(numbers), axes))
+        results = [_over(g, "Sum", numbers * unit, axes) / count / unit, count]
     elif kind == _NORM:
         results = _norm(g, x, axes, parameter)
     else:

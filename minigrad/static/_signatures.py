@@ -45,7 +45,7 @@ _ATTRIBUTES: dict[str, _Test] = {
     "one": _between(1, 1),
     "of3": _between(0, 2),
     "of5": _between(0, 4),
-    "of6": _between(0, 5),
+    "of7": _between(0, 6),
     "real": lambda n, _: type(n) is float,
     "chance": _between(0, 1, float),
     "scale": lambda n, _: type(n) in (int, float) and (n == 0 or 2**-24 <= n <= 2**24),
@@ -69,6 +69,10 @@ def _is_order(inputs: object, ints: list[int], rank: int) -> bool:
 
 def _is_reduction(inputs: object, ints: list[int], rank: int) -> bool:
     return ints[1:] == sorted(set(ints[1:])) and (len(ints) > 1 or rank == 0)
+
+
+def _is_one_axis_or_all(inputs: object, ints: list[int], rank: int) -> bool:
+    return len(ints) == 2 or ints[1:] == list(range(rank))
 
 
 def _has_statistics(inputs: Sequence[Any], ints: list[int], rank: int) -> bool:
@@ -120,10 +124,11 @@ _ROWS = {
     "lstm_cell": Signature("rows rows rows"),
     "softmax log_softmax": Signature("any", "axis"),
     "nll_loss": Signature("rows index any?", "of3 int"),
-    "sum count_nonzero amax amin": Signature("any", "flag axis*", rule=_is_reduction),
-    "statistic": Signature("float", "flag axis*", "of6 real", _is_reduction, "float(32|64)"),
+    "sum": Signature("any", "flag axis*", "size*", _is_reduction),
+    "count_nonzero amax amin": Signature("any", "flag axis*", rule=_is_reduction),
+    "statistic": Signature("float", "flag axis*", "of7 real", _is_reduction, "float(32|64)"),
     "argmax argmin": Signature("any", "flag axis"),
-    "prod": Signature("any", "one axis"),
+    "prod": Signature("any", "one axis*", rule=_is_one_axis_or_all),
     "scan": Signature("wide? wide?", "axis flag flag"),
     "argsort": Signature("any", "axis flag size size"),
     "searchsorted": Signature("any any", "flag"),

@@ -1,7 +1,16 @@
 """The kernels of a GPU at the ends of the range of floats."""
 
 import pytest
-from ops.extremes import DEGREES, EXPONENTS, LIMITS, check_limit, check_scaling, with_gradient
+from ops.extremes import (
+    DEGREES,
+    EXPONENTS,
+    LIMITS,
+    MEANS,
+    check_limit,
+    check_mean,
+    check_scaling,
+    with_gradient,
+)
 
 import minigrad
 from minigrad import nn
@@ -27,6 +36,16 @@ def test_results_and_gradients_scale_with_the_input(line):
 )
 def test_they_do_so_where_blocks_share_the_work(line):
     check_scaling(line, minigrad.float64, run, (2, 2, 4500), "cuda")
+
+
+@pytest.mark.parametrize("line", MEANS)
+def test_a_mean_fits_though_its_sum_does_not(line):
+    for dtype in EXPONENTS:
+        check_mean(line, dtype, run, device="cuda")
+
+
+def test_it_does_so_where_blocks_share_the_work():
+    check_mean("x.mean()", minigrad.float64, run, (2, 2, 4500), "cuda")
 
 
 @pytest.mark.parametrize("case", LIMITS, ids=lambda case: case[0])

@@ -20,6 +20,7 @@ DEGREES = {
     "x.std(0)": 1,
     "x[..., ::2].std(2, correction=0)": 1,
     "m.std_mean(x, 1)[1]": 1,
+    "x.where(x > 0, math.nan).nanmean((0, 2))": 1,
     "x.norm()": 1,
     "x.norm(2, 1)": 1,
     "x.norm(1, 2)": 1,
@@ -51,7 +52,7 @@ EXPONENTS = {
 
 def evaluated(line, **names):
     code = compile(line, line, "eval")
-    return eval(code, {"m": m, "F": F, "D": D, "wide_norm": _clip.wide_norm, **names})
+    return eval(code, {"math": math, "m": m, "F": F, "D": D, "wide_norm": _clip.wide_norm, **names})
 
 
 def function_of(line, **names):
@@ -92,6 +93,34 @@ def check_scaling(line, dtype, run, shape=(5, 4, 7), device="cpu"):
             tolerance += 64 * math.ldexp(limits.tiny, -shift - int(-math.log2(limits.eps)))
             error = abs(np.ldexp(as_array(got), -shift) - wanted).max()
             assert error <= tolerance, (exponent, "gradient" if order else "value")
+
+
+# Their results fit, but partial sums of values near the largest float do not.
+MEANS = [
+    "x.mean()",
+    "x.mean(0)",
+    "x.mean((1, 2))",
+    "x[..., ::2].mean(2)",
+    "x.mean(dtype=m.promote_types(x.dtype, m.float32)).to(x.dtype)",
+    "x.where(x < x.amax(), math.nan).nanmean()",
+    "m.cat([x, x / -2, x / -2]).sum(0) / 4096 + x[0]",
+    "F.avg_pool2d(x, 3)",
+    "F.adaptive_avg_pool2d(x, 1)",
+    "F.l1_loss(x, x.detach() * 0)",
+    "F.l1_loss(x, x.detach() * 0, weight=m.ones_like(x) / 2)",
+    "F.kl_div(-x, m.ones_like(x) / x[0].numel(), reduction='batchmean')",
+]
+
+
+def check_mean(line, dtype, run, shape=(5, 4, 7), device="cpu"):
+    """The lines are linear, so those of a small float64 input give the right values."""
+    scale = 2.0 ** (math.frexp(m.finfo(dtype).max)[1] - 1)
+    base = m.tensor(np.sin(noise(shape, 1)) * 0.4 + 1.5).to(dtype).double()
+    value, gradient = with_gradient(function_of(line))(base * 2**60)
+    found = run(function_of(line), (base * scale).to(dtype).to(device))
+    tolerance = m.finfo(dtype).eps * (2 if dtype.itemsize == 2 else 16)
+    np.testing.assert_allclose(as_array(found[0]) / scale, as_array(value) / 2**60, tolerance)
+    np.testing.assert_allclose(as_array(found[1]), as_array(gradient), tolerance)
 
 
 # A line over the logits `x`, their values, its limit and that of its gradient. `T` makes a tensor.

@@ -7,7 +7,9 @@ from ops.extremes import (
     DEGREES,
     EXPONENTS,
     LIMITS,
+    MEANS,
     check_limit,
+    check_mean,
     check_scaling,
     evaluated,
     function_of,
@@ -40,6 +42,39 @@ def test_results_and_gradients_scale_with_the_input(line, mode):
 def test_they_do_so_where_threads_share_the_work(line):
     for dtype in m.float32, m.float64:
         check_scaling(line, dtype, runs_in("eager"), (9, 4, 2003))
+
+
+@pytest.mark.parametrize("line", MEANS)
+@pytest.mark.parametrize("mode", MODES)
+def test_a_mean_fits_though_its_sum_does_not(line, mode):
+    for dtype in EXPONENTS:
+        check_mean(line, dtype, runs_in(mode))
+    for dtype in m.float32, m.float64:
+        check_mean(line, dtype, runs_in(mode), (9, 4, 2003))
+
+
+@pytest.mark.parametrize("dtype", [m.float32, m.float64])
+def test_a_sum_that_overflows_leaves_its_neighbours_alone(dtype):
+    top, tiny, inf = m.finfo(dtype).max, m.finfo(dtype).tiny, math.inf
+    x = m.tensor([[top, top], [tiny, tiny], [-top, inf], [inf, -inf]], dtype=dtype).repeat(1, 32)
+    for mean in x.mean(1), x.t().contiguous().mean(0), x.nanmean(1):
+        assert_close(mean[:2] / x[:2, 0], m.ones(2, dtype=dtype))
+        assert mean[2] == inf and mean[3].isnan()
+    assert x.sum(1)[0] == inf
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("p", [0, 0.5, 2, -1, math.inf])
+def test_pieces_give_the_result_of_the_whole(p, mode):
+    x = (m.arange(600_000) % 1001 / 100 + 1).double().view(2, 3, -1).transpose(0, 2)
+
+    def in_pieces(x):
+        return m.stack([x.dist(m.zeros_like(x), p).log(), x.logsumexp((0, 1, 2))])
+
+    def whole(x):
+        return m.stack([x.norm(p).log(), x.exp().sum().log()])
+
+    assert_close(runs_in(mode)(in_pieces, x), with_gradient(whole)(x), rtol=1e-10, atol=0)
 
 
 @pytest.mark.parametrize("case", LIMITS, ids=lambda case: case[0])

@@ -18,7 +18,8 @@ using ReduceTile = void (*)(void* totals, const void* x, const ReductionTile& ti
 // By the dtype of x, or null. One of the tile's two strides must be 1, except for `count`.
 struct ReductionLoops {
   ReduceTile sum[kDTypeCount], max[kDTypeCount], min[kDTypeCount];
-  ReduceTile count[kDTypeCount];  // of the elements that are not zero
+  ReduceTile shrunk_sum[kDTypeCount];  // of the elements times kSumUnit
+  ReduceTile count[kDTypeCount];       // of the elements that are not zero
 };
 
 MINIGRAD_SIMD_TABLE(ReductionLoops, reduction_loops)

@@ -7,7 +7,7 @@ import warnings
 
 from minigrad import _C
 from minigrad._C import Tensor, _excess, _weigh, where
-from minigrad._ops.arithmetic import _as_float
+from minigrad._ops.arithmetic import _as_float, _number_like
 from minigrad._ops.checks import checked
 from minigrad._ops.reductions import shrunk_norm
 from minigrad._ops.shapes import differ
@@ -44,6 +44,11 @@ def _code(reduction: str) -> int:
     return _REDUCTIONS[reduction]
 
 
+def _mean_by(total_weight: Tensor, losses: Tensor) -> Tensor:
+    """Their sum over the total weight, though that sum might not fit."""
+    return losses.mean() / (total_weight / losses.numel())
+
+
 def _reduced(losses: Tensor, reduction: str, weight: Tensor | None = None) -> Tensor:
     """With a weight, the mean is a weighted one."""
     if weight is not None:
@@ -52,7 +57,7 @@ def _reduced(losses: Tensor, reduction: str, weight: Tensor | None = None) -> Te
         return losses
     if reduction == "sum":
         return losses.sum()
-    return losses.mean() if weight is None else losses.sum() / weight.sum()
+    return losses.mean() if weight is None else _mean_by(weight.sum(), losses)
 
 
 def _require_shape(name: str, what: str, tensor: Tensor | None, input: Tensor) -> None:
@@ -113,7 +118,8 @@ def cross_entropy(
     evenly = where(target.reshape(evenly.shape) == ignore_index, 0, evenly)
     if reduction == "mean":  # over the weights of the targets, as the other part is
         minus_ones = _C._full((), -1, logs.dtype, logs.device).expand(logs.shape)
-        evenly = evenly.sum() / _C._nll_loss(minus_ones, target, weight, _code("sum"), ignore_index)
+        total_weight = _C._nll_loss(minus_ones, target, weight, _code("sum"), ignore_index)
+        evenly = _mean_by(total_weight, evenly)
     return _weigh(1 - share, loss) + (evenly.sum() if reduction == "sum" else evenly) * share
 
 
@@ -215,9 +221,10 @@ def kl_div(
     if log_target:
         losses = _weigh(target.exp(), _excess(target, input))
     else:
-        losses = target.xlogy(target) - _weigh(target, input)
+        losses = _weigh(target, where(_C.eq(target, 0), 1, target).log() - input)
     if reduction == "batchmean":
-        return losses.sum() / input.shape[0] if input.ndim else losses.sum()
+        samples = input.shape[:1] or (1,)  # the divisor of the sum
+        return _C._apply("sum", [losses], (0, *range(losses.ndim)), samples)[0]
     return _reduced(losses, reduction)
 
 
@@ -330,10 +337,12 @@ def triplet_margin_loss(
     return _reduced(losses, chosen_reduction(size_average, reduce, reduction))
 
 
-def _shortened(rows: Tensor) -> Tensor:
-    """Those whose squares might overflow are scaled down, and the others left as they are."""
-    x = _as_float(rows)
-    return x * _C.minimum(_C.div(2.0**20, shrunk_norm(x.detach(), 2, -1, True)[0]), 1)
+def _length(rows: Tensor) -> tuple[Tensor, Tensor]:
+    """The root of the sum of squares and 1e-12, times a factor that makes it fit; that factor."""
+    length, factor = shrunk_norm(rows, 2, -1, True)
+    # Only a short length is squared. Beside a longer one, 1e-12 is nothing.
+    (short,) = _C._apply("hardtanh", [length, _number_like(length, 2.0**20)])
+    return length - short + _C.sqrt(short * short + 1e-12), factor.detach()
 
 
 @composed
@@ -350,8 +359,11 @@ def cosine_embedding_loss(
     if target.ndim > 1:
         raise RuntimeError(f"cosine_embedding_loss: expected a target per row, got {target.shape}")
     _require_one_rank("cosine_embedding_loss", input1, input2, target.unsqueeze(-1))
-    a, b = _shortened(input1), _shortened(input2)
-    first, second = ((x**2).sum(-1) + 1e-12 for x in (a, b))
-    cosine = (a * b).sum(-1) / (first * second).sqrt()
+    dtype = _C.promote_types(_as_float(input1).dtype, _as_float(input2).dtype)
+    a, b = _C._cast(input1, dtype), _C._cast(input2, dtype)
+    (first, factor), (second, other_factor) = _length(a), _length(b)
+    # One direction is enough to keep the products in range.
+    (direction,) = _C._apply("rescale", [a, first, factor * other_factor])
+    cosine = (direction * b).sum(-1) / second.squeeze(-1)
     losses = where(target == 1, 1 - cosine, where(target == -1, (cosine - margin).clamp_min(0), 0))
     return _reduced(losses, chosen_reduction(size_average, reduce, reduction))
