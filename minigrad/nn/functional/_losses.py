@@ -7,7 +7,7 @@ import warnings
 
 from minigrad import _C
 from minigrad._C import Tensor, _excess, _weigh, where
-from minigrad._ops.arithmetic import _as_float, _number_like
+from minigrad._ops.arithmetic import _as_float
 from minigrad._ops.checks import checked
 from minigrad._ops.reductions import shrunk_norm
 from minigrad._ops.shapes import differ
@@ -340,8 +340,8 @@ def triplet_margin_loss(
 def _length(rows: Tensor) -> tuple[Tensor, Tensor]:
     """The root of the sum of squares and 1e-12, times a factor that makes it fit; that factor."""
     length, factor = shrunk_norm(rows, 2, -1, True)
-    # Only a short length is squared. Beside a longer one, 1e-12 is nothing.
-    (short,) = _C._apply("hardtanh", [length, _number_like(length, 2.0**20)])
+    # Only a short length is squared. Beside a longer one, the root of 1e-12 is nothing.
+    short = length * (length < 2.0**40)
     return length - short + _C.sqrt(short * short + 1e-12), factor.detach()
 
 
@@ -365,5 +365,6 @@ def cosine_embedding_loss(
     # One direction is enough to keep the products in range.
     (direction,) = _C._apply("rescale", [a, first, factor * other_factor])
     cosine = (direction * b).sum(-1) / second.squeeze(-1)
-    losses = where(target == 1, 1 - cosine, where(target == -1, (cosine - margin).clamp_min(0), 0))
+    excess = cosine - margin
+    losses = where(target == 1, 1 - cosine, where((target != -1) | (excess < 0), 0, excess))
     return _reduced(losses, chosen_reduction(size_average, reduce, reduction))
