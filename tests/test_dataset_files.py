@@ -7,6 +7,7 @@ import struct
 import tarfile
 import tracemalloc
 import zipfile
+from functools import partial
 
 import numpy as np
 import pytest
@@ -76,6 +77,14 @@ FOLDERS = {
     "column-major": {"mnist.npz": npz(x_train=np.asfortranarray(PIXELS[:5].reshape(5, 784)))},
     "with a channel": {"mnist.npz": npz(x_train=PIXELS[:5, ..., None], y_train=DIGITS[:5, None])},
     "npy": {f"{name}.npy": saved(np.save, array) for name, array in ARRAYS.items()},
+    "npy from Python 2": {
+        f"{name}.npy": saved(np.save, array).replace(b"28, 28), }  ", b"28L, 28L), }")
+        for name, array in ARRAYS.items()
+    },
+    "npy of version 3": {
+        f"{name}.npy": saved(partial(np.lib.format.write_array, version=(3, 0)), array)
+        for name, array in ARRAYS.items()
+    },
     "a zipped npz": {"archive.zip": zipped({"mnist.npz": npz()})},
     "kaggle": tables() | {"sample_submission.csv": b"ImageId,Label\n1,0\n"},
     "mnist_train": tables("mnist_train.csv", "mnist_test.csv"),
@@ -127,6 +136,8 @@ TABLES = {
     "spaces after commas": csv([HEADER, *TRAIN], ", "),
     "BOM": csv(TRAIN, encoding="utf-8-sig"),
     "UTF-16": csv([HEADER, *TRAIN], "\t", "\r\n", encoding="utf-16"),
+    "UTF-16 without a BOM": csv([HEADER, *TRAIN], encoding="utf-16-le"),
+    "UTF-32": csv([HEADER, *TRAIN], encoding="utf-32"),
     "CRLF": csv([HEADER, *TRAIN], end="\r\n"),
     "CR": csv(TRAIN, end="\r"),
     "blank lines": csv([[], HEADER, [""] * 785, *TRAIN, [" "]], end="\n\n"),
@@ -470,6 +481,11 @@ HOSTILE = {
     "an endless line": ("train.csv.gz", lambda: bomb(csv(TRAIN), b"0,"), "line 6 is too long"),
     "endless blank lines": ("train.csv.gz", lambda: bomb(csv(TRAIN), b"\n"), "too many"),
     "npy that claims exabytes": ("x_train.npy", lambda: npy_claiming((10**16, 784)), "claims"),
+    "npy of a negative size": (
+        "x_train.npy.gz",
+        lambda: bomb(npy_claiming((-1, 784)), b"\0"),
+        "not an array",
+    ),
     "an endless npy header": (
         "x_train.npy",
         lambda: b"\x93NUMPY\2\0" + b"\xff" * 9,

@@ -91,7 +91,7 @@ def public_modules():
 
 
 def test_no_name_becomes_public_or_goes_by_accident():
-    """A name that has been released stays. Add a new one to the list once it is meant to last."""
+    """The list shows a change to reviewers. Users are promised only what the manual shows."""
     text = Path(__file__).with_name("public_names.txt").read_text()
     listed = {f"{path}.{n}" for path, *names in map(str.split, text.split("\n\n")) for n in names}
     offered = {f"{m.__name__}.{name}" for m, names in public_modules().items() for name in names}

@@ -1,4 +1,9 @@
-"""The safetensors container: a length, a JSON header, and the bytes of named arrays."""
+"""The safetensors container: a length, a JSON header, and the bytes of named arrays.
+
+The `safetensors` package (0.8) does not serve. It takes only paths and `bytes`, so with a file
+object, 400 MB of tensors cost 800 MB more to save, and twice their size to load. It needs every
+array on the host and contiguous before it writes one, and its NumPy reader has no bfloat16.
+"""
 
 import json
 import math

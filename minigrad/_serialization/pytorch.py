@@ -101,7 +101,10 @@ def read(file: IO[bytes]) -> Contents:
 
 
 def _archive(file: IO[bytes], origin: int, end: int) -> _Records:
-    """The records of a zip archive, by their names within its one folder."""
+    """The records of a zip archive, by their names within its one folder.
+
+    `ZipFile.read` would refuse a record that was saved with checksums turned off.
+    """
 
     def fetch(info: zipfile.ZipInfo) -> Array:
         name = repr(info.filename[:80])

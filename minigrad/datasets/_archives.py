@@ -1,4 +1,8 @@
-"""Files as streams of bytes, whether plain, gzipped or inside a zip archive. Bytes decide which."""
+"""Files as streams of bytes, whether plain, gzipped or inside a zip archive. Bytes decide which.
+
+The standard library opens nothing by its content, and `is_zipfile` misses an archive that is cut
+short, so the first bytes are looked at here.
+"""
 
 from __future__ import annotations
 

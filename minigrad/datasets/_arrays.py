@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import io
 import math
-import re
 import struct
-from typing import IO, Any, NamedTuple
+import warnings
+from contextlib import suppress
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.lib import format as npy
 from numpy.typing import NDArray
 
 from minigrad.datasets._archives import File, read
@@ -15,31 +18,35 @@ from minigrad.datasets._archives import File, read
 MAGICS = {"IDX": b"\0\0\x08", "NumPy": b"\x93NUMPY"}
 # What may follow the first size, the usual shape first.
 SHAPES = {"images": [(28, 28), (784,), (28, 28, 1), (1, 28, 28)], "labels": [(), (1,)]}
-_NUMPY_HEADER = re.compile(
-    rb"\{'descr': '(\|[ui]1|[<>][uif][248])', 'fortran_order': (True|False), "
-    rb"'shape': \(([\d, L]*)\),? ?\} *\n"
-)
+_MAX_HEADER = 4096
 
 
 class Header(NamedTuple):
-    dtype: str
+    size: int
+    dtype: np.dtype[Any]
     shape: tuple[int, ...]
     is_fortran: bool = False
 
 
-def read_header(stream: IO[bytes]) -> Header:
-    def take(size: int) -> bytes:
-        if len(content := stream.read(size)) < size:
+def read_header(head: bytes) -> Header:
+    """The header of a file that starts so. `np.load` would allocate all that it claims."""
+    if head.startswith(MAGICS["IDX"]):
+        if len(head) < 4 or len(head) < (size := 4 + 4 * head[3]):
             raise ValueError("it is cut short")
-        return content
-
-    if (start := take(4)).startswith(MAGICS["IDX"]):
-        return Header("u1", struct.unpack(f">{start[3]}I", take(4 * start[3])))
-    size = int.from_bytes(take(2 if take(4)[2] == 1 else 4), "little")
-    if size > 4096 or not (match := _NUMPY_HEADER.fullmatch(take(size))):
-        raise ValueError("it is not an array of numbers (pickled objects are never loaded)")
-    shape = tuple(map(int, re.findall(rb"\d+", match[3])))
-    return Header(match[1].decode(), shape, match[2] == b"True")
+        return Header(size, np.dtype("u1"), struct.unpack_from(f">{head[3]}I", head, 4))
+    stream = io.BytesIO(head[:_MAX_HEADER])
+    # NumPy reads the header as a Python literal, so damage can raise anything. It warns of one
+    # from Python 2, which it reads all the same.
+    with suppress(Exception), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        is_short = npy.read_magic(stream) == (1, 0)
+        reader = npy.read_array_header_1_0 if is_short else npy.read_array_header_2_0
+        shape, is_fortran, dtype = reader(stream)
+        if dtype.kind in "uif" and all(type(n) is int and n >= 0 for n in shape):
+            return Header(stream.tell(), dtype, shape, is_fortran)
+    raise ValueError(
+        "it is cut short, or not an array of numbers (pickled objects are never loaded)"
+    )
 
 
 def role_of(shape: tuple[int, ...], named: str | None) -> str:
@@ -53,9 +60,10 @@ def role_of(shape: tuple[int, ...], named: str | None) -> str:
 def parse(file: File) -> NDArray[np.uint8]:
     """The file's images or labels, or a ValueError that says what is wrong."""
     with file.open() as stream:
-        dtype, shape, is_fortran = read_header(stream)
-        role, promised = role_of(shape, None), math.prod(shape) * np.dtype(dtype).itemsize
+        start, dtype, shape, is_fortran = read_header(stream.read(_MAX_HEADER))
+        role, promised = role_of(shape, None), math.prod(shape) * dtype.itemsize
         file.check_size(promised)
+        stream.seek(start)
         content = read(stream, promised + 1)  # reaching the end verifies the checksum
     if len(content) != promised:
         problem = "cut short" if len(content) < promised else "too long"

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import codecs
 import io
 import itertools
+import json
 import re
 from collections.abc import Iterator
 from typing import IO, Any, NamedTuple
@@ -100,9 +100,9 @@ def parse(file: File) -> Table:
 
 
 def text_of(stream: IO[bytes]) -> io.TextIOWrapper[IO[bytes]]:
-    is_utf16 = stream.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+    encoding = json.detect_encoding(stream.read(4))  # any UTF; what differs in others is no number
     stream.seek(0)
-    return io.TextIOWrapper(stream, "utf-16" if is_utf16 else "utf-8-sig", errors="replace")
+    return io.TextIOWrapper(stream, encoding, errors="replace")
 
 
 def _lines(text: IO[str], file: File) -> Iterator[tuple[int, str]]:

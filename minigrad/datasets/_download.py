@@ -50,7 +50,10 @@ def download(mirrors: Sequence[str], path: Path, checksum: str) -> None:
 
 
 class _Response(http.client.HTTPResponse):
-    """A reply that must keep coming and must end, in its headers and redirections too."""
+    """A reply that must keep coming and must end, in its headers and redirections too.
+
+    A client's timeout is for one read, so a reply that trickles would never reach it.
+    """
 
     def __init__(self, sock: socket.socket, *args: Any, **kwargs: Any) -> None:
         super().__init__(sock, *args, **kwargs)

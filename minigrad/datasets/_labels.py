@@ -34,7 +34,7 @@ def count_in(file: File) -> int | None:
         with file.open() as stream:
             head = stream.read(2 * _HEAD_BYTES)
         if head.startswith(tuple(_arrays.MAGICS.values())):
-            shape = _arrays.read_header(io.BytesIO(head)).shape
+            shape = _arrays.read_header(head).shape
             return shape[0] if shape[1:] == (10,) else len(_arrays.parse(file))
         return len(cast(Sized, parse(file).labels))
     except OneHot as error:

@@ -6,7 +6,6 @@ Content says what a file is. Its name says what content cannot: the split, and w
 from __future__ import annotations
 
 import functools
-import io
 import re
 from collections.abc import Callable, Iterator, Mapping, Sized
 from pathlib import Path
@@ -284,7 +283,7 @@ def _identify(file: File, split: str | None, problem: str | None = None) -> _Fou
             head = stream.read(1 << 17)
         for form, magic in _arrays.MAGICS.items():
             if head.startswith(magic):
-                shape = _arrays.read_header(io.BytesIO(head)).shape
+                shape = _arrays.read_header(head).shape
                 return _Found(file, split, _arrays.role_of(shape, role), form)
         if _csv.is_table(head):
             return _Found(file, split, "images", "CSV")
