@@ -227,19 +227,17 @@ def construct(cls: type[Tensor], *args: Any, **options: Any) -> Tensor:
     return data if cls is Tensor else _C._subclass(cls, data)
 
 
-# Pickles name this function, so it keeps its place and takes what older versions wrote.
+# Pickles name this function, so it keeps its place and its arguments.
 def _restore(
     cls: type[Tensor],
     array: Array,
     requires_grad: bool,
-    dtype: _C.dtype | None = None,
-    order: list[int] | None = None,
+    dtype: _C.dtype,
+    order: list[int],
     device: _data.DeviceLike = None,
 ) -> Tensor:
-    array = np.require(array, array.dtype.newbyteorder("="), "A").transpose(
-        order or range(array.ndim)
-    )
-    data = _data.from_numpy(array) if dtype is None else _C._share_array(array, dtype)
+    array = np.require(array, array.dtype.newbyteorder("="), "A").transpose(order)
+    data = _C._share_array(array, dtype)
     return _data.finished(_C._subclass(cls, data.to(device, copy=True)), requires_grad)
 
 

@@ -288,10 +288,10 @@ def test_a_shallow_copy_shares_memory():
     assert twin.data_ptr() == p.data_ptr() and twin.note is p.note
 
 
-def test_the_first_form_of_pickle_loads():
+def test_a_pickle_of_the_first_release_loads():
     class Old:
         def __reduce__(self):
-            arguments = nn.Parameter, np.array([[1.0, 2], [3, 4]]).T, True
+            arguments = nn.Parameter, np.array([[1.0, 2], [3, 4]]), True, m.float64, [1, 0]
             return m._tensor._restore, arguments, {"note": 1}
 
     written = pickle.dumps(Old(), 2)

@@ -1,41 +1,12 @@
 """Data sets, the orders in which to visit them, and the loader that makes batches of them."""
 
-from minigrad.utils.data._collate import default_collate, default_convert
-from minigrad.utils.data.dataloader import DataLoader, get_worker_info
-from minigrad.utils.data.dataset import (
-    ConcatDataset,
-    Dataset,
-    IterableDataset,
-    Subset,
-    TensorDataset,
-    random_split,
-)
-from minigrad.utils.data.distributed import DistributedSampler
-from minigrad.utils.data.sampler import (
-    BatchSampler,
-    RandomSampler,
-    Sampler,
-    SequentialSampler,
-    SubsetRandomSampler,
-    WeightedRandomSampler,
-)
+import typing as _typing
 
-__all__ = [
-    "BatchSampler",
-    "ConcatDataset",
-    "DataLoader",
-    "Dataset",
-    "DistributedSampler",
-    "IterableDataset",
-    "RandomSampler",
-    "Sampler",
-    "SequentialSampler",
-    "Subset",
-    "SubsetRandomSampler",
-    "TensorDataset",
-    "WeightedRandomSampler",
-    "default_collate",
-    "default_convert",
-    "get_worker_info",
-    "random_split",
-]
+from minigrad.utils.data import dataloader, dataset, distributed, sampler
+from minigrad.utils.data.dataloader import *
+from minigrad.utils.data.dataset import *
+from minigrad.utils.data.distributed import *
+from minigrad.utils.data.sampler import *
+
+if not _typing.TYPE_CHECKING:  # which follows the imports by itself
+    __all__ = [*dataloader.__all__, *dataset.__all__, *distributed.__all__, *sampler.__all__]
