@@ -22,7 +22,7 @@ PADDING = " \t\r\n,;|\x1a"
 NAME_IT = ' (add a header that calls the right column "label")'
 _WORDY = re.compile(r'[^\d\s.,;|"eE+-]')  # what no row of numbers has
 _LABEL = re.compile(r"labels?|class(es)?|targets?|digits?|category|y")
-_ROW_NUMBER = re.compile(r"|(image|row)?[ _]?(id|index)|unnamed: 0")
+ROW_NUMBER = re.compile(r"|(image|row)?[ _]?(id|index)|unnamed: 0")
 
 
 _Rows = tuple[NDArray[np.uint8], NDArray[np.uint8], NDArray[Any]]  # images, labels, row numbers
@@ -139,7 +139,7 @@ def number_in(field: str) -> float:
 
 def _columns(names: list[str]) -> _Columns:
     labels = [i for i, name in enumerate(names) if is_label(name)]
-    pixels = [i for i, n in enumerate(names) if i not in labels and not _ROW_NUMBER.fullmatch(n)]
+    pixels = [i for i, n in enumerate(names) if i not in labels and not ROW_NUMBER.fullmatch(n)]
     if is_label_assumed := not labels and len(pixels) == 785:
         labels = [pixels.pop(0)]
     if len(pixels) != 784 or len(labels) > 1:
@@ -153,7 +153,7 @@ def _columns(names: list[str]) -> _Columns:
         if list(places) == sorted(places, key=lambda place: place[::-1]) != sorted(places):
             raise ValueError("its pixels' names may put the row or the column first (drop them)")
         pixels = [places[place] for place in sorted(places)]
-    ids = next((i for i, name in enumerate(names) if _ROW_NUMBER.fullmatch(name)), None)
+    ids = next((i for i, name in enumerate(names) if ROW_NUMBER.fullmatch(name)), None)
     return _Columns(len(names), pixels, labels[0] if labels else None, is_label_assumed, ids)
 
 

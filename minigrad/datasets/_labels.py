@@ -105,7 +105,10 @@ def _named_column(rows: _Rows) -> tuple[int, int] | None:
     for number in reversed(list(rows)[:_MOST_TITLES]):
         named = [i for i, name in enumerate(rows[number]) if _csv.is_label(name)]
         widths = [len(row) for n, row in rows.items() if n > number]
-        if len(named) == 1 and widths and named[0] < _usual(widths) <= len(rows[number]) + 1:
+        if len(named) != 1 or not widths or _usual(widths) > len(rows[number]) + 1:
+            continue
+        # Above narrower rows it is a title, unless it says that those hold only their numbers.
+        if named[0] < _usual(widths) or _csv.ROW_NUMBER.fullmatch(rows[number][0].lower()):
             return number + 1, named[0] + (_usual(widths) > len(rows[number]))  # a nameless index
     return None
 
