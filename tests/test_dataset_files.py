@@ -242,7 +242,7 @@ DOUBTFUL_PAIRS = {
     "a header or a label": (pair(csv([[0], *Y])), "6 labels .if its first line is a header"),
     "a word": (pair(csv(changed(Y, 2, 0, "n/a"))), "line 3 has 'n/a'"),
     "a missing label": (pair(csv(indexed(changed(Y, 2, 0, ""), ["id", "y"]))), "line 4 has '2'"),
-    "only ids": (pair(csv(indexed([[""]] * 5, ["id", "y"], range(5)))), "line 2 has '0'"),
+    "only ids": (pair(csv(indexed([[""]] * 5, ["id", "y"], range(5)))), "labels is empty"),
     "a word first": (pair(csv(changed(Y, 0, 0, "n/a"))), "4 labels after the header 'n/a'"),
     "ten": (pair(csv(changed(Y, 4, 0, 10))), "line 5 has '10'"),
     "names": (pair(csv([["three"]] * 5)), "not .* a column of labels"),

@@ -63,6 +63,9 @@ def parse(file: File) -> _csv.Table:
     rows = {number: _cells(line, between) for number, line in lines.items()}
     start, column = _named_column(rows) or _unnamed_column(rows)
     header = next((line for number, line in reversed(lines.items()) if number < start), "")
+    first, *others = re.split(r"[,;|\t]", header.lower().replace('"', ""))
+    if column == 0 and _csv.ROW_NUMBER.fullmatch(first) and any(map(_csv.is_label, others)):
+        raise ValueError("its column of labels is empty")
     rows = {number: row for number, row in rows.items() if number >= start}
     if len(rows) == 1 and column is None:
         labels = np.array(list(map(_csv.number_in, rows[start])))
@@ -105,10 +108,7 @@ def _named_column(rows: _Rows) -> tuple[int, int] | None:
     for number in reversed(list(rows)[:_MOST_TITLES]):
         named = [i for i, name in enumerate(rows[number]) if _csv.is_label(name)]
         widths = [len(row) for n, row in rows.items() if n > number]
-        if len(named) != 1 or not widths or _usual(widths) > len(rows[number]) + 1:
-            continue
-        # Above narrower rows it is a title, unless it says that those hold only their numbers.
-        if named[0] < _usual(widths) or _csv.ROW_NUMBER.fullmatch(rows[number][0].lower()):
+        if len(named) == 1 and widths and named[0] < _usual(widths) <= len(rows[number]) + 1:
             return number + 1, named[0] + (_usual(widths) > len(rows[number]))  # a nameless index
     return None
 
