@@ -40,8 +40,9 @@ function(sources_in variable)
   set(${variable} ${found} PARENT_SCOPE)
 endfunction()
 
+# Objects and not an archive: each file registers what it defines, and nothing else refers to it.
 sources_in(sources core autograd ops program cpu)
-add_library(minigrad_core STATIC ${sources} csrc/minigrad.cpp)
+add_library(minigrad_core OBJECT ${sources} csrc/minigrad.cpp)
 target_link_libraries(minigrad_core PUBLIC Threads::Threads)
 # These folders each compile as one unit, in a third of the time, since their files would all
 # instantiate the same templates. So names in anonymous namespaces are distinct within a folder.
@@ -65,7 +66,7 @@ function(add_instruction_set name vector_bytes)
   # From version 13, GCC leaves a loop with few sums unfused. A product would then round by the size
   # of its tiles, and so by the number of threads.
   target_compile_options(simd_${name} PRIVATE $<$<CXX_COMPILER_ID:GNU>:--param=avoid-fma-max-bits=0>)
-  target_sources(minigrad_core PRIVATE $<TARGET_OBJECTS:simd_${name}>)
+  target_sources(minigrad_core INTERFACE $<TARGET_OBJECTS:simd_${name}>)
   set_property(GLOBAL APPEND PROPERTY MINIGRAD_INSTRUCTION_SETS ${name})
 endfunction()
 
@@ -81,11 +82,7 @@ endif()
 enable_testing()
 add_subdirectory(csrc/cuda)
 if(with_cuda)
-  target_sources(minigrad_core PRIVATE $<TARGET_OBJECTS:minigrad_cuda>)
-  target_link_libraries(minigrad_core PRIVATE CUDA::cudart_static ${CMAKE_DL_LIBS})
-else()
-  # The linker leaves this out of a test module that brings a back end of its own.
-  target_sources(minigrad_core PRIVATE csrc/cuda/absent.cpp)
+  set(back_end minigrad_cuda)
 endif()
 
 include(cmake/install.cmake)

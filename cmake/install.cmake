@@ -3,9 +3,13 @@ include(CMakePackageConfigHelpers)
 include(GNUInstallDirs)
 set(package_folder ${CMAKE_INSTALL_LIBDIR}/cmake/minigrad)
 
-set_target_properties(minigrad_core PROPERTIES EXPORT_NAME minigrad OUTPUT_NAME minigrad)
-target_compile_features(minigrad_core INTERFACE cxx_std_20)
-install(TARGETS minigrad_core EXPORT targets INCLUDES DESTINATION ${CMAKE_INSTALL_INCLUDEDIR})
+add_library(minigrad_archive STATIC)
+target_link_libraries(minigrad_archive PRIVATE "$<BUILD_INTERFACE:minigrad_core;${back_end}>"
+                      "$<$<BOOL:${with_cuda}>:CUDA::cudart_static;${CMAKE_DL_LIBS}>"
+                      PUBLIC Threads::Threads)
+set_target_properties(minigrad_archive PROPERTIES EXPORT_NAME archive OUTPUT_NAME minigrad)
+target_compile_features(minigrad_archive INTERFACE cxx_std_20)
+install(TARGETS minigrad_archive EXPORT targets INCLUDES DESTINATION ${CMAKE_INSTALL_INCLUDEDIR})
 install(EXPORT targets NAMESPACE minigrad:: FILE minigrad-targets.cmake DESTINATION ${package_folder})
 
 install(CODE "set(source_folder [[${PROJECT_SOURCE_DIR}/csrc]])

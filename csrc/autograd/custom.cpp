@@ -65,7 +65,7 @@ bool expand_function(const Inputs& in, const Attrs& attrs, Tensors& results) {
     edges.push_back(i < rule.outputs ? Edge{.dtype = in[i]->dtype, .shape = in[i]->shape}
                                      : edge_of(in[i]));
   }
-  // ints: the type and index of each output's device, for the zeros of a missing gradient.
+  // The node keeps the type and index of each output's device, for the zeros of a missing gradient.
   Attrs kept = {.payload = bound_rule(in, attrs)};
   for (const Tensor& result : results) {
     kept.ints.push_back(static_cast<int>(result->device().type));
@@ -96,8 +96,8 @@ Tensor function_gradient(Backward& b, size_t input) {
     for (int i : rule.saved) saved.push_back(b.as_saved(i < rule.outputs ? -1 - i : i));
     for (size_t i = 0; i < rule.outputs; ++i) {
       const Edge& output = b.node->edges[i];
-      const Device device = {static_cast<DeviceType>(b.attrs.integer(2 * i)),
-                             static_cast<int8_t>(b.attrs.integer(2 * i + 1))};
+      const Device device = {static_cast<DeviceType>(b.attrs.ints[2 * i].value()),
+                             static_cast<int8_t>(b.attrs.ints[2 * i + 1].value())};
       grads.push_back(b.grads[i].value    ? unshared(b.grads[i])
                       : rule.materializes ? full(output.shape, 0, output.dtype, device)
                                           : Tensor());
@@ -132,9 +132,11 @@ bool expand_hook(const Inputs& in, const Attrs& attrs, Tensors&) {
 
 const Op function_op = {.name = "function",
                         .tags = kView | kManyGradients | kAnyDevices,
+                        .schema = &kBoundSizes,
                         .gradient = function_gradient,
                         .expand = expand_function};
-const Op hook_op = {.name = "register_hook", .tags = kAnyDevices, .expand = expand_hook};
+const Op hook_op = {
+    .name = "register_hook", .tags = kAnyDevices, .schema = &kBoundSizes, .expand = expand_hook};
 
 Rule::State::State() : id(Recorder::unique_id()), recorder(active_recorder()) {}
 

@@ -6,12 +6,15 @@
 namespace mg {
 namespace {
 
-enum { kRoots, kRetains, kBranches };
+constexpr struct BackwardPass : Schema {
+  Field<int64_t> roots = integer("roots");
+  Field<bool> retains = flag("retain_graph"), branches = flag("branches");
+} kPass;
 
 void infer_backward(Inference& c) {
-  for (size_t i = 2 * c.attrs.integer(kRoots); i < c.in.size(); ++i) {
+  for (size_t i = 2 * c.attrs[kPass.roots]; i < c.in.size(); ++i) {
     c.result(c.in[i]->shape, c.in[i]->dtype, c.in[i]->device());
-    if (c.attrs.integer(kBranches)) c.result({}, DType::Bool, {});
+    if (c.attrs[kPass.branches]) c.result({}, DType::Bool, {});
   }
 }
 
@@ -19,10 +22,10 @@ bool expand_backward(const Inputs& in, const Attrs& attrs, Tensors& results) {
   if (!strides_known()) return false;
   std::array<Tensors, 3> parts;
   for (size_t i = 0; i < in.size(); ++i)
-    parts[std::min<size_t>(i / attrs.integer(kRoots), 2)].push_back(in[i]);
-  const bool create_graph = context().grad_enabled, branches = attrs.integer(kBranches);
+    parts[std::min<size_t>(i / attrs[kPass.roots], 2)].push_back(in[i]);
+  const bool create_graph = context().grad_enabled, branches = attrs[kPass.branches];
   Gradients grads =
-      gradients(parts[0], parts[1], parts[2], {bool(attrs.integer(kRetains)), create_graph, true});
+      gradients(parts[0], parts[1], parts[2], {attrs[kPass.retains], create_graph, true});
   for (auto& [value, present] : grads) {
     if (!value || (create_graph && !requires_grad(value)))
       fail<ErrorKind::Trace>("backward: which gradients exist is not as the trace has assumed");
@@ -38,6 +41,7 @@ Tensor no_gradient(Backward&, size_t) { return {}; }
 // Takes the roots, a seed for each, and then the inputs.
 const Op backward_op = {.name = "backward",
                         .tags = kManyGradients | kAnyDevices,
+                        .schema = &kPass,
                         .infer = infer_backward,
                         .gradient = no_gradient,
                         .expand = expand_backward};
@@ -59,8 +63,9 @@ Gradients postponed_gradients(const Tensors& roots, const Tensors& seeds, const 
   Tensors arguments = roots;
   arguments.append(seeds);
   arguments.append(inputs);
-  const Tensors results =
-      apply(backward_op, arguments, {.ints = {int64_t(roots.size()), retain_graph, branches}});
+  const Tensors results = apply(
+      backward_op, arguments,
+      named(kPass.roots(roots.size()), kPass.retains(retain_graph), kPass.branches(branches)));
   Gradients grads;
   for (size_t i = 0; i < results.size(); i += 1 + branches)
     grads.push_back({results[i], branches ? results[i + 1] : Tensor()});

@@ -18,20 +18,21 @@ const Op& product_op() {
 
 bool Products::is_thin(const Backward& step) {
   const Node& node = *step.node;
-  if (&node.op != &product_op() || node.attrs.integer(0)) return false;
+  if (&node.op != &product_op() || node.attrs[kMatmul.transpose_a]) return false;
   const Edge& weight = node.edges[1];
   return weight.leaf && !weight.leaf->hooks && step.grad()->rank() == 2 &&
          step.grad()->sizes()[0] <= kThinRows;
 }
 
 bool Products::is_worth_joining(const Node& node) {
-  if (&node.op != &product_op() || node.attrs.integer(0) || !node.edges[1].leaf) return false;
+  if (&node.op != &product_op() || node.attrs[kMatmul.transpose_a] || !node.edges[1].leaf)
+    return false;
   const Dims& input = node.edges[0].shape;
   return input.size() == 2 && input[0] <= kThinRows && product(node.edges[1].shape) >= kLargeWeight;
 }
 
 Tensor Products::add(const Backward& step) {
-  const bool transposed = step.attrs.integer(1);
+  const bool transposed = step.attrs[kMatmul.transpose_b];
   const Tensor earlier = transposed == transposed_ && rows_ < kEnoughRows ? Tensor() : join();
   transposed_ = transposed;
   inputs_.push_back(step.input(0));
@@ -46,7 +47,7 @@ Tensor Products::join() {
   const Tensor x = joined(std::exchange(inputs_, {})), grad = joined(std::exchange(grads_, {}));
   rows_ = 0;
   return apply_one(product_op(), {transposed_ ? grad : x, transposed_ ? x : grad, Tensor()},
-                   {.ints = {true, false}});
+                   named(kMatmul.transpose_a(true), kMatmul.transpose_b(false)));
 }
 
 }  // namespace mg

@@ -6,11 +6,12 @@ namespace mg {
 
 bool Slices::is_slice(const Node& node) {
   return &node.op == &select_op ||
-         (&node.op == &slice_op && node.attrs.integer(2) > 0 && node.attrs.integer(3) == 1);
+         (&node.op == &slice_op && node.attrs[kSlice.count] > 0 && node.attrs[kSlice.step] == 1);
 }
 
 Tensor Slices::add(const Node& node, const Tensor& grad) {
-  const int64_t dim = node.attrs.integer(0), index = node.attrs.integer(1);
+  const int64_t dim = node.attrs[kAlong.dim];
+  const int64_t index = node.attrs[&node.op == &select_op ? kSelect.index : kSlice.start].value();
   const Dims& shape = node.edges[0].shape;
   const int64_t start = index < 0 ? index + shape[dim].value() : index;
   const Tensor part = &node.op == &select_op ? unsqueeze(grad, dim) : grad;

@@ -34,7 +34,8 @@ bool expand_forget(const Inputs& in, const Attrs& attrs, Tensors&) {
 
 }  // namespace
 
-const Op forget_op = {.name = "detach_", .expand = expand_forget};
+Primitive forget_op =
+    Op{.name = "detach_", .tags = kStored, .inputs = {"input"}, .expand = expand_forget};
 
 const Op spend_op = {.name = "spend_history",
                      .expand = [](const Inputs& in, const Attrs&, Tensors&) {

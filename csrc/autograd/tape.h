@@ -88,7 +88,7 @@ void set_history(const Tensor& tensor, Ref<Node> node, size_t index = 0);
 
 // Makes a leaf of the tensor, in place.
 void detach_(const Tensor& tensor);
-extern const Op forget_op;
+extern Primitive forget_op;
 
 // Gives the tensor a history that is freed, and that does not say where it led.
 void spend_history(const Tensor& tensor);

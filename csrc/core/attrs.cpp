@@ -7,6 +7,10 @@
 
 namespace mg {
 
+void fail_dispatch(DType dtype) {
+  fail<ErrorKind::NotImplemented>("this kernel has no code for ", dtype);
+}
+
 bool Scalar::fits(DType dtype) const {
   if (free_ || category(dtype) != 1) return true;
   return dispatch(dtype, [&]<class T>() {

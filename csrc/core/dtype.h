@@ -21,6 +21,13 @@ enum class DType : uint8_t {
 };
 inline constexpr int kDTypeCount = 10;
 
+// A set of them.
+using DTypes = uint32_t;
+constexpr DTypes set_of(auto... dtypes) { return ((DTypes{1} << static_cast<int>(dtypes)) | ...); }
+inline constexpr DTypes kAllDTypes = (DTypes{1} << kDTypeCount) - 1;
+inline constexpr DTypes kHalfDTypes = set_of(DType::Float16, DType::BFloat16);
+inline constexpr DTypes kFloatDTypes = kHalfDTypes | set_of(DType::Float32, DType::Float64);
+
 inline DType& default_float() {
   static constinit DType dtype = DType::Float32;
   return dtype;
@@ -33,7 +40,7 @@ constexpr int64_t item_size(DType dtype) {
 
 constexpr bool is_floating(DType dtype) { return dtype >= DType::Float16; }
 
-// The 16-bit floats only store. apply() computes on them in float32, and rounds the results.
+// Where a kernel does not take a 16-bit float, apply() computes in float32 and rounds the results.
 constexpr bool is_half(DType dtype) { return dtype == DType::Float16 || dtype == DType::BFloat16; }
 constexpr DType widened(DType dtype) { return is_half(dtype) ? DType::Float32 : dtype; }
 
@@ -52,8 +59,10 @@ inline std::string to_text(DType dtype) {
   return names[static_cast<int>(dtype)];
 }
 
-// dispatch(dtype, [&]<class T>() { ... }) runs the body with the element type. Not for 16-bit
-// floats.
+[[noreturn]] void fail_dispatch(DType dtype);
+
+// dispatch(dtype, [&]<class T>() { ... }) runs the body with the element type. It raises for 16-bit
+// floats, whose types belong to the back ends.
 template <class Body>
 decltype(auto) dispatch(DType dtype, Body&& body) {
   switch (dtype) {
@@ -71,15 +80,20 @@ decltype(auto) dispatch(DType dtype, Body&& body) {
       return body.template operator()<int64_t>();
     case DType::Float32:
       return body.template operator()<float>();
-    default:
+    case DType::Float64:
       return body.template operator()<double>();
+    case DType::Float16:
+    case DType::BFloat16:
+      break;
   }
+  fail_dispatch(dtype);
 }
 
 // For kernels whose shape rule admits only floats.
 template <class Body>
 decltype(auto) dispatch_floating(DType dtype, Body&& body) {
   if (dtype == DType::Float32) return body.template operator()<float>();
+  if (dtype != DType::Float64) fail_dispatch(dtype);
   return body.template operator()<double>();
 }
 

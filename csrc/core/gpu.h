@@ -78,9 +78,4 @@ inline std::string (*find_cuda_library)(std::string_view name) = nullptr;
 // Raises, saying whether the build, the driver or the device is missing.
 Gpu& gpu_of(Device device);
 
-namespace cuda {
-// Sets cuda_driver and registers the kernels, if the build has them. It does not start CUDA.
-void initialize();
-}  // namespace cuda
-
 }  // namespace mg

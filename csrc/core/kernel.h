@@ -4,8 +4,8 @@
 #include <span>
 #include <string_view>
 
-#include "core/attrs.h"
 #include "core/device.h"
+#include "core/schemas.h"
 
 namespace mg {
 
@@ -57,6 +57,7 @@ struct Call {
   const Prepared* prepared = nullptr;
   std::byte* scratch = nullptr;  // prepared->scratch_bytes of them, aligned to kAlignment
   Device device = {};
+  const void* row = nullptr;  // the Kernel's
 
   template <class T>
   const T& prepared_as() const {
@@ -70,9 +71,17 @@ struct Call {
 struct Kernel {
   void (*run)(const Call&) = nullptr;
   std::shared_ptr<const Prepared> (*prepare)(const Call&) = nullptr;
+  DTypes dtypes = kAllDTypes & ~kHalfDTypes;  // of its operands; apply() widens the others
+  const void* row = nullptr;  // tells apart the operations of a table, which share `run`
 };
 
 // Gives the operation of that name its kernel for one kind of device.
 void register_kernel(std::string_view op, DeviceType device, Kernel kernel);
+
+// A file of kernels holds one of these. initialize() runs its function, which registers them.
+struct Registration {
+  explicit Registration(void (*function)());
+  static void run_all();
+};
 
 }  // namespace mg

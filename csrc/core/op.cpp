@@ -6,8 +6,13 @@ namespace mg {
 namespace {
 
 std::map<std::string_view, Op*>& registry() {
-  static std::map<std::string_view, Op*> ops;
+  static auto& ops = *new std::map<std::string_view, Op*>;
   return ops;
+}
+
+std::vector<void (*)()>& registrations() {
+  static std::vector<void (*)()> functions;
+  return functions;
 }
 
 Op& registered(std::string_view name) {
@@ -29,8 +34,16 @@ DType Inference::floats(std::initializer_list<size_t> inputs) const {
   return first->dtype;
 }
 
-void register_ops(std::initializer_list<Op*> ops) {
-  for (Op* op : ops) registry()[op->name] = op;
+Primitive::Primitive(const Op& op) : Op(op) {
+  arity = std::ranges::find(inputs, std::string_view(), &Input::name) - inputs;
+  is_checked = true;
+  if (!registry().emplace(name, this).second) fail("two operations are named ", name);
+}
+
+Registration::Registration(void (*function)()) { registrations().push_back(function); }
+
+void Registration::run_all() {
+  for (const auto function : registrations()) function();
 }
 
 void register_kernel(std::string_view op, DeviceType device, Kernel kernel) {

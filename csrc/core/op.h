@@ -39,9 +39,9 @@ enum Tag : uint32_t {
   kUpdate = 1 << 3,       // an optimizer's step
   // Every float output has a history, not just the first, and all inputs are saved.
   kManyGradients = 1 << 4,
-  kStoresHalves = 1 << 5,  // its kernels take 16-bit floats as they are
-  kAnyDevices = 1 << 6,    // its operands may be on several devices; it says where its results are
-  kCreates = 1 << 7,       // its result is on Attrs::device
+  kStored = 1 << 5,      // saved models may hold it, so its name and its schema are there for good
+  kAnyDevices = 1 << 6,  // its operands may be on several devices; it says where its results are
+  kCreates = 1 << 7,     // its result is on Attrs::device
 
   // What an elementwise operation takes and gives.
   kUnary = 1 << 8,       // Python gets a function, a method and an in-place method of this name
@@ -73,9 +73,11 @@ struct Backward;
 struct Op {
   std::string_view name;
   uint32_t tags = 0;
+  Input inputs[5] = {};
+  const Schema* schema = nullptr;  // of its attributes
 
-  // Validates the arguments and declares the results. Sizes may be free: what cannot be decided yet
-  // passes, and is checked again when the program is replayed.
+  // Checks what the schema cannot, and declares the results. Sizes may be free: what cannot be
+  // decided yet passes, and is checked again when the program is replayed.
   void (*infer)(Inference&) = nullptr;
 
   // For a view, sets the strides of `to` and moves its offset, which starts as that of `from`.
@@ -92,13 +94,32 @@ struct Op {
   // May do the work through other operations instead, and then returns true.
   bool (*expand)(const Inputs&, const Attrs&, Tensors& results) = nullptr;
 
+  // Its one result from simpler operations. Export takes this where it lacks the operation itself,
+  // and so does the tape if there is no gradient rule.
+  Tensor (*decompose)(const Inputs&, const Attrs&) = nullptr;
+
   // The arithmetic of a call, for the profiler, which knows that of elementwise operations.
   double (*flops)(const Call&) = nullptr;
 
   Kernel kernels[kDeviceTypeCount] = {};
 
+  // Set for a Primitive.
+  size_t arity = 0;
+  bool is_checked = false;
+
+  std::span<const Attribute> attributes() const {
+    if (!schema) return {};
+    return {schema->attributes, size_t(schema->size)};
+  }
   bool is(uint32_t tag) const { return tags & tag; }
   bool writes_input(size_t input) const { return writes && writes(input); }
+};
+
+// An Op that can be found by its name, and whose calls are checked against its inputs and schema.
+// Defining one registers it. The few plain Ops are internal to the tape or to programs.
+struct Primitive : Op {
+  Primitive(const Op& op);
+  Primitive(const Primitive&) = delete;
 };
 
 // What a shape rule sees.
@@ -127,7 +148,10 @@ struct Inference {
   DType floats(std::initializer_list<size_t> inputs) const;
 };
 
-void register_ops(std::initializer_list<Op*> ops);
+// Raises unless the call fits the operation's inputs and schema.
+void check_call(const Op& op, const Inputs& inputs, const Attrs& attrs);
+std::string to_text(const Attribute& attribute, const Attrs& attrs);
+
 const Op& find_op(std::string_view name);
 std::vector<const Op*> all_ops();
 const Kernel& kernel_of(const Op& op, Device device);

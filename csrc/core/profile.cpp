@@ -23,7 +23,7 @@ std::vector<KernelRun> kernel_runs;
 
 double count_flops(const Op& op, const Call& call) {
   if (op.flops) return op.flops(call);
-  if (!op.is(kElementwise) || op.is(kStoresHalves)) return 0;
+  if (!op.is(kElementwise) || op.name == "cast") return 0;
   const auto* code = dynamic_cast<const FusedCode*>(call.attrs.payload.get());
   return 1.0 * call.out[0].numel() * (code ? code->steps.size() : 1);
 }

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
-#include "core/attrs.h"
+#include "core/schemas.h"
 
 // The windows and weights of average pooling and interpolation along one dimension, for every
 // device. A rule is built on the host from an operation's attributes; its constexpr functions may
@@ -20,15 +20,15 @@ struct Window {
 
 template <class T>
 struct Averaging {
-  enum Divisor { kWithoutPadding, kWithPadding, kOne };
+  using enum AvgPool::Divisor;
 
   Averaging(const Attrs& attrs, int64_t inputs, int64_t outputs)
       : inputs(inputs),
         outputs(outputs),
-        size(attrs.integer(1)),
-        stride(attrs.integer(2)),
-        padding(attrs.integer(3)),
-        divisor(attrs.integer(5)) {}
+        size(attrs[kAvgPool.kernel_size]),
+        stride(attrs[kAvgPool.stride]),
+        padding(attrs[kAvgPool.padding]),
+        divisor(attrs[kAvgPool.divisor]) {}
 
   constexpr Window<T> window(int64_t output) const {
     const int64_t start = output * stride - padding,
@@ -44,15 +44,16 @@ struct Averaging {
 
 template <class T>
 struct Resizing {
-  enum Method { kArea, kNearest, kNearestExact, kLinear, kCubic };
+  using enum Resize::Method;
 
   Resizing(const Attrs& attrs, int64_t inputs, int64_t outputs)
-      : inputs(inputs), outputs(outputs), method(attrs.integer(2)) {
+      : inputs(inputs), outputs(outputs), method(attrs[kResize.method]) {
     if (method == kLinear && inputs == outputs) method = kArea;
-    const bool aligned = method >= kLinear && attrs.integer(3);
-    step = aligned             ? T(inputs - 1) / std::max<int64_t>(outputs - 1, 1)
-           : attrs.real(0) > 0 ? static_cast<T>(1 / attrs.real(0))
-                               : T(inputs) / outputs;
+    const bool aligned = method >= kLinear && attrs[kResize.align_corners];
+    const double scale = attrs[kResize.scale_factor];
+    step = aligned     ? T(inputs - 1) / std::max<int64_t>(outputs - 1, 1)
+           : scale > 0 ? static_cast<T>(1 / scale)
+                       : T(inputs) / outputs;
     half = aligned || method == kNearest ? 0 : 0.5;
   }
 

@@ -3,13 +3,11 @@
 #include <cstdint>
 
 #include "core/rescaling.h"
+#include "core/schemas.h"
 
 // Means, variances and norms for every device. Each is a few passes over the elements of a result,
 // in float64. A pass combines one term for each element, and leaves what it learns in a Frame.
 namespace mg {
-
-// Saved models hold these numbers.
-enum class Statistic { Sum, NanSum, Mean, Variance, Deviation, Norm, NanMean };
 
 namespace statistics {
 

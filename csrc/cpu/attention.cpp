@@ -5,8 +5,8 @@
 
 #include "cpu/simd/attention.h"
 
+#include "core/kernel.h"
 #include "cpu/blocking.h"
-#include "cpu/kernels.h"
 #include "cpu/thread_pool.h"
 
 namespace mg::cpu {
@@ -112,7 +112,7 @@ void attend_in_head(const Call& call, int64_t head, int64_t share, T* scratch) {
   const ProductLoops<T>& loops = product_loops<T>();
   const AttentionLoops<T>& softmax = loops_for<T>(attention_table());
   const int64_t pitch = round_up(p.blocks.size, loops.lanes);
-  const bool causal = call.attrs.integer(0), forward = call.out.size() == 1;
+  const bool causal = call.attrs[kAttention.is_causal], forward = call.out.size() == 1;
   // Rows that lie between those of other heads would fill only some of the cache's sets.
   const bool reused = p.blocks.count >= 4 * p.shares;
   const Rows<T> k = Rows<T>(call.in[1], head).dense(scratch + p.keys, reused);
@@ -131,7 +131,7 @@ void attend_in_head(const Call& call, int64_t head, int64_t share, T* scratch) {
                          .keys = causal ? std::min(k.count, first + count) : k.count,
                          .queries = count,
                          .pitch = pitch,
-                         .scale = T(call.attrs.real(0)),
+                         .scale = call.attrs[kAttention.scale].to<T>(),
                          .visible = causal ? first + 1 : k.count};
     // Calls body(first key, keys, first query) on slices of the keys. On the diagonal they are
     // shorter, and leave out the queries that see none of their keys.
@@ -227,13 +227,13 @@ void run_attention(const Call& call) {
 
 }  // namespace
 
-void register_attention_kernels() {
+static const Registration kernels([] {
   const auto prepare = [](const Call& call) {
     return dispatch_floating(call.in[0].dtype, [&]<class T>() { return plan_attention<T>(call); });
   };
   for (const char* name : {"attention", "attention_backward"}) {
     register_kernel(name, DeviceType::CPU, {run_attention, prepare});
   }
-}
+});
 
 }  // namespace mg::cpu

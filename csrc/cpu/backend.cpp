@@ -4,7 +4,6 @@
 
 #include "core/device.h"
 #include "cpu/isa.h"
-#include "cpu/kernels.h"
 #include "cpu/thread_pool.h"
 
 namespace mg::cpu {
@@ -30,26 +29,6 @@ void initialize() {
   // Never destroyed: tensors may outlive the static objects.
   static Backend& backend = *new CpuBackend;
   register_host_backend(backend);
-
-  register_elementwise_kernels();
-  register_fused_kernel();
-  register_creation_kernels();
-  register_optimizer_kernels();
-  register_matmul_kernel();
-  register_convolution_kernels();
-  register_pooling_kernels();
-  register_reduction_kernels();
-  register_statistic_kernel();
-  register_scan_kernels();
-  register_ordering_kernels();
-  register_softmax_kernels();
-  register_loss_kernels();
-  register_normalization_kernels();
-  register_attention_kernels();
-  register_recurrent_kernels();
-  register_indexing_kernels();
-  register_random_kernels();
-  register_check_kernel();
 }
 
 }  // namespace mg::cpu

@@ -5,7 +5,7 @@
 
 namespace mg::cpu {
 
-// Registers the back end and its kernels, after the operations. Raises if MINIGRAD_CPU_ISA or
+// Registers the back end. Raises if MINIGRAD_CPU_ISA or
 // MINIGRAD_NUM_THREADS has a value that this machine cannot honour.
 void initialize();
 

@@ -2,7 +2,6 @@
 
 #include "core/failure.h"
 #include "core/kernel.h"
-#include "cpu/kernels.h"
 
 namespace mg::cpu {
 namespace {
@@ -14,6 +13,6 @@ void check(const Call& call) {
 
 }  // namespace
 
-void register_check_kernel() { register_kernel("check", DeviceType::CPU, {check}); }
+static const Registration kernels([] { register_kernel("check", DeviceType::CPU, {check}); });
 
 }  // namespace mg::cpu

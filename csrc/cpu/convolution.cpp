@@ -5,7 +5,6 @@
 #include "cpu/convolution.h"
 
 #include "core/op.h"
-#include "cpu/kernels.h"
 #include "cpu/patches.h"
 #include "cpu/strided.h"
 #include "cpu/thread_pool.h"
@@ -325,7 +324,9 @@ struct PointwisePlan : ConvolutionPlan {
   }
 
   PointwisePlan(Pass pass, const Call& call)
-      : pass(pass), attrs{.ints = {pass == Pass::WeightGrad, pass == Pass::Forward}} {
+      : pass(pass),
+        attrs(named(kMatmul.transpose_a(pass == Pass::WeightGrad),
+                    kMatmul.transpose_b(pass == Pass::Forward))) {
     with_matrices(call, [&](const Call& matrices) { product = matmul.prepare(matrices); });
     scratch_bytes = product->scratch_bytes;
     run = [](const Call& call) {
@@ -367,10 +368,10 @@ constexpr Kernel kKernel = {
 
 }  // namespace
 
-void register_convolution_kernels() {
+static const Registration kernels([] {
   register_kernel("conv2d", DeviceType::CPU, kKernel<Pass::Forward>);
   register_kernel("conv2d_input_grad", DeviceType::CPU, kKernel<Pass::InputGrad>);
   register_kernel("conv2d_weight_grad", DeviceType::CPU, kKernel<Pass::WeightGrad>);
-}
+});
 
 }  // namespace mg::cpu

@@ -49,14 +49,18 @@ struct Convolution {
         y(pass == Pass::Forward ? call.out[0] : call.in[0]),
         attrs(call.attrs) {}
 
-  int64_t groups() const { return attrs.integer(6); }
+  int64_t groups() const { return attrs[kConv2d.groups]; }
   ConvAxis axis(int d) const {
-    return {x.shape[2 + d],   y.shape[2 + d],       w.shape[2 + d],
-            attrs.integer(d), attrs.integer(2 + d), attrs.integer(4 + d)};
+    return {x.shape[2 + d],
+            y.shape[2 + d],
+            w.shape[2 + d],
+            attrs[kConv2d.stride][d],
+            attrs[kConv2d.padding][d],
+            attrs[kConv2d.dilation][d]};
   }
 
   bool keeps_size() const {
-    return attrs.integer(0) * attrs.integer(1) == 1 && x.shape[2] == y.shape[2] &&
+    return attrs[kConv2d.stride] == Pair{1, 1} && x.shape[2] == y.shape[2] &&
            x.shape[3] == y.shape[3];
   }
 

@@ -1,4 +1,3 @@
-#include "cpu/kernels.h"
 #include "cpu/strided.h"
 #include "cpu/thread_pool.h"
 
@@ -8,7 +7,7 @@ namespace {
 void full(const Call& call) {
   const Array& out = call.out[0];
   dispatch(out.dtype, [&]<class T>() {
-    T value = call.attrs.scalars[0].to<T>();
+    T value = call.attrs[kFull.value].to<T>();
     const int64_t count = out.numel();
     if (count > kTaskSize) return copy(out, {&value, out.dtype, true});
     const Block repeated = {reinterpret_cast<char*>(&value), 0, 0};
@@ -18,7 +17,7 @@ void full(const Call& call) {
 
 void arange(const Call& call) {
   const Array& out = call.out[0];
-  const Scalar &start = call.attrs.scalars[0], &step = call.attrs.scalars[1];
+  const Scalar start = call.attrs[kArange.start], step = call.attrs[kArange.step];
   const int64_t count = out.numel();
   dispatch(out.dtype, [&]<class T>() {
     T* to = out.as<T>();
@@ -35,7 +34,7 @@ void arange(const Call& call) {
 
 // Parts too small for several threads each are shared out whole, as the steps of a sequence are.
 void cat(const Call& call) {
-  const int64_t dim = call.attrs.integer(0), count = call.in.size(), size = call.out[0].numel();
+  const int64_t dim = call.attrs[kAlong.dim], count = call.in.size(), size = call.out[0].numel();
   const int64_t tasks = size / count > kTaskSize ? 1 : std::min<int64_t>(size / kTaskSize, 16);
   parallel_for(count, tasks > 1 ? count / tasks + 1 : count, [&](int64_t begin, int64_t end) {
     Array part = call.out[0];
@@ -52,10 +51,10 @@ void cat(const Call& call) {
 
 }  // namespace
 
-void register_creation_kernels() {
+static const Registration kernels([] {
   register_kernel("full", DeviceType::CPU, {full});
   register_kernel("arange", DeviceType::CPU, {arange});
   register_kernel("cat", DeviceType::CPU, {cat});
-}
+});
 
 }  // namespace mg::cpu

@@ -1,10 +1,10 @@
 #include "cpu/elementwise.h"
 
 #include <limits>
+#include <map>
 
 #include "core/error.h"
 #include "cpu/half.h"
-#include "cpu/kernels.h"
 #include "cpu/strided.h"
 #include "cpu/thread_pool.h"
 
@@ -46,19 +46,25 @@ void cast_loop(const Block* blocks, int64_t rows, int64_t columns) {
   }
 }
 
-// The active instruction set's table with its gaps filled. Constant once kernels are registered.
-ElementwiseTable table;
+// The active instruction set's table with its gaps filled. Constant once kernels are registered,
+// and never destroyed, since a thread may outlive the static objects.
+auto& ops_by_name = *new std::map<std::string_view, ElementwiseOp>;
+Loop casts[kDTypeCount][kDTypeCount];
 
 void fill_table() {
-  table = elementwise_table();
-  for (int from = 0; from < kDTypeCount; ++from) {
-    for (int op = 0; op < table.kCapacity; ++op) {
-      Loop& loop = table.ops[op].loops[from];
-      if (!loop) loop = baseline::elementwise_table().ops[op].loops[from];
+  for (const ElementwiseTable* table : {&baseline::elementwise_table(), &elementwise_table()}) {
+    for (const ElementwiseOp& row : std::span(table->begin, table->end)) {
+      ElementwiseOp& op = ops_by_name.try_emplace(row.name, row).first->second;
+      op.divides |= row.divides;
+      for (int dtype = 0; dtype < kDTypeCount; ++dtype) {
+        if (row.loops[dtype]) op.loops[dtype] = row.loops[dtype];
+      }
     }
+  }
+  for (int from = 0; from < kDTypeCount; ++from) {
     for (int to = 0; to < kDTypeCount; ++to) {
-      if (table.casts[to][from]) continue;
-      table.casts[to][from] = dispatch_with_halves(DType(to), [&]<class To>() {
+      if ((casts[to][from] = elementwise_table().casts[to][from])) continue;
+      casts[to][from] = dispatch_with_halves(DType(to), [&]<class To>() {
         return dispatch_with_halves(DType(from),
                                     []<class From>() -> Loop { return cast_loop<To, From>; });
       });
@@ -136,7 +142,8 @@ void check_divisor(const char* op, const Array& divisor) {
       });
 }
 
-[[gnu::noinline]] void run_op(const Call& call, const ElementwiseOp& op) {
+void run_op(const Call& call) {
+  const auto& op = *static_cast<const ElementwiseOp*>(call.row);
   const Array& last = call.in.back();
   if (op.divides && !is_floating(last.dtype) && call.out[0].numel() != 0) {
     check_divisor(op.name, last);
@@ -146,39 +153,30 @@ void check_divisor(const char* op, const Array& divisor) {
 
 void cast(const Array& to, const Array& from) {
   if (to.dtype == from.dtype) return copy(to, from);
-  map(table.casts[int(to.dtype)][int(from.dtype)], to, {&from, 1});
-}
-
-template <int kRow>
-void run_row(const Call& call) {
-  run_op(call, table.ops[kRow]);
-}
-
-template <int... kRows>
-void register_rows(std::integer_sequence<int, kRows...>) {
-  const Kernel kernels[] = {{run_row<kRows>}...};
-  for (int row = 0; row < table.kCapacity && table.ops[row].name; ++row) {
-    register_kernel(table.ops[row].name, DeviceType::CPU, kernels[row]);
-  }
+  map(casts[int(to.dtype)][int(from.dtype)], to, {&from, 1});
 }
 
 }  // namespace
 
 Loop find_loop(std::string_view name, DType input, DType result) {
-  if (name == "cast") return table.casts[int(result)][int(input)];
-  for (const ElementwiseOp& op : table.ops) {
-    if (op.name && name == op.name && op.loops[int(input)]) return op.loops[int(input)];
-  }
+  if (name == "cast") return casts[int(result)][int(input)];
+  const auto found = ops_by_name.find(name);
+  if (found != ops_by_name.end() && found->second.loops[int(input)])
+    return found->second.loops[int(input)];
   fail<ErrorKind::NotImplemented>(name, ": there is no elementwise loop for ", input);
 }
 
-void register_elementwise_kernels() {
+static const Registration kernels([] {
   fill_table();
-  register_rows(std::make_integer_sequence<int, table.kCapacity>());
+  for (const auto& [name, op] : ops_by_name) {
+    DTypes dtypes = set_of(DType::Bool);  // a comparison's result, or the condition of `where`
+    for (int dtype = 0; dtype < kDTypeCount; ++dtype) dtypes |= op.loops[dtype] ? set_of(dtype) : 0;
+    register_kernel(name, DeviceType::CPU, {.run = run_op, .dtypes = dtypes, .row = &op});
+  }
   register_kernel("cast", DeviceType::CPU,
-                  {[](const Call& call) { cast(call.out[0], call.in[0]); }});
+                  {[](const Call& call) { cast(call.out[0], call.in[0]); }, nullptr, kAllDTypes});
   register_kernel("copy_", DeviceType::CPU,
-                  {[](const Call& call) { cast(call.in[0], call.in[1]); }});
-}
+                  {[](const Call& call) { cast(call.in[0], call.in[1]); }, nullptr, kAllDTypes});
+});
 
 }  // namespace mg::cpu

@@ -1,7 +1,6 @@
 #include "core/fused.h"
 
 #include "cpu/elementwise.h"
-#include "cpu/kernels.h"
 #include "cpu/strided.h"
 #include "cpu/thread_pool.h"
 
@@ -174,8 +173,8 @@ void run_fused(const Call& call) {
 
 }  // namespace
 
-void register_fused_kernel() {
+static const Registration kernels([] {
   register_kernel("fused", DeviceType::CPU, {run_fused, prepare_fused});
-}
+});
 
 }  // namespace mg::cpu

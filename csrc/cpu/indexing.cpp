@@ -4,7 +4,6 @@
 #include "core/error.h"
 #include "core/kernel.h"
 #include "cpu/axes.h"
-#include "cpu/kernels.h"
 #include "cpu/strided.h"
 #include "cpu/thread_pool.h"
 
@@ -130,7 +129,7 @@ struct Indexing {
 
 void gather(const Call& call) {
   const Array &x = call.in[0], &index = call.in[1];
-  const int64_t dim = call.attrs.integer(0);
+  const int64_t dim = call.attrs[kAlong.dim];
   if (index.numel() == 0) return;
   const Indexing indexing(index, x, call.out[0], dim);
   std::atomic<bool> stray = false;
@@ -138,7 +137,7 @@ void gather(const Call& call) {
     if (!indexing.run<Transfer::Gather>(begin, end)) stray = true;
   });
   if (!stray) return;
-  if (call.attrs.integer(1)) {
+  if (call.attrs[kGather.whole_slices]) {
     check_indices<ErrorKind::Index>("index_select: ", index, 0, x.shape[dim], dim);
   } else {
     check_indices<ErrorKind::Runtime>("gather: ", index, 0, x.shape[dim], dim);
@@ -149,7 +148,7 @@ void gather(const Call& call) {
 // Threads share out the first other dimension, in pieces of several cache lines.
 void scatter(const Call& call) {
   const Array &index = call.in[1], &out = call.out[0];
-  const int64_t dim = call.attrs.integer(0), count = index.numel();
+  const int64_t dim = call.attrs[kAlong.dim], count = index.numel();
   if (out.numel() > 0) copy(out, call.in[0]);
   if (count == 0) return;
   int cut = index.rank() - 1;
@@ -163,8 +162,9 @@ void scatter(const Call& call) {
   std::atomic<bool> stray = false;
   parallel_for(size, ceil_div(size, pieces), [&](int64_t begin, int64_t end) {
     const Indexing part(index, out, call.in[2], dim, cut, begin, end);
-    const bool valid = call.attrs.integer(1) ? part.run<Transfer::ScatterAdd>(0, part.axes.count())
-                                             : part.run<Transfer::Scatter>(0, part.axes.count());
+    const bool valid = call.attrs[kScatter.accumulate]
+                           ? part.run<Transfer::ScatterAdd>(0, part.axes.count())
+                           : part.run<Transfer::Scatter>(0, part.axes.count());
     if (!valid) stray = true;
   });
   if (stray) check_indices<ErrorKind::Runtime>("scatter: ", index, 0, out.shape[dim], dim);
@@ -173,16 +173,16 @@ void scatter(const Call& call) {
 void put(const Call& call) {
   const Array& index = call.in[1];
   if (index.numel() == 0) return;
-  Indexing(index, call.in[0], call.in[2], call.attrs.integer(0))
+  Indexing(index, call.in[0], call.in[2], call.attrs[kAlong.dim])
       .run<Transfer::Scatter>(0, index.numel());
 }
 
 void wrap_index(const Call& call) {
   const Array &index = call.in[0], &out = call.out[0];
-  const int64_t size = call.attrs.integer(0), count = index.numel();
+  const int64_t size = call.attrs[kWrapIndex.bound].value(), count = index.numel();
   if (count == 0) return;
   copy(out, index);
-  const int64_t least = call.attrs.integer(2) ? -size : 0;
+  const int64_t least = call.attrs[kWrapIndex.negative] ? -size : 0;
   std::atomic<bool> stray = false;
   parallel_for(count, kGrain,
                [&stray, size, least, values = out.as<int64_t>()](int64_t begin, int64_t end) {
@@ -191,16 +191,16 @@ void wrap_index(const Call& call) {
                    values[i] += values[i] < 0 ? size : 0;
                  }
                });
-  if (stray) check_indices<ErrorKind::Index>("", index, least, size, call.attrs.integer(1));
+  if (stray) check_indices<ErrorKind::Index>("", index, least, size, call.attrs[kWrapIndex.dim]);
 }
 
 }  // namespace
 
-void register_indexing_kernels() {
-  register_kernel("gather", DeviceType::CPU, {gather});
+static const Registration kernels([] {
+  register_kernel("gather", DeviceType::CPU, {gather, nullptr, kAllDTypes});
   register_kernel("scatter", DeviceType::CPU, {scatter});
-  register_kernel("put_", DeviceType::CPU, {put});
+  register_kernel("put_", DeviceType::CPU, {put, nullptr, kAllDTypes});
   register_kernel("wrap_index", DeviceType::CPU, {wrap_index});
-}
+});
 
 }  // namespace mg::cpu

@@ -19,6 +19,7 @@ struct Block {
 // otherwise, the elements of a row are adjacent, or for an input may be all the same one (step 0).
 using Loop = void (*)(const Block* blocks, int64_t rows, int64_t columns);
 
+// Rows of one name add up, so that each category of dtypes can have its own function.
 struct ElementwiseOp {
   const char* name;
   bool divides;             // an integer zero in the last input is an error
@@ -27,9 +28,7 @@ struct ElementwiseOp {
 
 // Only the baseline table is complete. The others leave null what gains little from wide vectors.
 struct ElementwiseTable {
-  static constexpr int kCapacity = 104;
-
-  ElementwiseOp ops[kCapacity];          // the unused ones have no name
+  const ElementwiseOp *begin, *end;
   Loop casts[kDTypeCount][kDTypeCount];  // [to][from], for the pairs worth vectorizing
 };
 

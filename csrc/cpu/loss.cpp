@@ -2,13 +2,10 @@
 
 #include "core/error.h"
 #include "core/kernel.h"
-#include "cpu/kernels.h"
 #include "cpu/thread_pool.h"
 
 namespace mg::cpu {
 namespace {
-
-enum Reduction { kNone, kMean, kSum };  // as in ops/ops.h, which a back end does not see
 
 // Elements of the gradient per task: clearing them takes several times as long as a hand-over.
 constexpr int64_t kGrain = 1 << 16;
@@ -20,7 +17,8 @@ T weight_of(const Array& weight, int64_t label) {
 
 void nll_loss(const Call& call) {
   const Array &logp = call.in[0], &target = call.in[1], &weight = call.in[2];
-  const int64_t reduction = call.attrs.integer(0), ignored = call.attrs.integer(1);
+  const Reduction reduction = call.attrs[kNllLoss.reduction];
+  const int64_t ignored = call.attrs[kNllLoss.ignore_index];
   const int64_t rows = logp.shape[0], classes = logp.shape[1];
   dispatch_floating(logp.dtype, [&]<class T>() {
     T* out = call.out[0].as<T>();
@@ -39,20 +37,21 @@ void nll_loss(const Call& call) {
         total += loss;
         total_weight += scale;
       }
-      if (reduction == kNone) out[row] = loss;
+      if (reduction == Reduction::None) out[row] = loss;
     }
-    if (reduction != kNone)
-      *out = static_cast<T>(reduction == kMean ? total / total_weight : total);
+    if (reduction != Reduction::None)
+      *out = static_cast<T>(reduction == Reduction::Mean ? total / total_weight : total);
     *call.out[1].as<T>() = static_cast<T>(total_weight);
   });
 }
 
 void nll_loss_backward(const Call& call) {
   const Array &grad = call.in[0], &target = call.in[1], &weight = call.in[2], &out = call.out[0];
-  const int64_t reduction = call.attrs.integer(0), ignored = call.attrs.integer(1);
+  const Reduction reduction = call.attrs[kNllLoss.reduction];
+  const int64_t ignored = call.attrs[kNllLoss.ignore_index];
   const int64_t classes = out.shape[1], grad_stride = grad.rank() ? grad.strides[0] : 0;
   dispatch_floating(out.dtype, [&]<class T>() {
-    const T divisor = reduction == kMean ? *call.in[3].as<T>() : 1;
+    const T divisor = reduction == Reduction::Mean ? *call.in[3].as<T>() : 1;
     parallel_for(out.shape[0], kGrain / (classes + 1) + 1, [&](int64_t begin, int64_t end) {
       std::fill(out.as<T>() + begin * classes, out.as<T>() + end * classes, T{0});
       for (int64_t row = begin; row < end; ++row) {
@@ -67,9 +66,9 @@ void nll_loss_backward(const Call& call) {
 
 }  // namespace
 
-void register_loss_kernels() {
+static const Registration kernels([] {
   register_kernel("nll_loss", DeviceType::CPU, {nll_loss});
   register_kernel("nll_loss_backward", DeviceType::CPU, {nll_loss_backward});
-}
+});
 
 }  // namespace mg::cpu

@@ -1,8 +1,8 @@
 #include <bit>
 #include <utility>
 
+#include "core/kernel.h"
 #include "cpu/blocking.h"
-#include "cpu/kernels.h"
 #include "cpu/thread_pool.h"
 
 namespace mg::cpu {
@@ -36,7 +36,8 @@ struct Shape {
       const int d = x.rank() - from_end;
       return d < 0 || x.shape[d] == 1 ? 0 : x.strides[d];
     };
-    const int transpose_a = call.attrs.integer(0) != 0, transpose_b = call.attrs.integer(1) != 0;
+    const int transpose_a = call.attrs[kMatmul.transpose_a],
+              transpose_b = call.attrs[kMatmul.transpose_b];
     rows = c.shape[c.rank() - 2];
     columns = c.shape[c.rank() - 1];
     depth = a.shape[a.rank() - 1 - transpose_a];
@@ -367,6 +368,8 @@ void run(const Call& call) {
 
 }  // namespace
 
-void register_matmul_kernel() { register_kernel("matmul", DeviceType::CPU, {run, prepare}); }
+static const Registration kernels([] {
+  register_kernel("matmul", DeviceType::CPU, {run, prepare});
+});
 
 }  // namespace mg::cpu

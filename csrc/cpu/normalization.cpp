@@ -8,7 +8,6 @@
 #include "core/kernel.h"
 #include "core/rescaling.h"
 #include "cpu/axes.h"
-#include "cpu/kernels.h"
 #include "cpu/strided.h"
 #include "cpu/thread_pool.h"
 
@@ -215,8 +214,8 @@ class BatchNorm {
   const Array& out_ = call_.out[0];
   const Blocking& b_ = call_.prepared_as<Blocking>();
   const int64_t channels_ = b_.channels;
-  const bool training_ = call_.attrs.integer(0);
-  const T epsilon_ = static_cast<T>(call_.attrs.real(0));
+  const bool training_ = call_.attrs[kBatchNorm.training];
+  const T epsilon_ = static_cast<T>(call_.attrs[kBatchNorm.eps]);
   double *const first_ = reinterpret_cast<double*>(call_.scratch), *const second_ =
                                                                        first_ + channels_;
   double* const inverse_ = reinterpret_cast<double*>(call_.scratch + b_.coefficients_at);
@@ -247,7 +246,7 @@ struct RowParts : Prepared {
 std::shared_ptr<const Prepared> prepare_layer_norm(const Call& call) {
   const Array& out = call.out[0];
   auto p = std::make_shared<RowParts>();
-  for (int64_t size : out.shape.last(call.attrs.ints.size() - 1)) p->length *= size;
+  for (int64_t size : out.shape.last(call.attrs[kLayerNorm.shape].size())) p->length *= size;
   p->strides.assign(out.rank(), 1);
   for (int d = out.rank() - 1; d > 0; --d) p->strides[d - 1] = p->strides[d] * out.shape[d];
   const int64_t length = std::max<int64_t>(p->length, 1), item = item_size(out.dtype);
@@ -302,7 +301,7 @@ void normalize_layers(const Call& call, bool backward) {
     if (own) std::fill_n(own, 2 * p.length, T{0});
     normalize_rows<T>({call.out[0].as<T>() + at, in[0] + at, in[1], backward ? nullptr : in[2],
                        backward ? in[2] + at : nullptr, own, end - begin, p.length,
-                       static_cast<T>(call.attrs.real(0)), call.attrs.integer(0) != 0});
+                       static_cast<T>(call.attrs[kLayerNorm.eps]), call.attrs[kLayerNorm.centred]});
   });
   for (size_t i = 1; i < call.out.size(); ++i) {
     T* const total = call.out[i].as<T>();
@@ -320,11 +319,11 @@ void layer_norm(const Call& call) {
 
 }  // namespace
 
-void register_normalization_kernels() {
+static const Registration kernels([] {
   register_kernel("batch_norm", DeviceType::CPU, {batch_norm, prepare<false>});
   register_kernel("batch_norm_backward", DeviceType::CPU, {batch_norm_backward, prepare<true>});
   register_kernel("layer_norm", DeviceType::CPU, {layer_norm<false>, prepare_layer_norm});
   register_kernel("layer_norm_backward", DeviceType::CPU, {layer_norm<true>, prepare_layer_norm});
-}
+});
 
 }  // namespace mg::cpu

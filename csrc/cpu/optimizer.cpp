@@ -2,7 +2,6 @@
 
 #include <vector>
 
-#include "cpu/kernels.h"
 #include "cpu/strided.h"
 #include "cpu/thread_pool.h"
 
@@ -190,22 +189,18 @@ void run_update(const Call& call, const Optimizer& optimizer) {
   });
 }
 
-template <int... kRows>
-void register_rows(std::integer_sequence<int, kRows...>) {
-  const Kernel kernels[] = {
-      {[](const Call& call) { run_update(call, optimizer_table().optimizers[kRows]); },
-       [](const Call& call) {
-         return prepare_update(call, optimizer_table().optimizers[kRows]);
-       }}...};
-  for (int row : {kRows...}) {
-    register_kernel(optimizer_table().optimizers[row].name, DeviceType::CPU, kernels[row]);
-  }
-}
+const Optimizer& optimizer_of(const Call& call) { return *static_cast<const Optimizer*>(call.row); }
 
 }  // namespace
 
-void register_optimizer_kernels() {
-  register_rows(std::make_integer_sequence<int, OptimizerTable::kCount>());
-}
+static const Registration kernels([] {
+  for (const Optimizer& optimizer : optimizer_table().optimizers) {
+    register_kernel(
+        optimizer.name, DeviceType::CPU,
+        {.run = [](const Call& call) { run_update(call, optimizer_of(call)); },
+         .prepare = [](const Call& call) { return prepare_update(call, optimizer_of(call)); },
+         .row = &optimizer});
+  }
+});
 
 }  // namespace mg::cpu

@@ -4,7 +4,6 @@
 #include "core/kernel.h"
 #include "core/sort_key.h"
 #include "cpu/axes.h"
-#include "cpu/kernels.h"
 #include "cpu/thread_pool.h"
 
 // Kernels that reverse, sort or search along a dimension.
@@ -18,7 +17,7 @@ void flip(const Call& call) {
   Axes<1> axes;
   int64_t start = 0;
   for (int d = x.rank() - 1; d >= 0; --d) {
-    const bool flipped = call.attrs.integer(d);
+    const bool flipped = std::ranges::count(call.attrs[kFlip.dims], d);
     if (flipped) start += (x.shape[d] - 1) * x.strides[d];
     axes.add(x.shape[d], {flipped ? -x.strides[d] : x.strides[d]});
   }
@@ -125,7 +124,7 @@ struct Sorting : Prepared {
 std::shared_ptr<const Prepared> prepare_argsort(const Call& call) {
   auto s = std::make_shared<Sorting>();
   if (call.out[0].numel() == 0) return s;
-  const int64_t length = call.in[0].shape[call.attrs.integer(0)];
+  const int64_t length = call.in[0].shape[call.attrs[kAlong.dim]];
   s->lines_per_task = ceil_div(kGrain / 4, length);
   s->tasks = ceil_div(call.in[0].numel() / length, s->lines_per_task);
   s->workers = std::min<int64_t>(s->tasks, num_threads());
@@ -139,10 +138,11 @@ std::shared_ptr<const Prepared> prepare_argsort(const Call& call) {
 void argsort(const Call& call) {
   const Sorting& s = call.prepared_as<Sorting>();
   const Array &x = call.in[0], &out = call.out[0];
-  const int64_t dim = call.attrs.integer(0), length = x.shape[dim];
-  const int64_t first = call.attrs.integer(2), count = out.shape[dim], step = out.strides[dim];
+  const int64_t dim = call.attrs[kAlong.dim], length = x.shape[dim];
+  const int64_t first = call.attrs[kArgsort.first].value(), count = out.shape[dim],
+                step = out.strides[dim];
   const auto load = dispatch(x.dtype, []<class T>() { return load_entries<T>; });
-  const bool descending = call.attrs.integer(1);
+  const bool descending = call.attrs[kArgsort.descending];
   const Axes<2> lines = lines_along(dim, out, x);
   const auto across = lines.inner().strides;
 
@@ -195,7 +195,7 @@ int64_t key_at(const void* data, int64_t offset) {
 void searchsorted(const Call& call) {
   const Array &sorted = call.in[0], &values = call.in[1];
   const int64_t last = sorted.rank() - 1;
-  const bool after_equals = call.attrs.integer(0);
+  const bool after_equals = call.attrs[kSearch.right];
   const auto key = dispatch(sorted.dtype, []<class T>() { return key_at<T>; });
   Axes<2> places;  // of each value's row, and of the value
   for (int d = last; d >= 0; --d) {
@@ -221,10 +221,10 @@ void searchsorted(const Call& call) {
 
 }  // namespace
 
-void register_ordering_kernels() {
-  register_kernel("flip", DeviceType::CPU, {flip});
+static const Registration kernels([] {
+  register_kernel("flip", DeviceType::CPU, {flip, nullptr, kAllDTypes});
   register_kernel("argsort", DeviceType::CPU, {argsort, prepare_argsort});
   register_kernel("searchsorted", DeviceType::CPU, {searchsorted});
-}
+});
 
 }  // namespace mg::cpu

@@ -5,7 +5,6 @@
 
 #include "core/kernel.h"
 #include "core/resampling.h"
-#include "cpu/kernels.h"
 #include "cpu/strided.h"
 #include "cpu/thread_pool.h"
 
@@ -50,9 +49,14 @@ void forward(const Call& call) {
   const Array &x = call.in[0], &y = call.out[0];
   const auto axis = [&](int d) {
     const Attrs& attrs = call.attrs;
-    return PoolAxis{x.shape[2 + d],       y.shape[2 + d],       attrs.integer(d),
-                    attrs.integer(2 + d), attrs.integer(4 + d), attrs.integer(6 + d),
-                    x.strides[2 + d],     y.strides[2 + d]};
+    return PoolAxis{x.shape[2 + d],
+                    y.shape[2 + d],
+                    attrs[kMaxPool2d.kernel_size][d],
+                    attrs[kMaxPool2d.stride][d],
+                    attrs[kMaxPool2d.padding][d],
+                    attrs[kMaxPool2d.dilation][d],
+                    x.strides[2 + d],
+                    y.strides[2 + d]};
   };
   const PoolAxis height = axis(0), width = axis(1);
   for_each_slab(y, height.input * width.input, [&](int64_t image, int64_t channel, int64_t count) {
@@ -70,8 +74,9 @@ void backward(const Call& call) {
   bool halved = planar && grad.is_contiguous() && indices.is_contiguous();
   for (int d : {0, 1}) {
     const Attrs& attrs = call.attrs;
-    halved &= attrs.integer(d) == 2 && attrs.integer(2 + d) == 2 && attrs.integer(4 + d) == 0 &&
-              attrs.integer(6 + d) == 1 && dx.shape[2 + d] == 2 * grad.shape[2 + d];
+    halved &= attrs[kMaxPool2d.kernel_size][d] == 2 && attrs[kMaxPool2d.stride][d] == 2 &&
+              attrs[kMaxPool2d.padding][d] == 0 && attrs[kMaxPool2d.dilation][d] == 1 &&
+              dx.shape[2 + d] == 2 * grad.shape[2 + d];
   }
   // The innermost loop runs along the dense axis of the result.
   const int inner = planar ? 3 : 1, outer = planar ? 1 : 3;
@@ -123,8 +128,8 @@ struct ResamplingPlan : Prepared {
 
   ResamplingPlan(const Call& call, bool resizes, bool backward) {
     const Array &from = call.in[0], &to = call.out[0];
-    inputs = (backward ? to : from).shape[call.attrs.integer(0)];
-    outputs = (backward ? from : to).shape[call.attrs.integer(0)];
+    inputs = (backward ? to : from).shape[call.attrs[kAlong.dim]];
+    outputs = (backward ? from : to).shape[call.attrs[kAlong.dim]];
     if (to.numel() > 0) {
       neighbours = resizes ? tabulate(resampling::Resizing<T>(call.attrs, inputs, outputs))
                            : tabulate(resampling::Averaging<T>(call.attrs, inputs, outputs));
@@ -153,7 +158,7 @@ void resample(const Call& call, bool backward) {
     from.data = call.scratch, from.strides = p.strides;
     copy(from, call.in[0]);
   }
-  const int64_t dim = call.attrs.integer(0), inner = p.strides[dim];
+  const int64_t dim = call.attrs[kAlong.dim], inner = p.strides[dim];
   const int64_t from_line = from.shape[dim] * inner, to_line = call.out[0].shape[dim] * inner;
   const int64_t grain = (kTaskElements / (from_line + to_line) / 4 + 1) * 4;
   parallel_for(call.out[0].numel() / to_line, grain, [&](int64_t begin, int64_t end) {
@@ -177,7 +182,7 @@ constexpr Kernel kResampling = {
 
 }  // namespace
 
-void register_pooling_kernels() {
+static const Registration kernels([] {
   register_kernel("avg_pool", DeviceType::CPU, kResampling<false, false>);
   register_kernel("avg_pool_backward", DeviceType::CPU, kResampling<false, true>);
   register_kernel("resize", DeviceType::CPU, kResampling<true, false>);
@@ -188,6 +193,6 @@ void register_pooling_kernels() {
   register_kernel("max_pool2d_backward", DeviceType::CPU, {[](const Call& call) {
                     dispatch_floating(call.out[0].dtype, [&]<class T>() { backward<T>(call); });
                   }});
-}
+});
 
 }  // namespace mg::cpu

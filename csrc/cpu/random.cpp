@@ -5,7 +5,6 @@
 
 #include "core/kernel.h"
 #include "core/philox.h"
-#include "cpu/kernels.h"
 #include "cpu/strided.h"
 #include "cpu/thread_pool.h"
 
@@ -76,7 +75,8 @@ void random_fork(const Call& call) {
 
 void uniform(const Call& call) {
   const Array& out = call.out[0];
-  const double low = call.attrs.real(0), high = call.attrs.real(1);
+  const double low = call.attrs[kUniform.low].to<double>(),
+               high = call.attrs[kUniform.high].to<double>();
   dispatch_floating(out.dtype, [&]<class T>() {
     const T most = std::nextafter(static_cast<T>(high), static_cast<T>(low));
     const auto use = [&](int64_t first, int64_t count, const uint32_t* words) {
@@ -89,7 +89,8 @@ void uniform(const Call& call) {
 void normal(const Call& call) {
   const Array& out = call.out[0];
   dispatch_floating(out.dtype, [&]<class T>() {
-    const T mean = call.attrs.scalars[0].to<T>(), deviation = call.attrs.scalars[1].to<T>();
+    const T mean = call.attrs[kNormal.mean].to<T>(),
+            deviation = call.attrs[kNormal.deviation].to<T>();
     const auto use = [&](int64_t first, int64_t count, const uint32_t* words) {
       distributions<T>().normal(out.as<T>() + first, words, count, mean, deviation);
     };
@@ -99,8 +100,8 @@ void normal(const Call& call) {
 
 void randint(const Call& call) {
   const Array& out = call.out[0];
-  const uint64_t low = call.attrs.scalars[0].to<int64_t>();
-  const uint64_t range = call.attrs.scalars[1].to<int64_t>() - low;
+  const uint64_t low = call.attrs[kRandint.low].to<int64_t>();
+  const uint64_t range = call.attrs[kRandint.high].to<int64_t>() - low;
   const auto use = [&](int64_t first, int64_t count, const uint32_t* words) {
     dispatch(out.dtype, [&]<class T>() {
       T* to = out.as<T>() + first;
@@ -129,7 +130,7 @@ void dropout(const Call& call) {
   const bool dense = call.in[0].is_contiguous();
   if (!dense) copy(out, call.in[0]);
   const Array& x = dense ? call.in[0] : out;
-  const double p = call.attrs.real(0);
+  const double p = call.attrs[kDropout.p];
   const uint32_t least = p < 1 ? static_cast<uint32_t>(p * 0x1p32) : 0;
   dispatch_floating(out.dtype, [&]<class T>() {
     const T scale = p < 1 ? static_cast<T>(1 / (1 - p)) : 0;
@@ -142,7 +143,7 @@ void dropout(const Call& call) {
 
 }  // namespace
 
-void register_random_kernels() {
+static const Registration kernels([] {
   register_kernel("random_tick", DeviceType::CPU, {random_tick});
   register_kernel("random_fork", DeviceType::CPU, {random_fork});
   register_kernel("uniform", DeviceType::CPU, {uniform});
@@ -150,6 +151,6 @@ void register_random_kernels() {
   register_kernel("randint", DeviceType::CPU, {randint});
   register_kernel("randperm", DeviceType::CPU, {randperm});
   register_kernel("dropout", DeviceType::CPU, {dropout});
-}
+});
 
 }  // namespace mg::cpu

@@ -1,5 +1,4 @@
 #include "cpu/elementwise.h"
-#include "cpu/kernels.h"
 #include "cpu/strided.h"
 #include "cpu/thread_pool.h"
 
@@ -75,9 +74,9 @@ void lstm_cell(const Call& call) {
 
 }  // namespace
 
-void register_recurrent_kernels() {
+static const Registration kernels([] {
   register_kernel("lstm_cell", DeviceType::CPU, {lstm_cell});
   register_kernel("lstm_cell_backward", DeviceType::CPU, {lstm_cell});
-}
+});
 
 }  // namespace mg::cpu

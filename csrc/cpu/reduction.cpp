@@ -6,7 +6,6 @@
 #include "core/rescaling.h"
 #include "cpu/elementwise.h"
 #include "cpu/half.h"
-#include "cpu/kernels.h"
 
 namespace mg::cpu {
 namespace {
@@ -136,13 +135,11 @@ void reduce_from(T start, const Call& call, const auto& look) {
   });
 }
 
-double divisor_of(const Call& call) { return call.attrs.scalars.empty() ? 1 : call.attrs.real(0); }
-
 // A partial sum may overflow though the result fits. So what did not come out finite is added up
 // once more, in a unit that leaves room.
 void sum_floats(const Call& call) {
   const Reducer& r = call.prepared_as<Reducer>();
-  double divisor = divisor_of(call);
+  double divisor = call.attrs[kSum.divisor].value();
   std::atomic<bool> is_finite = true;
   reduce_from(0.0, call, [&](const Split::Group<double>& group) {
     double all = 0;
@@ -174,7 +171,8 @@ template <Kind kind>
 void reduce(const Call& call) {
   const Array& out = call.out[0];
   if (call.in[0].numel() == 0) {  // nothing is picked from that
-    const double result = (kind == Kind::Product) / divisor_of(call);
+    const double result =
+        kind == Kind::Sum ? 0.0 / call.attrs[kSum.divisor].value() : kind == Kind::Product;
     dispatch_with_halves(out.dtype, [&]<class T>() {
       std::fill_n(out.as<T>(), out.numel(), static_cast<T>(static_cast<Widened<T>>(result)));
     });
@@ -207,7 +205,7 @@ void find_best(int64_t* out, const void* x, const ReductionTile& tile) {
 template <Kind kind>
 void arg_reduce(const Call& call) {
   const Array& x = call.in[0];
-  const int64_t dim = call.attrs.integer(1), length = x.shape[dim];
+  const int64_t dim = call.attrs[kReduce.dims][0], length = x.shape[dim];
   const auto find = dispatch_with_halves(x.dtype, []<class T>() { return find_best<kind, T>; });
   const Axes<1> kept = lines_along(dim, x);
   // These loops are scalar, so fewer elements make a task.
@@ -226,18 +224,18 @@ void arg_reduce(const Call& call) {
 Split::Split(const Call& call, bool stages) : item_(item_size(call.in[0].dtype)), stages_(stages) {
   const DType dtype = call.in[0].dtype;
   if (is_half(dtype)) widen_ = find_loop("cast", dtype, DType::Float32);
-  choose_axes(call.in[0], call.attrs.ints);
+  choose_axes(call.in[0], call.attrs[kReduce.dims]);
   choose_tasks();
 }
 
 // Both sets of axes follow the order of x in memory, with broadcast dimensions outermost.
-void Split::choose_axes(const Array& x, const Dims& ints) {
+void Split::choose_axes(const Array& x, std::span<const int64_t> dims) {
   struct Dimension {
     int64_t size, stride, out_stride;  // the last is 0 if the dimension is reduced
   };
   SmallVector<Dimension, 6> order;
   for (int64_t d = x.rank() - 1, out_stride = 1; d >= 0; --d) {
-    const bool is_reduced = std::find(ints.begin() + 1, ints.end(), Dim(d)) != ints.end();
+    const bool is_reduced = std::ranges::count(dims, d);
     const auto after = std::find_if(order.begin(), order.end(), [&](const Dimension& other) {
       return x.strides[d] > 0 && (other.stride == 0 || other.stride > x.strides[d]);
     });
@@ -269,14 +267,16 @@ void Split::choose_tasks() {
   if (parts_ > 1) scratch_bytes = parts_ * outputs * sizeof(double);
 }
 
-void register_reduction_kernels() {
-  register_kernel("count_nonzero", DeviceType::CPU, {reduce<Kind::Count>, prepare<Kind::Count>});
-  register_kernel("sum", DeviceType::CPU, {reduce<Kind::Sum>, prepare<Kind::Sum>});
-  register_kernel("prod", DeviceType::CPU, {reduce<Kind::Product>, prepare<Kind::Product>});
-  register_kernel("amax", DeviceType::CPU, {reduce<Kind::Max>, prepare<Kind::Max>});
-  register_kernel("amin", DeviceType::CPU, {reduce<Kind::Min>, prepare<Kind::Min>});
-  register_kernel("argmax", DeviceType::CPU, {arg_reduce<Kind::Max>});
-  register_kernel("argmin", DeviceType::CPU, {arg_reduce<Kind::Min>});
-}
+static const Registration kernels([] {
+  register_kernel("count_nonzero", DeviceType::CPU,
+                  {reduce<Kind::Count>, prepare<Kind::Count>, kAllDTypes});
+  register_kernel("sum", DeviceType::CPU, {reduce<Kind::Sum>, prepare<Kind::Sum>, kAllDTypes});
+  register_kernel("prod", DeviceType::CPU,
+                  {reduce<Kind::Product>, prepare<Kind::Product>, kAllDTypes});
+  register_kernel("amax", DeviceType::CPU, {reduce<Kind::Max>, prepare<Kind::Max>, kAllDTypes});
+  register_kernel("amin", DeviceType::CPU, {reduce<Kind::Min>, prepare<Kind::Min>, kAllDTypes});
+  register_kernel("argmax", DeviceType::CPU, {arg_reduce<Kind::Max>, nullptr, kAllDTypes});
+  register_kernel("argmin", DeviceType::CPU, {arg_reduce<Kind::Min>, nullptr, kAllDTypes});
+});
 
 }  // namespace mg::cpu

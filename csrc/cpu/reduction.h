@@ -77,7 +77,7 @@ class Split : public Prepared {
   Axes<1> reduced;
 
  private:
-  void choose_axes(const Array& x, const Dims& ints);
+  void choose_axes(const Array& x, std::span<const int64_t> dims);
   void choose_tasks();
 
   // Calls body(group, offset in x) for the outputs in [begin, end), with each total at `start`.

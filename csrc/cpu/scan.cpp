@@ -2,7 +2,6 @@
 
 #include "core/kernel.h"
 #include "cpu/axes.h"
-#include "cpu/kernels.h"
 #include "cpu/thread_pool.h"
 
 // Running sums and products along one dimension.
@@ -20,8 +19,8 @@ constexpr int64_t kWidth = 16, kDepth = 32;
 template <class T, class Total, bool kMultiplies, bool kAdds>
 void scan_as(const Call& call) {
   const Array &out = call.out[0], &factors = call.in[!kMultiplies], &terms = call.in[kAdds];
-  const int64_t dim = call.attrs.integer(0), length = out.shape[dim];
-  const bool reverse = call.attrs.integer(1);
+  const int64_t dim = call.attrs[kAlong.dim], length = out.shape[dim];
+  const bool reverse = call.attrs[kScan.reverse];
   const Axes<3> lines = lines_along(dim, out, factors, terms);
 
   const auto advance = [&]<int kLines>(const auto& at, int64_t line, int64_t from, Total* totals) {
@@ -47,7 +46,7 @@ void scan_as(const Call& call) {
   const auto scan_run = [&](const Axes<3>::Offsets& at, int64_t run) {
     for (int64_t first = 0; first < run; first += kWidth) {
       Total totals[kWidth];
-      std::fill_n(totals, kWidth, call.attrs.integer(2));
+      std::fill_n(totals, kWidth, call.attrs[kScan.start]);
       for (int64_t from = 0, count = std::min(kWidth, run - first); from < length; from += kDepth) {
         int64_t i = 0;
         const auto in_groups_of = [&]<int kLines>(std::integral_constant<int, kLines>) {
@@ -107,7 +106,7 @@ void prod_backward_line(T* y, int64_t y_step, const T* x, int64_t x_step, int64_
 
 void prod_backward(const Call& call) {
   const Array &out = call.out[0], &x = call.in[0], &grad = call.in[1];
-  const int64_t dim = call.attrs.integer(0), length = x.shape[dim];
+  const int64_t dim = call.attrs[kAlong.dim], length = x.shape[dim];
   const Axes<3> lines = lines_along(dim, out, x, grad);
   dispatch_floating(x.dtype, [&]<class T>() {
     parallel_for(lines.count(), ceil_div(kGrain, length), [&](int64_t begin, int64_t end) {
@@ -124,9 +123,9 @@ void prod_backward(const Call& call) {
 
 }  // namespace
 
-void register_scan_kernels() {
+static const Registration kernels([] {
   register_kernel("scan", DeviceType::CPU, {scan});
   register_kernel("prod_backward", DeviceType::CPU, {prod_backward});
-}
+});
 
 }  // namespace mg::cpu

@@ -2,7 +2,6 @@
 
 #include "core/kernel.h"
 #include "cpu/axes.h"
-#include "cpu/kernels.h"
 #include "cpu/thread_pool.h"
 
 namespace mg::cpu {
@@ -17,7 +16,7 @@ constexpr int64_t kLineGroup = 16;
 template <auto formula>
 void normalize(const Call& call) {
   const Array &out = call.out[0], &x = call.in.back(), &grad = call.in.front();
-  const int64_t dim = call.attrs.integer(0), length = x.shape[dim], item = item_size(x.dtype);
+  const int64_t dim = call.attrs[kAlong.dim], length = x.shape[dim], item = item_size(x.dtype);
   const SoftmaxLoop loop = (softmax_loops().*formula)[x.dtype == DType::Float64];
   const Axes<3> axes = lines_along(dim, out, x, grad);
   int64_t per_task = axes.count();
@@ -37,13 +36,13 @@ void normalize(const Call& call) {
 
 }  // namespace
 
-void register_softmax_kernels() {
+static const Registration kernels([] {
   register_kernel("softmax", DeviceType::CPU, {normalize<&SoftmaxLoops::softmax>});
   register_kernel("log_softmax", DeviceType::CPU, {normalize<&SoftmaxLoops::log_softmax>});
   register_kernel("softmax_backward", DeviceType::CPU,
                   {normalize<&SoftmaxLoops::softmax_backward>});
   register_kernel("log_softmax_backward", DeviceType::CPU,
                   {normalize<&SoftmaxLoops::log_softmax_backward>});
-}
+});
 
 }  // namespace mg::cpu

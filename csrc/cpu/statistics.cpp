@@ -3,7 +3,6 @@
 #include <atomic>
 
 #include "cpu/elementwise.h"
-#include "cpu/kernels.h"
 #include "cpu/reduction.h"
 
 namespace mg::cpu {
@@ -14,7 +13,7 @@ using statistics::Recipe;
 using Frame = statistics::Frame<double>;
 
 Recipe recipe_for(const Call& call, int64_t count) {
-  return {Statistic(call.attrs.scalars[0].to<int64_t>()), call.attrs.real(1), count,
+  return {call.attrs[kStatistic.kind], call.attrs[kStatistic.parameter].to<double>(), count,
           call.in[0].dtype == DType::Float64};
 }
 
@@ -127,8 +126,8 @@ void statistic(const Call& call) {
 
 }  // namespace
 
-void register_statistic_kernel() {
-  register_kernel("statistic", DeviceType::CPU, {statistic, prepare});
-}
+static const Registration kernels([] {
+  register_kernel("statistic", DeviceType::CPU, {statistic, prepare, kAllDTypes});
+});
 
 }  // namespace mg::cpu

@@ -1,9 +1,11 @@
-# The back end, as objects that define cuda::initialize(). Without them, absent.cpp does.
+# The back end, as objects that register themselves.
 file(GLOB sources CONFIGURE_DEPENDS *.cu)
 
 # NVRTC compiles fused groups at run time, from the same functions as the kernels here.
 file(READ functions.h functions)
-set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS functions.h)
+file(READ ../core/formulas.h formulas)
+string(REPLACE [[#include "core/formulas.h"]] "${formulas}" functions "${functions}")
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS functions.h ../core/formulas.h)
 file(CONFIGURE OUTPUT cuda/functions_source.h CONTENT "R\"source(@functions@)source\"\n" @ONLY)
 
 if(with_cuda OR MINIGRAD_CUDA_CHECK)

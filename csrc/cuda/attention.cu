@@ -7,7 +7,6 @@
 #include <cmath>
 #include <limits>
 
-#include "cuda/kernels.h"
 #include "cuda/tile.h"
 
 namespace mg::cuda {
@@ -202,8 +201,8 @@ void run_attention(const Call& call) {
                           of(in[3]),
                           of(forward ? Array() : in[4]),
                           in[0].shape[0] * in[0].shape[1],
-                          T(call.attrs.real(0)),
-                          call.attrs.integer(0) != 0,
+                          call.attrs[kAttention.scale].to<T>(),
+                          call.attrs[kAttention.is_causal],
                           reinterpret_cast<Summary<T>*>(call.scratch)};
   const Heads<T> first = of(call.out[0]);
   Grid grid = {a.heads * (forward ? first.tiles() : ceil_div(a.q.rows, kTile)), kBlock,
@@ -217,7 +216,7 @@ void run_attention(const Call& call) {
 
 }  // namespace
 
-void register_attention_kernels() {
+static const Registration kernels([] {
   const auto run = [](const Call& call) {
     dispatch_floating(call.in[0].dtype, [&]<class T>() { run_attention<T>(call); });
   };
@@ -227,6 +226,6 @@ void register_attention_kernels() {
   };
   register_kernel("attention", DeviceType::CUDA, {run});
   register_kernel("attention_backward", DeviceType::CUDA, {run, prepare});
-}
+});
 
 }  // namespace mg::cuda

@@ -10,7 +10,6 @@
 #include <bit>
 
 #include "cuda/gemm.h"
-#include "cuda/kernels.h"
 
 namespace mg::cuda {
 namespace {
@@ -130,11 +129,12 @@ auto product_of(Pass pass, const Call& call) {
   const Array& x = backward ? call.out[0] : call.in[for_weight];
   const Array& w = for_weight ? call.out[0] : call.in[1];
   const Array& y = pass == Pass::Forward ? call.out[0] : call.in[0];
-  const auto pair = [&](int i) {
-    return Point{0, call.attrs.integer(i), call.attrs.integer(i + 1)};
+  const auto pair = [&](Field<Pair> field) {
+    return Point{0, call.attrs[field][0], call.attrs[field][1]};
   };
-  const Point stride = pair(0), padding = pair(2), dilation = pair(4);
-  const int64_t groups = call.attrs.integer(6), filters = w.shape[0] / groups;
+  const Point stride = pair(kConv2d.stride), padding = pair(kConv2d.padding),
+              dilation = pair(kConv2d.dilation);
+  const int64_t groups = call.attrs[kConv2d.groups], filters = w.shape[0] / groups;
 
   // The image that the windows look at, and the one that has a pixel for each window.
   const Array &source = backward ? y : x, &target = backward ? x : y;
@@ -185,10 +185,10 @@ void register_pass(const char* name) {
 
 }  // namespace
 
-void register_convolution_kernels() {
+static const Registration kernels([] {
   register_pass<Pass::Forward>("conv2d");
   register_pass<Pass::InputGrad>("conv2d_input_grad");
   register_pass<Pass::WeightGrad>("conv2d_weight_grad");
-}
+});
 
 }  // namespace mg::cuda

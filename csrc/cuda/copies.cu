@@ -1,8 +1,8 @@
 #include <cstring>
 
 #include "core/failure.h"
+#include "cuda/copies.h"
 #include "cuda/elementwise.h"
-#include "cuda/kernels.h"
 
 // Kernels that move, convert or create elements. They switch on sizes and dtypes as they run, which
 // costs little, since all threads go the same way and wait for memory.
@@ -112,7 +112,7 @@ __global__ void count_up(void* to, DType dtype, int64_t count, Wide first, Wide 
 
 void arange(const Call& call) {
   const Array& out = call.out[0];
-  const Scalar &start = call.attrs.scalars[0], &step = call.attrs.scalars[1];
+  const Scalar start = call.attrs[kArange.start], step = call.attrs[kArange.step];
   const auto in = [&]<class Wide>(Wide) {
     launch(count_up<Wide>, thread_each(out.numel()), out.data, out.dtype, out.numel(),
            start.to<Wide>(), step.to<Wide>());
@@ -130,7 +130,7 @@ void full(const Call& call) {
   const Array& out = call.out[0];
   dispatch(out.dtype, [&]<class T>() {
     launch(fill<T>, thread_each(out.numel()), out.as<T>(), out.numel(),
-           call.attrs.scalars[0].to<T>());
+           call.attrs[kFull.value].to<T>());
   });
 }
 
@@ -161,7 +161,7 @@ __global__ void move_parts(Parts parts) {
 }
 
 void cat(const Call& call) {
-  const int64_t dim = call.attrs.integer(0);
+  const int64_t dim = call.attrs[kAlong.dim];
   Parts parts;
   const auto flush = [&] {
     launch(move_parts, {parts.blocks}, parts);
@@ -198,7 +198,7 @@ void flip(const Call& call) {
   Array x = call.in[0];
   Axes<2> axes;
   for (int d = x.rank() - 1; d >= 0; --d) {
-    const bool flipped = call.attrs.integer(d);
+    const bool flipped = std::ranges::count(call.attrs[kFlip.dims], d);
     if (flipped) x.data = x.as<char>() + (x.shape[d] - 1) * x.strides[d] * item_size(x.dtype);
     axes.add(x.shape[d], {out.strides[d], flipped ? -x.strides[d] : x.strides[d]});
   }
@@ -224,16 +224,16 @@ void copy(const Array& to, const Array& from) {
   run(plan_move(to, from, broadcast_axes<2>(std::array{to, from})));
 }
 
-void register_copy_kernels() {
+static const Registration kernels([] {
   register_kernel("cast", DeviceType::CUDA,
-                  {[](const Call& call) { cast(call.out[0], call.in[0]); }});
+                  {[](const Call& call) { cast(call.out[0], call.in[0]); }, nullptr, kAllDTypes});
   register_kernel("copy_", DeviceType::CUDA,
-                  {[](const Call& call) { cast(call.in[0], call.in[1]); }});
+                  {[](const Call& call) { cast(call.in[0], call.in[1]); }, nullptr, kAllDTypes});
   register_kernel("full", DeviceType::CUDA, {full});
   register_kernel("arange", DeviceType::CUDA, {arange});
   register_kernel("cat", DeviceType::CUDA, {cat});
-  register_kernel("flip", DeviceType::CUDA, {flip});
+  register_kernel("flip", DeviceType::CUDA, {flip, nullptr, kAllDTypes});
   register_kernel("check", DeviceType::CUDA, {check_conditions});
-}
+});
 
 }  // namespace mg::cuda

@@ -5,7 +5,6 @@
 #include <mutex>
 
 #include "core/gpu.h"
-#include "cuda/kernels.h"
 #include "cuda/platform.h"
 #include "cuda/runtime.h"
 
@@ -89,26 +88,6 @@ void* library_symbol(std::string_view library, const char* name) {
   return handle ? dlsym(handle, name) : nullptr;
 }
 
-void initialize() {
-  static Driver& driver = *new CudaDriver;
-  cuda_driver = &driver;
-  register_transfer_kernel();
-  register_elementwise_kernels();
-  register_fused_kernel();
-  register_copy_kernels();
-  register_optimizer_kernels();
-  register_recurrent_kernels();
-  register_reduction_kernels();
-  register_ordering_kernels();
-  register_indexing_kernels();
-  register_random_kernels();
-  register_softmax_kernels();
-  register_loss_kernels();
-  register_normalization_kernels();
-  register_pooling_kernels();
-  register_matmul_kernel();
-  register_convolution_kernels();
-  register_attention_kernels();
-}
+static const Registration driver([] { cuda_driver = new CudaDriver; });
 
 }  // namespace mg::cuda

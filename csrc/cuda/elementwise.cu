@@ -1,49 +1,41 @@
 #include "cuda/elementwise.h"
 
-#include "cuda/kernels.h"
-
 namespace mg::cuda {
 namespace {
 
-// The operations of functions.h whose operands and result share a dtype, with their arguments.
+// The basic operations of functions.h whose operands and result share a dtype.
 // clang-format off
-#define MINIGRAD_OF_INTEGERS(X) X(bitwise_and, a, b) X(bitwise_or, a, b) X(bitwise_xor, a, b)
+#define MINIGRAD_OF_INTEGERS(X) X(bitwise_and) X(bitwise_or) X(bitwise_xor)
 #define MINIGRAD_OF_NUMBERS(X)                                                                    \
-  X(add, a, b) X(sub, a, b) X(mul, a, b) X(pow, a, b) X(maximum, a, b) X(minimum, a, b) X(neg, a) \
-  X(abs, a) X(sign, a) X(relu, a) X(floor_divide, a, b) X(remainder, a, b) X(fmod, a, b)
+  X(add) X(sub) X(mul) X(pow) X(maximum) X(minimum) X(neg) X(abs) X(sign) X(relu) X(floor_divide) \
+  X(remainder) X(fmod)
 #define MINIGRAD_OF_FLOATS(X)                                                                     \
-  X(div, a, b) X(clamp, a, b, c) X(lerp, a, b, c) X(floor, a) X(round, a) X(sqrt, a) X(exp, a)    \
-  X(expm1, a) X(log, a) X(log1p, a) X(log2, a) X(log10, a) X(sin, a) X(cos, a) X(tan, a)          \
-  X(asin, a) X(acos, a) X(atan, a) X(atan2, a, b) X(sinh, a) X(cosh, a) X(asinh, a) X(acosh, a)   \
-  X(atanh, a) X(erf, a) X(erfc, a) X(erfinv, a) X(lgamma, a) X(polygamma, a, b) X(huber, a, b)    \
-  X(leaky_relu, a, b) X(leak, a, b, c) X(relu_backward, a, b) X(tanh, a) X(tanh_backward, a, b)   \
-  X(sigmoid, a) X(sigmoid_backward, a, b) X(gelu, a) X(gelu_backward, a, b) X(gelu_tanh, a)       \
-  X(gelu_tanh_backward, a, b) X(silu, a) X(silu_backward, a, b) X(square, a)                      \
-  X(square_backward, a, b) X(relu6, a) X(relu6_backward, a, b) X(hardtanh, a, b)                  \
-  X(hardtanh_backward, a, b, c) X(hardsigmoid, a) X(hardsigmoid_backward, a, b) X(hardswish, a)   \
-  X(hardswish_backward, a, b) X(elu, a, b) X(elu_backward, a, b, c) X(softplus, a, b)             \
-  X(ceil, a) X(trunc, a) X(frac, a) X(exp2, a) X(rsqrt, a) X(rsqrt_backward, a, b)                \
-  X(pow_backward, a, b, c) X(logaddexp, a, b) X(relu6_in_place, a) X(gate, a, b)                  \
-  X(gate_backward, a, b, c) X(celu, a, b) X(celu_backward, a, b, c)                               \
-  X(softplus_backward, a, b, c) X(logistic_loss, a, b) X(logistic_loss_backward, a, b, c)        \
-  X(weigh, a, b) X(excess, a, b) X(rescale, a, b, c)
-#define MINIGRAD_ALL(X) MINIGRAD_OF_INTEGERS(X) MINIGRAD_OF_NUMBERS(X) MINIGRAD_OF_FLOATS(X)
-// clang-format on
+  X(div) X(floor) X(ceil) X(trunc) X(round) X(sqrt) X(exp) X(exp2) X(expm1) X(log) X(log1p)       \
+  X(log2) X(log10) X(sin) X(cos) X(tan) X(asin) X(acos) X(atan) X(atan2) X(sinh) X(cosh) X(tanh)  \
+  X(asinh) X(acosh) X(atanh) X(sigmoid) X(erf) X(erfc) X(erfinv) X(lgamma) X(polygamma)
+#define MINIGRAD_BASIC(X) MINIGRAD_OF_INTEGERS(X) MINIGRAD_OF_NUMBERS(X) MINIGRAD_OF_FLOATS(X)
 
-#define MINIGRAD_CODE(name, ...) name,
-enum class Code { MINIGRAD_ALL(MINIGRAD_CODE) eq, ne, lt, le };
+#define FORMULA(name, ...) name,
+enum class Code {
+  eq, ne, lt, le, MINIGRAD_BASIC(FORMULA)
+#include "core/formulas.h"
+};
 
 template <Code kCode>
 struct Only;
-#define MINIGRAD_ONLY(name, ...)                                                     \
+#define FORMULA(name, ...)                                                           \
   template <>                                                                        \
   struct Only<Code::name> {                                                          \
     template <class T>                                                               \
     __device__ T operator()(T a, [[maybe_unused]] T b, [[maybe_unused]] T c) const { \
-      return functions::name(__VA_ARGS__);                                           \
+      if constexpr (requires { functions::name(a); }) return functions::name(a);     \
+      else if constexpr (requires { functions::name(a, b); }) return functions::name(a, b); \
+      else return functions::name(a, b, c);                                          \
     }                                                                                \
   };
-MINIGRAD_ALL(MINIGRAD_ONLY)
+MINIGRAD_BASIC(FORMULA)
+#include "core/formulas.h"
+// clang-format on
 
 // What models mostly do in float32 has a kernel of its own. All else shares one for each dtype,
 // which keeps the build short.
@@ -56,15 +48,16 @@ constexpr bool is_hot(Code code) {
   return false;
 }
 
-#define MINIGRAD_CASE(name, ...) \
+#define FORMULA(name, ...) \
   if (code == Code::name) return Only<Code::name>{}(a, b, c);
 template <class T>
 __device__ __attribute__((noinline)) T evaluate(Code code, T a, T b, T c) {
-  MINIGRAD_OF_NUMBERS(MINIGRAD_CASE)
+  MINIGRAD_OF_NUMBERS(FORMULA)
   if constexpr (std::is_integral_v<T>) {
-    MINIGRAD_OF_INTEGERS(MINIGRAD_CASE)
+    MINIGRAD_OF_INTEGERS(FORMULA)
   } else {
-    MINIGRAD_OF_FLOATS(MINIGRAD_CASE)
+    MINIGRAD_OF_FLOATS(FORMULA)
+#include "core/formulas.h"
   }
   return 0;
 }
@@ -167,15 +160,16 @@ void where(const Call& call) {
 
 }  // namespace
 
-void register_elementwise_kernels() {
-#define MINIGRAD_REGISTER(name, ...) \
+static const Registration kernels([] {
+#define FORMULA(name, ...) \
   register_kernel(#name, DeviceType::CUDA, {[](const Call& c) { run<Code::name>(c, #name); }});
-  MINIGRAD_ALL(MINIGRAD_REGISTER)
+  MINIGRAD_BASIC(FORMULA)
+#include "core/formulas.h"
   register_kernel("eq", DeviceType::CUDA, {compare<Code::eq>});
   register_kernel("ne", DeviceType::CUDA, {compare<Code::ne>});
   register_kernel("lt", DeviceType::CUDA, {compare<Code::lt>});
   register_kernel("le", DeviceType::CUDA, {compare<Code::le>});
   register_kernel("where", DeviceType::CUDA, {where});
-}
+});
 
 }  // namespace mg::cuda

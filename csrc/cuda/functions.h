@@ -2,7 +2,8 @@
 #define MINIGRAD_CUDA_FUNCTIONS_H
 
 // What happens to single elements. NVRTC compiles this text at the top of each fused kernel, where
-// there are no headers, so it uses the language and CUDA's built-ins alone.
+// there are no headers, so it uses the language and CUDA's built-ins alone. The build pastes in the
+// formulas.
 namespace mg::cuda {
 
 // The two 16-bit floats, as they lie in memory. Both round to the nearest, and ties to even.
@@ -206,6 +207,11 @@ using ::acos, ::acosh, ::asin, ::asinh, ::atan, ::atan2, ::atanh, ::ceil, ::cos,
     ::erfc, ::erfinv, ::exp, ::exp2, ::expm1, ::floor, ::log, ::log10, ::log1p, ::log2, ::sin,
     ::sinh, ::sqrt, ::tan, ::tanh, ::trunc;
 
+template <class A, class B>
+__device__ auto where(bool condition, A a, B b) {
+  return condition ? a : b;
+}
+
 // clang-format off
 #define FUNCTION template <class T> __device__ T
 FUNCTION add(T a, T b) { return wrapping(a) + wrapping(b); }
@@ -217,77 +223,24 @@ FUNCTION sign(T x) { return (x > 0) - is_negative(x); }
 FUNCTION relu(T x) { return is_negative(x) ? 0 : x; }
 FUNCTION maximum(T a, T b) { return a != a || a >= b ? a : b; }
 FUNCTION minimum(T a, T b) { return a != a || a <= b ? a : b; }
-FUNCTION clamp(T x, T low, T high) { return minimum(maximum(x, low), high); }
 FUNCTION eq(T a, T b) { return a == b; }
 FUNCTION ne(T a, T b) { return a != b; }
 FUNCTION lt(T a, T b) { return a < b; }
 FUNCTION le(T a, T b) { return a <= b; }
-FUNCTION where(bool condition, T a, T b) { return condition ? a : b; }
 FUNCTION bitwise_and(T a, T b) { return a & b; }
 FUNCTION bitwise_or(T a, T b) { return a | b; }
 FUNCTION bitwise_xor(T a, T b) { return a ^ b; }
 
 FUNCTION round(T x) { return ::rint(x); }
-FUNCTION frac(T x) { return x - trunc(x); }
-FUNCTION rsqrt(T x) { return 1 / sqrt(x); }
 FUNCTION lgamma(T x) { return ::lgamma(double(x)); }  // float's is inexact at negative x
 FUNCTION sigmoid(T x) { return 1 / (1 + exp(-x)); }
-FUNCTION normal_cdf(T x) { return erfc(x * T(-0.70710678118654752)) / 2; }
-FUNCTION normal_pdf(T x) { return exp(x * x / -2) * T(0.39894228040143268); }
-// The tanh form of gelu is x * sigmoid(x * gelu_gate(x * x)).
-FUNCTION gelu_gate(T square) { return (square * T(0.044715) + 1) * T(1.5957691216057307); }
-// The derivative of x * sigmoid(v), given v and x * dv/dx.
-FUNCTION gated_slope(T v, T scaled) { return sigmoid(v) * ((1 - sigmoid(v)) * scaled + 1); }
-// What a softplus has beyond its straight lines.
-FUNCTION logistic_tail(T x) { return log1p(exp(-abs(x))); }
-
-FUNCTION gelu(T x) { return x * normal_cdf(x); }
-FUNCTION gelu_tanh(T x) { return x * sigmoid(x * gelu_gate(x * x)); }
-FUNCTION silu(T x) { return x * sigmoid(x); }
-FUNCTION square(T x) { return x * x; }
-FUNCTION relu6(T x) { return x <= 0 ? 0 : x > 6 ? 6 : x; }
-FUNCTION relu6_in_place(T x) { return relu6(x); }
-FUNCTION hardtanh(T x, T limit) { return clamp(x, -limit, limit); }
-FUNCTION hardsigmoid(T x) { return relu6(x + 3) / 6; }
-FUNCTION hardswish(T x) { return x * hardsigmoid(x); }
-FUNCTION leak(T g, T x, T slope) { return x > 0 ? g : g * slope; }
-FUNCTION leaky_relu(T x, T slope) { return leak(x, x, slope); }
-FUNCTION elu(T x, T alpha) { return x > 0 ? x : expm1(x) * alpha; }
-FUNCTION celu(T x, T alpha) { return x > 0 ? x : expm1(x / alpha) * alpha; }
-FUNCTION gate(T a, T b) { return a * sigmoid(b); }
-FUNCTION weigh(T weight, T x) { return weight == 0 ? 0 : weight * x; }
-FUNCTION excess(T a, T b) { return a == b ? 0 : a - b; }
-FUNCTION rescale(T x, T y, T a) { return y == 0 ? 0 : x / y * a; }
-FUNCTION logaddexp(T a, T b) { return (a > b ? a : b) + logistic_tail(excess(a, b)); }
-FUNCTION softplus(T x, T limit) { return x > limit ? x : (x > 0 ? x : 0) + logistic_tail(x); }
-FUNCTION logistic_loss(T x, T y) { return weigh((x < 0 ? 0 : 1) - y, x) + logistic_tail(x); }
-FUNCTION huber(T x, T delta) { return hardtanh(x, delta) * (x - hardtanh(x, delta) / 2); }
-// Starting at the nearer end makes the weights 0 and 1 exact.
-FUNCTION lerp(T a, T b, T w) { return w + w < 1 ? w * (b - a) + a : (w - 1) * (b - a) + b; }
-
-FUNCTION tanh_backward(T g, T y) { return g * (1 - y * y); }
-FUNCTION sigmoid_backward(T g, T y) { return g * (1 - y) * y; }
-FUNCTION relu_backward(T g, T y) { return y <= 0 ? 0 : g; }
-FUNCTION gelu_backward(T g, T x) { return g * (normal_cdf(x) + x * normal_pdf(x)); }
-FUNCTION silu_backward(T g, T x) { return g * gated_slope(x, x); }
-FUNCTION gelu_tanh_backward(T g, T x) {
-  return g * gated_slope(x * gelu_gate(x * x), x * gelu_gate(3 * x * x));
-}
-FUNCTION square_backward(T g, T x) { return g * x * 2; }
-FUNCTION rsqrt_backward(T g, T y) { return g / -2 * (y * y * y); }
-FUNCTION pow_backward(T g, T x, T y) { return y == 0 ? 0 : g * y * pow(x, y - 1); }
-FUNCTION gate_backward(T g, T a, T b) { return g * (a * (sigmoid(b) * sigmoid(-b))); }
-FUNCTION celu_backward(T g, T x, T alpha) { return x > 0 ? g : g * exp(x / alpha); }
-FUNCTION relu6_backward(T g, T y) { return y <= 0 || y >= 6 ? 0 : g; }
-FUNCTION hardtanh_backward(T g, T y, T limit) { return abs(y) >= limit ? 0 : g; }
-FUNCTION hardsigmoid_backward(T g, T x) { return abs(x) >= 3 ? 0 : g / 6; }
-FUNCTION hardswish_backward(T g, T x) { return x <= -3 ? 0 : x >= 3 ? g : g * ((x + x + 3) / 6); }
-FUNCTION elu_backward(T g, T x, T alpha) { return x > 0 ? g : g * alpha * exp(x); }
-FUNCTION softplus_backward(T g, T x, T limit) { return x > limit ? g : g * sigmoid(x); }
-FUNCTION logistic_loss_backward(T g, T x, T target) {
-  return g * (x < 0 ? sigmoid(x) - target : (1 - target) - sigmoid(-x));
-}
 #undef FUNCTION
+
+#define PART(name, parameters, ...) \
+  template <class V, class T = V> __device__ V name parameters { return __VA_ARGS__; }
+#define FORMULA(name, tags, ...) PART(name, __VA_ARGS__)
+#define TUNED PART
+#include "core/formulas.h"
 // clang-format on
 
 }  // namespace functions

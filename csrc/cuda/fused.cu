@@ -6,8 +6,8 @@
 #include <mutex>
 
 #include "core/op.h"
+#include "cuda/copies.h"
 #include "cuda/elementwise.h"
-#include "cuda/kernels.h"
 #include "cuda/nvrtc.h"
 
 // A fused group becomes the source of one kernel, which NVRTC compiles. The source depends on the
@@ -219,7 +219,8 @@ void run_steps(const Call& call, const FusedPlan& plan) {
                          ? call.out.back()
                          : Array{call.scratch + plan.offsets[s], code.steps[s].dtype, true,
                                  call.out[0].shape, plan.strides, call.device});
-    kernel_of(*plan.ops[s], call.device).run({in, {&values.back(), 1}, call.attrs});
+    const Kernel& kernel = kernel_of(*plan.ops[s], call.device);
+    kernel.run({.in = in, .out = {&values.back(), 1}, .attrs = call.attrs, .row = kernel.row});
   }
   for (size_t i = 0; i + ends_in_output < call.out.size(); ++i) {
     copy(call.out[i], values[code.outputs[i]]);
@@ -238,6 +239,8 @@ void run(const Call& call) {
 
 }  // namespace
 
-void register_fused_kernel() { register_kernel("fused", DeviceType::CUDA, {run, prepare}); }
+static const Registration kernels([] {
+  register_kernel("fused", DeviceType::CUDA, {run, prepare});
+});
 
 }  // namespace mg::cuda

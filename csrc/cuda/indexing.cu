@@ -1,7 +1,7 @@
 #include <cmath>
 #include <vector>
 
-#include "cuda/kernels.h"
+#include "cuda/copies.h"
 #include "cuda/ordering.h"
 
 namespace mg::cuda {
@@ -50,13 +50,13 @@ __global__ void gather_items(T* out, const T* x, const int64_t* index, Axes<2> a
 
 void gather(const Call& call) {
   const Array &x = call.in[0], &index = call.in[1];
-  const int64_t dim = call.attrs.integer(0);
+  const int64_t dim = call.attrs[kAlong.dim];
   Axes<2> axes;
   for (int d = index.rank() - 1; d >= 0; --d) {
     axes.add(index.shape[d], {index.strides[d], d == dim ? 0 : x.strides[d]});
   }
-  const Fault fault = call.attrs.integer(1) ? stray(ErrorKind::Index, "index_select: ")
-                                            : stray(ErrorKind::Runtime, "gather: ");
+  const Fault fault = call.attrs[kGather.whole_slices] ? stray(ErrorKind::Index, "index_select: ")
+                                                       : stray(ErrorKind::Runtime, "gather: ");
   dispatch_stored(x.dtype, [&]<class T>() {
     launch(gather_items<T>, thread_each(axes.count), call.out[0].as<T>(), x.as<T>(),
            index.as<int64_t>(), axes, x.strides[dim], {0, x.shape[dim], dim, fault});
@@ -132,13 +132,13 @@ struct Scattering : Prepared {
 template <bool kMayAdd>
 std::shared_ptr<const Prepared> prepare_scatter(const Call& call) {
   const Array& index = call.in[1];
-  const int64_t dim = call.attrs.integer(0), length = index.shape[dim];
+  const int64_t dim = call.attrs[kAlong.dim], length = index.shape[dim];
   auto s = std::make_shared<Scattering>();
   if (index.numel() == 0) return s;
   for (int d = 0; d < index.rank(); ++d) {
     s->distinct.push_back(d != dim && index.strides[d] == 0 ? 1 : index.shape[d]);
   }
-  if (kMayAdd && call.attrs.integer(1) && length > kLongLine) {
+  if (kMayAdd && call.attrs[kScatter.accumulate] && length > kLongLine) {
     s->piece = static_cast<int64_t>(std::sqrt(length));
     s->pieces = length / s->piece;
   }
@@ -151,7 +151,7 @@ void scatter_into(const Array& table, Mode mode, const Call& call) {
   const Scattering& p = call.prepared_as<Scattering>();
   const Array &index = call.in[1], &values = call.in[2];
   if (index.numel() == 0) return;
-  const int64_t dim = call.attrs.integer(0), merged = table.rank() - index.rank();
+  const int64_t dim = call.attrs[kAlong.dim], merged = table.rank() - index.rank();
   Axes<3> starts;
   for (int64_t d = index.rank() - 1, next = index.shape[dim]; d >= 0; --d) {
     if (d == dim) continue;
@@ -176,7 +176,7 @@ void scatter_into(const Array& table, Mode mode, const Call& call) {
 
 void scatter(const Call& call) {
   if (call.out[0].numel() > 0) copy(call.out[0], call.in[0]);
-  scatter_into(call.out[0], call.attrs.integer(1) ? Mode::Add : Mode::Assign, call);
+  scatter_into(call.out[0], call.attrs[kScatter.accumulate] ? Mode::Add : Mode::Assign, call);
 }
 
 void put(const Call& call) { scatter_into(call.in[0], Mode::Update, call); }
@@ -190,18 +190,19 @@ __global__ void wrap_items(int64_t* out, const int64_t* index, Axes<1> axes, Ran
 
 void wrap_index(const Call& call) {
   const Array& index = call.in[0];
-  const int64_t size = call.attrs.integer(0), least = call.attrs.integer(2) ? -size : 0;
+  const int64_t size = call.attrs[kWrapIndex.bound].value(),
+                least = call.attrs[kWrapIndex.negative] ? -size : 0;
   launch(wrap_items, thread_each(index.numel()), call.out[0].as<int64_t>(), index.as<int64_t>(),
-         axes_of(index), {least, size, call.attrs.integer(1), stray(ErrorKind::Index, "")});
+         axes_of(index), {least, size, call.attrs[kWrapIndex.dim], stray(ErrorKind::Index, "")});
 }
 
 }  // namespace
 
-void register_indexing_kernels() {
-  register_kernel("gather", DeviceType::CUDA, {gather});
+static const Registration kernels([] {
+  register_kernel("gather", DeviceType::CUDA, {gather, nullptr, kAllDTypes});
   register_kernel("scatter", DeviceType::CUDA, {scatter, prepare_scatter<true>});
-  register_kernel("put_", DeviceType::CUDA, {put, prepare_scatter<false>});
+  register_kernel("put_", DeviceType::CUDA, {put, prepare_scatter<false>, kAllDTypes});
   register_kernel("wrap_index", DeviceType::CUDA, {wrap_index});
-}
+});
 
 }  // namespace mg::cuda

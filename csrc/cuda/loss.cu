@@ -1,10 +1,7 @@
-#include "cuda/kernels.h"
 #include "cuda/teams.h"
 
 namespace mg::cuda {
 namespace {
-
-enum Reduction { kNone, kMean, kSum };
 
 template <class T>
 struct Targets {
@@ -13,7 +10,9 @@ struct Targets {
 
   const int64_t* labels;
   const T* weights;
-  int64_t label_step, weight_step, classes, reduction, ignored;
+  int64_t label_step, weight_step, classes;
+  Reduction reduction;
+  int64_t ignored;
 };
 
 template <class T>
@@ -24,8 +23,8 @@ Targets<T> targets_of(const Call& call, int64_t classes) {
           labels.strides[0],
           weights.defined ? weights.strides[0] : 0,
           classes,
-          call.attrs.integer(0),
-          call.attrs.integer(1)};
+          call.attrs[kNllLoss.reduction],
+          call.attrs[kNllLoss.ignore_index]};
 }
 
 // The rows are one line.
@@ -41,11 +40,12 @@ __global__ void __launch_bounds__(Teams::kMostThreads)
       if (!counts && label != t.ignored) report(fault, label, t.classes);
       const T weight = counts ? t.weight(label) : 0;
       const T loss = weight != 0 ? -scores[row * row_step + label * class_step] * weight : 0;
-      if (t.reduction == kNone) out[row] = loss;
+      if (t.reduction == Reduction::None) out[row] = loss;
       return Sums{loss, weight};
     });
     if (!whole || !share.leads || share.part != 0) return;
-    if (t.reduction != kNone) *out = t.reduction == kMean ? sums.first / sums.second : sums.first;
+    if (t.reduction != Reduction::None)
+      *out = t.reduction == Reduction::Mean ? sums.first / sums.second : sums.first;
     *total_weight = sums.second;
   });
 }
@@ -67,7 +67,7 @@ __global__ void spread_gradient(T* out, int64_t count, const T* grad, int64_t gr
                                 const T* total_weight, Targets<T> t) {
   for (int64_t i = first_thread(); i < count; i += all_threads()) {
     const int64_t row = i / t.classes, label = i % t.classes;
-    const T divisor = t.reduction == kMean ? *total_weight : 1;
+    const T divisor = t.reduction == Reduction::Mean ? *total_weight : 1;
     const bool chosen = label == t.label(row) && label != t.ignored;
     out[i] = chosen ? -(grad[row * grad_step] / divisor) * t.weight(label) : 0;
   }
@@ -84,10 +84,10 @@ void nll_loss_backward(const Call& call) {
 
 }  // namespace
 
-void register_loss_kernels() {
+static const Registration kernels([] {
   const auto prepare = [](const Call& call) { return teams_for(call).prepared(); };
   register_kernel("nll_loss", DeviceType::CUDA, {nll_loss, prepare});
   register_kernel("nll_loss_backward", DeviceType::CUDA, {nll_loss_backward});
-}
+});
 
 }  // namespace mg::cuda

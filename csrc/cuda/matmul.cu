@@ -6,9 +6,9 @@
 
 #include "core/allocator.h"
 #include "cuda/axes.h"
+#include "cuda/copies.h"
 #include "cuda/cublas.h"
 #include "cuda/gemm.h"
-#include "cuda/kernels.h"
 
 namespace mg::cuda {
 namespace {
@@ -64,7 +64,8 @@ void lay_out(MatmulPlan& p, const Call& call) {
     const int d = x.rank() - from_end;
     return d >= 0 && x.shape[d] != 1 ? x.strides[d] : 0;
   };
-  const int transpose_a = call.attrs.integer(0) != 0, transpose_b = call.attrs.integer(1) != 0;
+  const int transpose_a = call.attrs[kMatmul.transpose_a],
+            transpose_b = call.attrs[kMatmul.transpose_b];
   ProductShape& s = p.shape;
   s = {1, c.shape[c.rank() - 2], c.shape[c.rank() - 1], a.shape[a.rank() - 1 - transpose_a]};
   p.a = {{}, stride(a, 2 - transpose_a), stride(a, 1 + transpose_a)};
@@ -181,8 +182,8 @@ void run_matmul(const Call& call) {
 
 }  // namespace
 
-void register_matmul_kernel() {
+static const Registration kernels([] {
   register_kernel("matmul", DeviceType::CUDA, {run_matmul, plan_matmul});
-}
+});
 
 }  // namespace mg::cuda

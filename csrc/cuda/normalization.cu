@@ -2,7 +2,6 @@
 
 #include "core/rescaling.h"
 #include "cuda/axes.h"
-#include "cuda/kernels.h"
 #include "cuda/teams.h"
 
 namespace mg::cuda {
@@ -134,8 +133,8 @@ void batch_norm(const Call& call) {
   const Array &x = in[kBackward], &grad = in[0];
   const Batch b = {axes_without(1, out[0], x, grad),
                    {{out[0].strides[1], x.strides[1], grad.strides[1]}},
-                   call.attrs.real(0),
-                   call.attrs.integer(0) != 0};
+                   call.attrs[kBatchNorm.eps],
+                   call.attrs[kBatchNorm.training]};
   dispatch_floating(x.dtype, [&]<class T>() {
     const auto run = [&](auto kernel, std::byte* scratch, const auto& second) {
       channel_teams(call).run(kernel, scratch, b, out[0].as<T>(), out[1].as<T>(), out[2].as<T>(),
@@ -150,13 +149,14 @@ void batch_norm(const Call& call) {
 
 // The offsets are those of the result, x, the weight, and the bias or else the gradient.
 struct Layer {
-  explicit Layer(const Call& call) : epsilon(call.attrs.real(0)), centred(call.attrs.integer(0)) {
+  explicit Layer(const Call& call)
+      : epsilon(call.attrs[kLayerNorm.eps]), centred(call.attrs[kLayerNorm.centred]) {
     const Array& out = call.out[0];
     for (int back = 1; back <= out.rank(); ++back) {
       const auto step = [&](const Array& a) {
         return back > a.rank() ? 0 : a.strides.end()[-back];
       };
-      Axes<4>& axes = back < std::ssize(call.attrs.ints) ? columns : rows;
+      Axes<4>& axes = back <= std::ssize(call.attrs[kLayerNorm.shape]) ? columns : rows;
       axes.add(out.shape.end()[-back],
                {step(out), step(call.in[0]), step(call.in[1]), step(call.in[2])});
     }
@@ -263,13 +263,13 @@ void layer_norm(const Call& call) {
 
 }  // namespace
 
-void register_normalization_kernels() {
+static const Registration kernels([] {
   const auto prepare = [](const Call& call) { return channel_teams(call).prepared(); };
   register_kernel("batch_norm", DeviceType::CUDA, {batch_norm<false>, prepare});
   register_kernel("batch_norm_backward", DeviceType::CUDA, {batch_norm<true>, prepare});
   register_kernel("layer_norm", DeviceType::CUDA, {layer_norm<false>});
   register_kernel("layer_norm_backward", DeviceType::CUDA,
                   {layer_norm<true>, prepare_layer_norm_backward});
-}
+});
 
 }  // namespace mg::cuda

@@ -3,7 +3,7 @@
 #include "core/small_vector.h"
 #include "core/update_rules.h"
 #include "cuda/axes.h"
-#include "cuda/kernels.h"
+#include "cuda/copies.h"
 
 namespace mg::cuda {
 namespace {
@@ -199,13 +199,13 @@ void update(const Call& call) {
 
 }  // namespace
 
-void register_optimizer_kernels() {
+static const Registration kernels([] {
   register_kernel("sgd", DeviceType::CUDA, {update<Sgd>});
   register_kernel("adam", DeviceType::CUDA, {update<Adam>});
   register_kernel("rmsprop", DeviceType::CUDA, {update<RmsProp>});
   register_kernel("adagrad", DeviceType::CUDA, {update<Adagrad>});
   register_kernel("adadelta", DeviceType::CUDA, {update<Adadelta>});
   register_kernel("adamax", DeviceType::CUDA, {update<Adamax>});
-}
+});
 
 }  // namespace mg::cuda

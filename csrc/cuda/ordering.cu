@@ -1,5 +1,4 @@
 #include "core/sort_key.h"
-#include "cuda/kernels.h"
 #include "cuda/ordering.h"
 
 namespace mg::cuda {
@@ -63,7 +62,7 @@ void scan_lines(const Array& y, const Array& a, const Array& b, int64_t dim, boo
 }
 
 std::shared_ptr<const Prepared> prepare_scan(const Call& call) {
-  const Lines lines(call.out[0], call.attrs.integer(0));
+  const Lines lines(call.out[0], call.attrs[kAlong.dim]);
   int64_t pieces = 0;
   for (int64_t length = lines.length; length > kPiece;) pieces += length = ceil_div(length, kPiece);
   return with_scratch(3 * lines.count * pieces * sizeof(double));
@@ -71,8 +70,9 @@ std::shared_ptr<const Prepared> prepare_scan(const Call& call) {
 
 void scan(const Call& call) {
   const auto run = [&]<class T>() {
-    scan_lines<T>(call.out[0], call.in[0], call.in[1], call.attrs.integer(0), call.attrs.integer(1),
-                  call.attrs.integer(2), reinterpret_cast<Total<T>*>(call.scratch));
+    scan_lines<T>(call.out[0], call.in[0], call.in[1], call.attrs[kAlong.dim],
+                  call.attrs[kScan.reverse], call.attrs[kScan.start],
+                  reinterpret_cast<Total<T>*>(call.scratch));
   };
   const DType dtype = call.out[0].dtype;
   is_floating(dtype) ? dispatch_floating(dtype, run) : run.operator()<uint64_t>();
@@ -95,7 +95,7 @@ std::shared_ptr<const Prepared> prepare_prod_backward(const Call& call) {
 
 void prod_backward(const Call& call) {
   const Array &out = call.out[0], &x = call.in[0], &grad = call.in[1];
-  const int64_t dim = call.attrs.integer(0), count = out.numel();
+  const int64_t dim = call.attrs[kAlong.dim], count = out.numel();
   double* const sides = reinterpret_cast<double*>(call.scratch);
   dispatch_floating(x.dtype, [&]<class T>() {
     for (bool reverse : {false, true}) {
@@ -178,15 +178,15 @@ __global__ void take_positions(int64_t* out, Lines lines, const Entry* sorted, i
 }
 
 std::shared_ptr<const Prepared> prepare_argsort(const Call& call) {
-  return with_scratch(call.out[0].numel() ? sort_bytes({call.in[0], call.attrs.integer(0)}) : 0);
+  return with_scratch(call.out[0].numel() ? sort_bytes({call.in[0], call.attrs[kAlong.dim]}) : 0);
 }
 
 void argsort(const Call& call) {
   const Array &x = call.in[0], &out = call.out[0];
-  const int64_t dim = call.attrs.integer(0);
-  const Entry* sorted = sort_lines(x, dim, call.attrs.integer(1), call.scratch);
+  const int64_t dim = call.attrs[kAlong.dim];
+  const Entry* sorted = sort_lines(x, dim, call.attrs[kArgsort.descending], call.scratch);
   launch(take_positions, thread_each(out.numel()), out.as<int64_t>(), {out, dim},
-         sorted + call.attrs.integer(2), x.shape[dim]);
+         sorted + call.attrs[kArgsort.first].value(), x.shape[dim]);
 }
 
 // `places` gives each value's row, and the value.
@@ -211,7 +211,7 @@ void searchsorted(const Call& call) {
   }
   launch(search, thread_each(places.count), call.out[0].as<int64_t>(), {sorted.data, sorted.dtype},
          {values.data, values.dtype}, places, sorted.shape[last], sorted.strides[last],
-         call.attrs.integer(0));
+         call.attrs[kSearch.right]);
 }
 
 }  // namespace
@@ -236,11 +236,11 @@ const Entry* sort_lines(const Array& x, int64_t dim, bool descending, std::byte*
   return from;
 }
 
-void register_ordering_kernels() {
+static const Registration kernels([] {
   register_kernel("scan", DeviceType::CUDA, {scan, prepare_scan});
   register_kernel("prod_backward", DeviceType::CUDA, {prod_backward, prepare_prod_backward});
   register_kernel("argsort", DeviceType::CUDA, {argsort, prepare_argsort});
   register_kernel("searchsorted", DeviceType::CUDA, {searchsorted});
-}
+});
 
 }  // namespace mg::cuda

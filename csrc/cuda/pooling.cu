@@ -2,7 +2,6 @@
 
 #include "core/resampling.h"
 #include "cuda/axes.h"
-#include "cuda/kernels.h"
 
 // A thread makes one element of the result. So a gradient gathers from the windows that hold its
 // element, in the order in which the CPU scatters them.
@@ -26,10 +25,10 @@ struct PoolAxis {
   PoolAxis(const Attrs& attrs, int d, const Array& x, const Array& y)
       : inputs(x.shape[2 + d]),
         outputs(y.shape[2 + d]),
-        stride(attrs.integer(2 + d)),
-        padding(attrs.integer(4 + d)),
-        dilation(attrs.integer(6 + d)),
-        span((attrs.integer(d) - 1) * dilation + 1) {}
+        stride(attrs[kMaxPool2d.stride][d]),
+        padding(attrs[kMaxPool2d.padding][d]),
+        dilation(attrs[kMaxPool2d.dilation][d]),
+        span((attrs[kMaxPool2d.kernel_size][d] - 1) * dilation + 1) {}
 
   struct Range {
     int64_t begin, end;
@@ -149,7 +148,7 @@ __global__ void resample_lines(T* to, const T* from, int64_t step, Axes<2> place
 template <template <class> class Rule, bool kBackward>
 void resample(const Call& call) {
   const Array &from = call.in[0], &to = call.out[0];
-  const int64_t dim = call.attrs.integer(0);
+  const int64_t dim = call.attrs[kAlong.dim];
   const auto places = in_memory_order<2>(to, [&](int d) -> std::array<int64_t, 2> {
     return {d == dim, d == dim ? 0 : from.strides[d]};
   });
@@ -163,13 +162,13 @@ void resample(const Call& call) {
 
 }  // namespace
 
-void register_pooling_kernels() {
+static const Registration kernels([] {
   register_kernel("max_pool2d", DeviceType::CUDA, {max_pool2d<false>});
   register_kernel("max_pool2d_backward", DeviceType::CUDA, {max_pool2d<true>});
   register_kernel("avg_pool", DeviceType::CUDA, {resample<Averaging, false>});
   register_kernel("avg_pool_backward", DeviceType::CUDA, {resample<Averaging, true>});
   register_kernel("resize", DeviceType::CUDA, {resample<Resizing, false>});
   register_kernel("resize_backward", DeviceType::CUDA, {resample<Resizing, true>});
-}
+});
 
 }  // namespace mg::cuda

@@ -1,7 +1,6 @@
 #include <cmath>
 
 #include "core/philox.h"
-#include "cuda/kernels.h"
 #include "cuda/ordering.h"
 
 // The draws are those that the top of cpu/random.cpp defines. A thread takes one block of words.
@@ -62,7 +61,8 @@ struct Uniform {
 };
 
 void uniform(const Call& call) {
-  const double low = call.attrs.real(0), high = call.attrs.real(1);
+  const double low = call.attrs[kUniform.low].to<double>(),
+               high = call.attrs[kUniform.high].to<double>();
   dispatch_floating(call.out[0].dtype, [&]<class T>() {
     const T most = std::nextafter(static_cast<T>(high), static_cast<T>(low));
     draw<T>(call.out[0], call.in[0], Uniform<T>{low, high - low, most});
@@ -82,9 +82,9 @@ struct Normal {
 };
 
 void normal(const Call& call) {
-  const auto& scalars = call.attrs.scalars;
+  const Scalar mean = call.attrs[kNormal.mean], deviation = call.attrs[kNormal.deviation];
   dispatch_floating(call.out[0].dtype, [&]<class T>() {
-    draw<T>(call.out[0], call.in[0], Normal<T>{scalars[0].to<T>(), scalars[1].to<T>()});
+    draw<T>(call.out[0], call.in[0], Normal<T>{mean.to<T>(), deviation.to<T>()});
   });
 }
 
@@ -98,8 +98,8 @@ struct Integers {
 };
 
 void randint(const Call& call) {
-  const uint64_t low = call.attrs.scalars[0].to<int64_t>();
-  const Integers integers = {low, call.attrs.scalars[1].to<int64_t>() - low, 0};
+  const uint64_t low = call.attrs[kRandint.low].to<int64_t>();
+  const Integers integers = {low, call.attrs[kRandint.high].to<int64_t>() - low, 0};
   dispatch(call.out[0].dtype, [&]<class T>() { draw<T>(call.out[0], call.in[0], integers); });
 }
 
@@ -146,7 +146,7 @@ struct Dropout {
 
 void dropout(const Call& call) {
   const Array& x = call.in[0];
-  const double p = call.attrs.real(0);
+  const double p = call.attrs[kDropout.p];
   const uint32_t least = p < 1 ? static_cast<uint32_t>(p * 0x1p32) : 0;
   dispatch_floating(x.dtype, [&]<class T>() {
     const T scale = p < 1 ? static_cast<T>(1 / (1 - p)) : 0;
@@ -156,12 +156,12 @@ void dropout(const Call& call) {
 
 }  // namespace
 
-void register_random_kernels() {
+static const Registration kernels([] {
   register_kernel("uniform", DeviceType::CUDA, {uniform});
   register_kernel("normal", DeviceType::CUDA, {normal});
   register_kernel("randint", DeviceType::CUDA, {randint});
   register_kernel("randperm", DeviceType::CUDA, {randperm, prepare_randperm});
   register_kernel("dropout", DeviceType::CUDA, {dropout});
-}
+});
 
 }  // namespace mg::cuda

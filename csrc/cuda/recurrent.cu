@@ -1,5 +1,4 @@
 #include "cuda/elementwise.h"
-#include "cuda/kernels.h"
 
 namespace mg::cuda {
 namespace {
@@ -58,9 +57,9 @@ void lstm_cell(const Call& call) {
 
 }  // namespace
 
-void register_recurrent_kernels() {
+static const Registration kernels([] {
   register_kernel("lstm_cell", DeviceType::CUDA, {lstm_cell<false>});
   register_kernel("lstm_cell_backward", DeviceType::CUDA, {lstm_cell<true>});
-}
+});
 
 }  // namespace mg::cuda

@@ -5,7 +5,6 @@
 #include "core/statistics.h"
 #include "cuda/axes.h"
 #include "cuda/functions.h"
-#include "cuda/kernels.h"
 
 namespace mg::cuda {
 namespace {
@@ -207,11 +206,10 @@ __global__ void reduce_tiles(Op op, void* out, const typename Op::Item* x,
 // Both sets of axes follow the order of x in memory, with broadcast dimensions outermost.
 std::shared_ptr<Split> split(const Call& call) {
   const Array& x = call.in[0];
-  const Dims& ints = call.attrs.ints;
   const auto rank = [](int64_t stride) { return static_cast<uint64_t>(stride - 1); };
   std::multimap<uint64_t, std::array<int64_t, 3>> order;
   for (int64_t d = x.rank() - 1, out_stride = 1; d >= 0; --d) {
-    const bool reduced = std::find(ints.begin() + 1, ints.end(), Dim(d)) != ints.end();
+    const bool reduced = std::ranges::count(call.attrs[kReduce.dims], d);
     order.insert({rank(x.strides[d]), {x.shape[d], x.strides[d], reduced ? -1 : out_stride}});
     if (!reduced) out_stride *= x.shape[d];
   }
@@ -253,7 +251,7 @@ template <Kind kKind>
 void accumulate(const Call& call) {
   dispatch_with_halves(call.in[0].dtype, [&]<class T>() {
     if constexpr (kKind == Kind::Sum && std::is_floating_point_v<Widened<T>>) {
-      reduce(SumOfFloats<T>{call.attrs.scalars.empty() ? 1 : call.attrs.real(0)}, call);
+      reduce(SumOfFloats<T>{double(call.attrs[kSum.divisor].value())}, call);
     } else {
       reduce(Arithmetic<T, kKind>(), call);
     }
@@ -270,8 +268,9 @@ std::shared_ptr<const Prepared> prepare_statistic(const Call& call) {
 template <class T>
 void measure(const Call& call) {
   const Split& s = call.prepared_as<Split>();
-  const statistics::Recipe recipe(Statistic(call.attrs.scalars[0].to<int64_t>()),
-                                  call.attrs.real(1), s.reduced.count, sizeof(T) == 8);
+  const statistics::Recipe recipe(call.attrs[kStatistic.kind],
+                                  call.attrs[kStatistic.parameter].to<double>(), s.reduced.count,
+                                  sizeof(T) == 8);
   auto* const frames =
       reinterpret_cast<statistics::Frame<double>*>(call.scratch + s.scratch_bytes) - s.kept.count;
   for (int turn = 0; turn < recipe.pass_count; ++turn) {
@@ -304,15 +303,16 @@ void pick(const Call& call) {
 
 }  // namespace
 
-void register_reduction_kernels() {
-  register_kernel("sum", DeviceType::CUDA, {accumulate<Kind::Sum>, prepare});
-  register_kernel("prod", DeviceType::CUDA, {accumulate<Kind::Product>, prepare});
-  register_kernel("count_nonzero", DeviceType::CUDA, {accumulate<Kind::Count>, prepare});
-  register_kernel("statistic", DeviceType::CUDA, {statistic, prepare_statistic});
-  register_kernel("amax", DeviceType::CUDA, {pick<true, false>, prepare});
-  register_kernel("amin", DeviceType::CUDA, {pick<false, false>, prepare});
-  register_kernel("argmax", DeviceType::CUDA, {pick<true, true>, prepare});
-  register_kernel("argmin", DeviceType::CUDA, {pick<false, true>, prepare});
-}
+static const Registration kernels([] {
+  register_kernel("sum", DeviceType::CUDA, {accumulate<Kind::Sum>, prepare, kAllDTypes});
+  register_kernel("prod", DeviceType::CUDA, {accumulate<Kind::Product>, prepare, kAllDTypes});
+  register_kernel("count_nonzero", DeviceType::CUDA,
+                  {accumulate<Kind::Count>, prepare, kAllDTypes});
+  register_kernel("statistic", DeviceType::CUDA, {statistic, prepare_statistic, kAllDTypes});
+  register_kernel("amax", DeviceType::CUDA, {pick<true, false>, prepare, kAllDTypes});
+  register_kernel("amin", DeviceType::CUDA, {pick<false, false>, prepare, kAllDTypes});
+  register_kernel("argmax", DeviceType::CUDA, {pick<true, true>, prepare, kAllDTypes});
+  register_kernel("argmin", DeviceType::CUDA, {pick<false, true>, prepare, kAllDTypes});
+});
 
 }  // namespace mg::cuda

@@ -9,7 +9,7 @@
 #include "core/context.h"
 #include "core/gpu.h"
 #include "core/host_call.h"
-#include "cuda/kernels.h"
+#include "cuda/copies.h"
 #include "cuda/launch.h"
 
 namespace mg::cuda {
@@ -334,9 +334,9 @@ Fault fault(ErrorKind kind, std::string_view message) {
 
 Gpu* make_gpu(int index) { return new CudaGpu(index); }
 
-void register_transfer_kernel() {
-  register_kernel("transfer", DeviceType::CUDA, {transfer});
-  register_kernel("host_call", DeviceType::CUDA, {host_call});
-}
+static const Registration kernels([] {
+  register_kernel("transfer", DeviceType::CUDA, {transfer, nullptr, kAllDTypes});
+  register_kernel("host_call", DeviceType::CUDA, {host_call, nullptr, kAllDTypes});
+});
 
 }  // namespace mg::cuda

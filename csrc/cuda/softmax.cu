@@ -1,7 +1,6 @@
 #include <cmath>
 
 #include "cuda/axes.h"
-#include "cuda/kernels.h"
 #include "cuda/teams.h"
 
 namespace mg::cuda {
@@ -46,7 +45,7 @@ __global__ void __launch_bounds__(Teams::kMostThreads)
 template <bool kLog, bool kBackward>
 void softmax(const Call& call) {
   const Array &out = call.out[0], &x = call.in.back(), &grad = call.in.front();
-  const int64_t dim = call.attrs.integer(0);
+  const int64_t dim = call.attrs[kAlong.dim];
   const Axes<3> starts = axes_without(dim, out, x, grad);
   const Axes<3>::Offsets steps = {{out.strides[dim], x.strides[dim], grad.strides[dim]}};
   const Teams teams(starts.count, x.shape[dim], out.strides[dim]);
@@ -58,11 +57,11 @@ void softmax(const Call& call) {
 
 }  // namespace
 
-void register_softmax_kernels() {
+static const Registration kernels([] {
   register_kernel("softmax", DeviceType::CUDA, {softmax<false, false>});
   register_kernel("log_softmax", DeviceType::CUDA, {softmax<true, false>});
   register_kernel("softmax_backward", DeviceType::CUDA, {softmax<false, true>});
   register_kernel("log_softmax_backward", DeviceType::CUDA, {softmax<true, true>});
-}
+});
 
 }  // namespace mg::cuda

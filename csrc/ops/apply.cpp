@@ -1,5 +1,7 @@
 #include "ops/apply.h"
 
+#include <bit>
+
 #include "autograd/tape.h"
 #include "core/launch.h"
 #include "core/recorder.h"
@@ -106,13 +108,15 @@ void make_view(const Op& op, const Tensor& source, const Attrs& attrs, TensorImp
   view.rebases = view.base->rebases;
 }
 
-bool meets_halves(const Op& op, const Inputs& inputs, const Tensors& outputs, Device device) {
-  const auto half = [](const Tensor& t) { return t && is_half(t->dtype); };
-  return (std::ranges::any_of(inputs, half) || std::ranges::any_of(outputs, half)) &&
-         !op.is(kStoresHalves | kManyGradients) && op.kernels[int(device.type)].run;
+// The dtypes of the call that its kernel does not take.
+DTypes foreign_dtypes(const Kernel& kernel, const Inputs& inputs, const Tensors& outputs) {
+  DTypes used = 0;
+  for (const Tensor& input : inputs) used |= input ? set_of(input->dtype) : 0;
+  for (const Tensor& output : outputs) used |= set_of(output->dtype);
+  return kernel.run ? used & ~kernel.dtypes : 0;
 }
 
-// Kernels know no 16-bit floats. The casts go on the tape, so gradients are computed wide too.
+// The casts go on the tape, so gradients are computed wide too.
 Tensors apply_in_float32(const Op& op, const Inputs& inputs, Attrs attrs, const Tensors& declared) {
   Tensors wide;
   for (const Tensor& input : inputs)
@@ -142,8 +146,15 @@ Tensors apply_lifted(const Op& op, const Inputs& inputs, const Attrs& attrs, con
     check_write(op.name, inputs[i], now);
     if (on_tape) check_write_on_tape(inputs[i]);
   }
-  if (meets_halves(op, inputs, outputs, device))
-    return apply_in_float32(op, inputs, attrs, outputs);
+  if (const DTypes foreign = foreign_dtypes(op.kernels[int(device.type)], inputs, outputs)) {
+    if (!(foreign & ~kHalfDTypes)) return apply_in_float32(op, inputs, attrs, outputs);
+    fail<ErrorKind::NotImplemented>(op.name, ": there is no kernel for ",
+                                    DType(std::countr_zero(foreign & ~kHalfDTypes)), " on ",
+                                    device);
+  }
+  if (op.decompose && !op.gradient && now.grad_enabled && any_requires_grad(inputs) &&
+      is_floating(outputs[0]->dtype))
+    return {op.decompose(inputs, attrs)};
 
   if (op.is(kView)) {
     make_view(op, inputs[0], attrs, *outputs[0], now);
@@ -174,6 +185,7 @@ Tensors apply_lifted(const Op& op, const Inputs& inputs, const Attrs& attrs, con
 }  // namespace
 
 Tensors apply(const Op& op, const Inputs& inputs, const Attrs& attrs) {
+  if (op.is_checked) check_call(op, inputs, attrs);
   const Context& now = context();
   if (!now.recorder) return apply_lifted(op, inputs, attrs, now);
   Tensors proxies;

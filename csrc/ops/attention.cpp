@@ -6,7 +6,7 @@
 #include "ops/shape_rules.h"
 
 // Queries, keys and values are (batch, heads, length, width), and the optional bias is
-// (batch, heads, queries, keys). ints: whether it is causal. scalars: the scale.
+// (batch, heads, queries, keys).
 namespace mg {
 namespace {
 
@@ -26,8 +26,7 @@ void result_ordered_like(Inference& c, const Dims& shape, const Tensor& model) {
 void infer_attention(Inference& c) {
   c.floats({0, 1, 2, 3});
   const Dims &q = c.in[0]->shape, &k = c.in[1]->shape, &v = c.in[2]->shape;
-  if (q.size() != 4 || k.size() != 4 || v.size() != 4 ||
-      known_different(k, {q[0], q[1], k[2], q[3]}) ||
+  if (known_different(k, {q[0], q[1], k[2], q[3]}) ||
       known_different(v, {q[0], q[1], k[2], v[3]})) {
     c.fail("queries, keys and values of the shapes ", q, ", ", k, " and ", v,
            " do not fit together");
@@ -38,26 +37,27 @@ void infer_attention(Inference& c) {
   result_ordered_like(c, {q[0], q[1], q[2], v[3]}, c.in[0]);
 }
 
-// Takes attention's inputs and its gradient; gives the gradients of the queries, keys and values.
-Op attention_backward_op = {.name = "attention_backward",
-                            .infer =
-                                [](Inference& c) {
-                                  for (size_t i = 0; i < 3; ++i)
-                                    result_ordered_like(c, c.in[i]->shape, c.in[i]);
-                                },
-                            .flops =
-                                [](const Call& c) {
-                                  return 2.0 * c.in[1].shape[2] *
-                                         (3 * c.in[0].numel() + 2 * c.in[4].numel());
-                                }};
+// Gives the gradients of the queries, keys and values.
+Primitive attention_backward_op =
+    Op{.name = "attention_backward",
+       .inputs = {"query", "key", "value", {"bias", Input::kOptional}, "grad"},
+       .schema = &kAttention,
+       .infer =
+           [](Inference& c) {
+             for (size_t i = 0; i < 3; ++i) result_ordered_like(c, c.in[i]->shape, c.in[i]);
+           },
+       .flops =
+           [](const Call& c) {
+             return 2.0 * c.in[1].shape[2] * (3 * c.in[0].numel() + 2 * c.in[4].numel());
+           }};
 
 // The same from differentiable parts, with the gradient of the bias.
 Tensors composed_attention_backward(const Backward& b) {
   const Tensor q = b.input(0), k = b.input(1), v = b.input(2), bias = b.input(3);
-  const double scale = b.attrs.real(0);
+  const double scale = b.attrs[kAttention.scale].to<double>();
   Tensor scores = matmul(q, transpose(k, 2, 3)) * scale;
   if (bias) scores = scores + bias;
-  if (b.attrs.integer(0)) {
+  if (b.attrs[kAttention.is_causal]) {
     const auto places = [](const Tensor& x) {
       return arange(0, x->shape[2], 1, DType::Int64, x->device());
     };
@@ -84,16 +84,20 @@ Tensor attention_gradient(Backward& b, size_t input) {
 constexpr uint16_t kEveryInput = kIn0 | kIn1 | kIn2 | kIn3;
 
 // A query that sees no key gives zeros.
-Op attention_op = {.name = "attention",
-                   .infer = infer_attention,
-                   .gradient = attention_gradient,
-                   .reads = {kEveryInput, kEveryInput, kEveryInput, kEveryInput},
-                   .flops = [](const Call& c) {
-                     return 2.0 * c.in[1].shape[2] * (c.in[0].numel() + c.out[0].numel());
-                   }};
+Primitive attention_op = Op{.name = "attention",
+                            .tags = kStored,
+                            .inputs = {{"query", Input::kImage},
+                                       {"key", Input::kImage},
+                                       {"value", Input::kImage},
+                                       {"bias", Input::kImage | Input::kOptional}},
+                            .schema = &kAttention,
+                            .infer = infer_attention,
+                            .gradient = attention_gradient,
+                            .reads = {kEveryInput, kEveryInput, kEveryInput, kEveryInput},
+                            .flops = [](const Call& c) {
+                              return 2.0 * c.in[1].shape[2] * (c.in[0].numel() + c.out[0].numel());
+                            }};
 
 }  // namespace
-
-void register_attention_ops() { register_ops({&attention_op, &attention_backward_op}); }
 
 }  // namespace mg

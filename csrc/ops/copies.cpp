@@ -8,52 +8,69 @@ namespace mg {
 namespace {
 
 // The order of the dimensions in memory, as cast_op takes it.
-Dims order_of(MemoryFormat format, const Tensor& x) {
+Ints order_of(MemoryFormat format, const Tensor& x) {
   if (format == MemoryFormat::Preserve) return {};
   if (format == MemoryFormat::ChannelsLast) {
     if (x->rank() != 4) fail("channels_last: expected 4 dimensions, got shape ", x->shape);
     return {1, 3, 2, 0};
   }
-  Dims order;
+  Ints order;
   for (int d = x->rank(); d-- > 0;) order.push_back(d);
   return order;
 }
 
+constexpr struct Contiguity : Schema {
+  List<int64_t> order = list("order", Attribute::kOrder);  // as a cast's
+} kContiguous;
+
+Tensor copy_in_order(const Tensor& x, std::span<const int64_t> order) {
+  return apply_one(cast_op, {x}, named(kCast.order(order), kCast.dtype(x->dtype)));
+}
+
 void infer_cast(Inference& c) {
+  const auto order = c.attrs[kCast.order];
   broadcast_result(c, c.attrs.dtype);
-  if (c.has_strides && !c.attrs.ints.empty()) {
-    c.out[0]->strides = dense_strides(c.in[0]->shape, Ints(as_ints(c.attrs.ints)));
-  }
+  if (c.has_strides && !order.empty())
+    c.out[0]->strides = dense_strides(c.in[0]->shape, Ints(order));
 }
 
 bool expand_contiguous(const Inputs& in, const Attrs& attrs, Tensors& results) {
   if (!strides_known()) return false;
   const Tensor& x = in[0];
-  const Layout wanted{x->shape, dense_strides(x->shape, Ints(as_ints(attrs.ints)))};
+  const Layout wanted{x->shape, dense_strides(x->shape, Ints(attrs[kContiguous.order]))};
   const bool fits = x->matches(wanted) || x->extent() == 0;
-  results.push_back(fits ? x : apply_one(cast_op, in, {.ints = attrs.ints, .dtype = x->dtype}));
+  results.push_back(fits ? x : copy_in_order(x, attrs[kContiguous.order]));
   return true;
 }
 
-// ints: as cast_op's. Whether it copies depends on strides, so an explicit program keeps it whole.
-Op contiguous_op = {.name = "contiguous",
-                    .tags = kView,
-                    .infer = infer_like_input,
-                    .gradient = [](Backward& b, size_t) { return b.grad(); },
-                    .expand = expand_contiguous};
+// Whether it copies depends on strides, so an explicit program keeps it whole.
+Primitive contiguous_op = Op{.name = "contiguous",
+                             .tags = kView | kStored,
+                             .inputs = {"input"},
+                             .schema = &kContiguous,
+                             .infer = infer_like_input,
+                             .gradient = [](Backward& b, size_t) { return b.grad(); },
+                             .expand = expand_contiguous};
 
 bool expand_arranged(const Inputs& in, const Attrs&, Tensors& results) {
   if (!strides_known()) return false;
   const Layout* const model[] = {in[1].get()};
-  const Attrs order{.ints = to_dims(memory_order(in[1]->shape, model))};
-  return expand_contiguous({in[0]}, order, results);
+  return expand_contiguous({in[0]}, named(kContiguous.order(memory_order(in[1]->shape, model))),
+                           results);
 }
 
-// Takes the tensor and its model, whose strides an explicit program learns only when it runs.
-Op arranged_like_op = {.name = "arranged_like",
-                       .infer = infer_like_input,
-                       .gradient = [](Backward& b, size_t) { return b.grad(); },
-                       .expand = expand_arranged};
+void infer_arranged(Inference& c) {
+  if (c.in[0]->rank() != c.in[1]->rank()) c.fail("cannot arrange ", c.in[0], " like ", c.in[1]);
+  infer_like_input(c);
+}
+
+// An explicit program learns the strides of the model only when it runs.
+Primitive arranged_like_op = Op{.name = "arranged_like",
+                                .tags = kStored,
+                                .inputs = {"input", "model"},
+                                .infer = infer_arranged,
+                                .gradient = [](Backward& b, size_t) { return b.grad(); },
+                                .expand = expand_arranged};
 
 void infer_copy(Inference& c) {
   if (cannot_broadcast_to(c.in[1]->shape, c.in[0]->shape)) {
@@ -69,7 +86,7 @@ bool expand_overlapping_copy(const Inputs& in, const Attrs& attrs, Tensors&) {
 
 Tensor copy_gradient(Backward& b, size_t input) {
   if (input == 1) return b.grad();
-  return b.attrs.ints.empty() ? full_like(b.grad(), 0) : Tensor();
+  return b.attrs[kCopy.from_target] ? Tensor() : full_like(b.grad(), 0);
 }
 
 // The elements under the view belong to the source, and the others to the old base.
@@ -83,7 +100,7 @@ Tensor copy_into_view_gradient(Backward& b, size_t input) {
 
 // Finishes an in-place operation whose result was computed apart.
 void write_back(const Tensor& target, const Tensor& result) {
-  apply(copy_op, {target, result}, {.ints = {true}});
+  apply(copy_op, {target, result}, named(kCopy.from_target(true)));
 }
 
 void check_in_place(const Op& op, const Tensor& target, DType dtype, const Dims& other) {
@@ -110,20 +127,23 @@ Tensor before_write(const Op& op, const Tensor& target, const Tensor& other) {
 
 }  // namespace
 
-// Also the plain copy. ints: the result's dimensions, fastest first; with none, as the input's.
-Op cast_op = {.name = "cast",
-              .tags = kElementwise | kStoresHalves,
-              .infer = infer_cast,
-              .gradient = [](Backward& b, size_t) { return b.grad(); }};
+// Also the plain copy.
+Primitive cast_op = Op{.name = "cast",
+                       .tags = kElementwise | kStored,
+                       .inputs = {"input"},
+                       .schema = &kCast,
+                       .infer = infer_cast,
+                       .gradient = [](Backward& b, size_t) { return b.grad(); }};
 
-// The only write that autograd has to understand. ints: one if the source was computed from the
-// target, whose old history then needs no gradient of its own.
-Op copy_op = {.name = "copy_",
-              .tags = kStoresHalves,
-              .infer = infer_copy,
-              .gradient = copy_gradient,
-              .writes = [](size_t input) { return input == 0; },
-              .expand = expand_overlapping_copy};
+// The only write that autograd has to understand.
+Primitive copy_op = Op{.name = "copy_",
+                       .tags = kStored,
+                       .inputs = {"target", "source"},
+                       .schema = &kCopy,
+                       .infer = infer_copy,
+                       .gradient = copy_gradient,
+                       .writes = [](size_t input) { return input == 0; },
+                       .expand = expand_overlapping_copy};
 
 // Exists only on the tape: the new history of a base, after copy_() into a view of it.
 Op copy_into_view_op = {.name = "copy_", .gradient = copy_into_view_gradient};
@@ -132,15 +152,12 @@ Tensor cast(const Tensor& x, DType dtype) {
   return x->dtype == dtype ? x : apply_one(cast_op, {x}, {.dtype = dtype});
 }
 
-Tensor clone(const Tensor& x, MemoryFormat format) {
-  return apply_one(cast_op, {x}, {.ints = order_of(format, x), .dtype = x->dtype});
-}
+Tensor clone(const Tensor& x, MemoryFormat format) { return copy_in_order(x, order_of(format, x)); }
 
 Tensor clone_like(const Tensor& x, const Layout& layout) {
   if (!layout.is_dense() || layout.is_contiguous()) return clone(x, MemoryFormat::Contiguous);
   const Layout* const like[] = {&layout};
-  return apply_one(cast_op, {x},
-                   {.ints = to_dims(memory_order(x->shape, like)), .dtype = x->dtype});
+  return copy_in_order(x, memory_order(x->shape, like));
 }
 
 Tensor contiguous(const Tensor& x, MemoryFormat format) {
@@ -148,7 +165,7 @@ Tensor contiguous(const Tensor& x, MemoryFormat format) {
     if (strides_known() && lifted(x)->is_contiguous()) return x;
     fail("contiguous: preserve_format names no layout to copy into");
   }
-  return apply_one(contiguous_op, {x}, {.ints = order_of(format, x)});
+  return apply_one(contiguous_op, {x}, named(kContiguous.order(order_of(format, x))));
 }
 
 Tensor arranged_like(const Tensor& x, const Tensor& model) {
@@ -163,6 +180,18 @@ void copy_(const Tensor& target, const Operand& source) {
     fail("fill_: ", source.number, " does not fit in a ", target->dtype, " tensor");
   }
   apply(copy_op, {target, as_tensor(source, target->dtype, target)});
+}
+
+void overwrite(const Op& op, const Tensor& x, const Tensor& parameter) {
+  const Inputs in = {x, parameter};
+  if (context().recorder || is_half(x->dtype)) return write_back(x, apply_one(op, in));
+  const bool has_history = on_tape(in);
+  if (has_history) check_differentiable_write(x);
+  apply_into(op, in, x);
+  if (!has_history) return;
+  const Tensor result = alias(x);
+  extend_tape(op, in, {}, {result});
+  rebase(copy_op, x, result, named(kCopy.from_target(true)));
 }
 
 void in_place(const Op& op, const Tensor& target) {
@@ -185,11 +214,9 @@ void in_place(const Op& op, const Tensor& target, const Operand& operand) {
                       !on_tape({target, other}) && !may_overlap(*target, *other);
   if (direct) return apply_into(op, {target, other}, target);
   const bool shared = lifted(other)->storage == lifted(target)->storage;
-  const Tensor result = apply_one(op, {cast(before_write(op, target, other), dtype),
+  const Tensor result = apply_one(op, {cast(before_write(op, target, other), common),
                                        shared && on_tape({target, other}) ? clone(other) : other});
   write_back(target, result);
 }
-
-void register_copy_ops() { register_ops({&cast_op, &contiguous_op, &arranged_like_op, &copy_op}); }
 
 }  // namespace mg

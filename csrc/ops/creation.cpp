@@ -10,14 +10,16 @@ namespace {
 
 constexpr size_t kMaxRank = 64;
 
-// ints: the shape. scalars: the value.
-Op full_op = {.name = "full", .tags = kCreates, .infer = infer_created};
+Primitive full_op =
+    Op{.name = "full", .tags = kCreates | kStored, .schema = &kFull, .infer = infer_created};
 
-// ints: the count. scalars: start and step.
-Op arange_op = {.name = "arange", .tags = kCreates, .infer = infer_created};
+Primitive arange_op = Op{.name = "arange",
+                         .tags = kCreates | kStored,
+                         .schema = &kArange,
+                         .infer = infer_created_vector};
 
 void infer_cat(Inference& c) {
-  const int64_t dim = c.attrs.integer(0);
+  const int64_t dim = c.attrs[kAlong.dim];
   const Tensor& first = c.in[0];
   Dims shape = first->shape;
   Dim total = 0;
@@ -36,7 +38,7 @@ void infer_cat(Inference& c) {
 }
 
 Tensor cat_gradient(Backward& b, size_t input) {
-  const int64_t dim = b.attrs.integer(0);
+  const int64_t dim = b.attrs[kAlong.dim];
   if (b.shared.empty()) {
     Dim start = 0;
     for (size_t i = 0; i < b.needed.size(); start = start + b.shape(i++)[dim]) {
@@ -46,8 +48,12 @@ Tensor cat_gradient(Backward& b, size_t input) {
   return std::move(b.shared[input]);
 }
 
-// ints: the dimension.
-Op cat_op = {.name = "cat", .infer = infer_cat, .gradient = cat_gradient};
+Primitive cat_op = Op{.name = "cat",
+                      .tags = kStored,
+                      .inputs = {{"tensors", Input::kRepeats}},
+                      .schema = &kAlong,
+                      .infer = infer_cat,
+                      .gradient = cat_gradient};
 
 }  // namespace
 
@@ -65,9 +71,9 @@ Device creation_device(Device device) {
 }
 
 Tensor full(const Dims& shape, Scalar value, DType dtype, Device device) {
-  return apply_one(
-      full_op, {},
-      {.ints = shape, .scalars = {value}, .dtype = dtype, .device = creation_device(device)});
+  Attrs attrs = named(kFull.shape(shape), kFull.dtype(dtype), kFull.value(value));
+  attrs.device = creation_device(device);
+  return apply_one(full_op, {}, attrs);
 }
 
 Tensor full_like(const Tensor& x, Scalar value) {
@@ -96,11 +102,10 @@ Tensor arange(Scalar start, Scalar stop, Scalar step, DType dtype, Device device
         stride > 0 ? known_less(stop.dim(), start.dim()) : known_less(start.dim(), stop.dim());
   }
   if (backwards) fail("arange: a step of ", step, " does not lead from ", start, " to ", stop);
-  return apply_one(arange_op, {},
-                   {.ints = {count},
-                    .scalars = {start, step},
-                    .dtype = dtype,
-                    .device = creation_device(device)});
+  Attrs attrs = named(kArange.shape({&count, 1}), kArange.dtype(dtype), kArange.start(start),
+                      kArange.step(step));
+  attrs.device = creation_device(device);
+  return apply_one(arange_op, {}, attrs);
 }
 
 Tensor cat(const Tensors& parts, int64_t dim) {
@@ -117,7 +122,7 @@ Tensor cat(const Tensors& parts, int64_t dim) {
     // As in PyTorch, tensor([]) can start an accumulation of any shape.
     if (rank == 1 || !known_equal(part->shape, {0})) inputs.push_back(cast(part, dtype));
   }
-  return apply_one(cat_op, inputs, {.ints = {wrap_dim("cat", dim, inputs[0]->rank())}});
+  return apply_one(cat_op, inputs, named(kAlong.dim(wrap_dim("cat", dim, inputs[0]->rank()))));
 }
 
 Tensor stack(const Tensors& parts, int64_t dim) {
@@ -132,7 +137,5 @@ Tensor stack(const Tensors& parts, int64_t dim) {
   }
   return cat(inputs, dim);
 }
-
-void register_creation_ops() { register_ops({&full_op, &arange_op, &cat_op}); }
 
 }  // namespace mg

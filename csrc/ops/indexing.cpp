@@ -10,29 +10,30 @@ void check_index(Inference& c) {
   const Tensor &x = c.in[0], &index = c.in[1];
   bool fits = index->rank() == x->rank();
   for (int d = 0; fits && d < x->rank(); ++d) {
-    fits = d == c.attrs.integer(0) || !known_less(x->shape[d], index->shape[d]);
+    fits = d == c.attrs[kAlong.dim] || !known_less(x->shape[d], index->shape[d]);
   }
   if (!fits) {
     c.fail("an index of shape ", index->shape, " does not fit ", x->shape, " outside dimension ",
-           c.attrs.ints[0]);
+           c.attrs[kAlong.dim]);
   }
 }
 
-// Takes x and the index. ints: the dimension, and whether errors speak of index_select().
-Op gather_op = {.name = "gather",
-                .tags = kCanFail | kStoresHalves,
-                .infer =
-                    [](Inference& c) {
-                      check_index(c);
-                      c.result(c.in[1]->shape, c.in[0]->dtype);
-                    },
-                .gradient =
-                    [](Backward& b, size_t) {
-                      const Tensor zeros =
-                          expand(full({}, 0, b.grad()->dtype, b.grad()->device()), b.shape(0));
-                      return scatter(zeros, b.attrs.integer(0), b.input(1), b.grad(), true);
-                    },
-                .reads = {kIn1}};
+Primitive gather_op = Op{
+    .name = "gather",
+    .tags = kCanFail | kStored,
+    .inputs = {"input", {"index", Input::kIndex}},
+    .schema = &kGather,
+    .infer =
+        [](Inference& c) {
+          check_index(c);
+          c.result(c.in[1]->shape, c.in[0]->dtype);
+        },
+    .gradient =
+        [](Backward& b, size_t) {
+          const Tensor zeros = expand(full({}, 0, b.grad()->dtype, b.grad()->device()), b.shape(0));
+          return scatter(zeros, b.attrs[kAlong.dim], b.input(1), b.grad(), true);
+        },
+    .reads = {kIn1}};
 
 void infer_scatter(Inference& c) {
   check_index(c);
@@ -44,36 +45,37 @@ void infer_scatter(Inference& c) {
 }
 
 Tensor scatter_gradient(Backward& b, size_t input) {
-  const int64_t dim = b.attrs.integer(0);
+  const int64_t dim = b.attrs[kAlong.dim];
   if (input == 2) return gather(b.grad(), dim, b.input(1));
-  if (b.attrs.integer(1)) return b.grad();
+  if (b.attrs[kScatter.accumulate]) return b.grad();
   const Tensor zeros = full(b.shape(2), 0, b.grad()->dtype, b.grad()->device());
   return scatter(b.grad(), dim, b.input(1), zeros, false);
 }
 
-// Takes x, the index and a source of the index's shape. ints: the dimension, and whether to add.
-Op scatter_op = {.name = "scatter",
-                 .tags = kCanFail,
-                 .infer = infer_scatter,
-                 .gradient = scatter_gradient,
-                 .reads = {kIn1, 0, kIn1}};
+Primitive scatter_op = Op{.name = "scatter",
+                          .tags = kCanFail | kStored,
+                          .inputs = {"input", {"index", Input::kIndex}, "source"},
+                          .schema = &kScatter,
+                          .infer = infer_scatter,
+                          .gradient = scatter_gradient,
+                          .reads = {kIn1, 0, kIn1}};
 
 bool expand_put(const Inputs& in, const Attrs& attrs, Tensors&);
 
-// Takes x, an index that wrap_index has checked, and a source of the index's shape. ints: the first
-// and the last of the dimensions of x that the index addresses as one.
-Op put_op = {.name = "put_",
-             .tags = kStoresHalves,
-             .infer = [](Inference&) {},
-             .writes = [](size_t input) { return input == 0; },
-             .expand = expand_put};
+// Takes an index that wrap_index has checked, and a source of that shape.
+Primitive put_op = Op{.name = "put_",
+                      .inputs = {"target", {"index", Input::kIndex}, "source"},
+                      .schema = &kPut,
+                      .infer = [](Inference&) {},
+                      .writes = [](size_t input) { return input == 0; },
+                      .expand = expand_put};
 
 // Autograd and explicit programs know no write but copy_(), so for them all of x is rewritten.
 bool expand_put(const Inputs& in, const Attrs& attrs, Tensors&) {
   const Tensor &x = in[0], &index = in[1], &source = in[2];
   if (!devices_known() || (context().grad_enabled && any_requires_grad(in))) {
-    const Tensor merged = flatten(x, attrs.integer(0), attrs.integer(1));
-    copy_(x, view(scatter(merged, attrs.integer(0), index, source, false), x->shape));
+    const Tensor merged = flatten(x, attrs[kAlong.dim], attrs[kPut.last_dim]);
+    copy_(x, view(scatter(merged, attrs[kAlong.dim], index, source, false), x->shape));
     return true;
   }
   if (!strides_known() || !may_overlap(*x, *source)) return false;
@@ -81,11 +83,12 @@ bool expand_put(const Inputs& in, const Attrs& attrs, Tensors&) {
   return true;
 }
 
-// Checks indices, and makes them positive. ints: the size, the dimension, whether to allow
-// negatives.
-Op wrap_index_op = {.name = "wrap_index", .tags = kCanFail, .infer = [](Inference& c) {
-                      c.result(c.in[0]->shape, DType::Int64);
-                    }};
+// Checks indices, and makes them positive.
+Primitive wrap_index_op = Op{.name = "wrap_index",
+                             .tags = kCanFail | kStored,
+                             .inputs = {{"index", Input::kIndex}},
+                             .schema = &kWrapIndex,
+                             .infer = [](Inference& c) { c.result(c.in[0]->shape, DType::Int64); }};
 
 Tensor as_index(std::string_view op, const Tensor& index) {
   if (index->dtype != DType::Int64 && index->dtype != DType::Int32) {
@@ -126,9 +129,9 @@ FlatIndex flat_index(const Tensor& x, const Tensors& indices) {
     }
     if (x->device().is_host() && !lifted(indices[d])->device().is_host())
       fail("index: a tensor on the CPU cannot take indices from ", indices[d]->device());
-    const Tensor checked =
-        apply_one(wrap_index_op, {transfer(as_index("index", indices[d]), x->device())},
-                  {.ints = {x->shape[d], d, true}});
+    const Tensor checked = apply_one(
+        wrap_index_op, {transfer(as_index("index", indices[d]), x->device())},
+        named(kWrapIndex.bound(x->shape[d]), kWrapIndex.dim(d), kWrapIndex.negative(true)));
     if (!flat || flat->rank() == 0) {
       first = kept.size();
     } else if (checked->rank() > 0 && first != kept.size()) {
@@ -158,12 +161,13 @@ Tensor spread(const Tensor& positions, int64_t dim, Dims shape) {
 // For a GPU, from which only the count comes back. Hit k is where the running count passes k.
 Tensor nonzero_by_search(const Tensor& mask) {
   const Tensor flags = cast(view(mask, {mask->numel()}), DType::Int64);
-  const Tensor counts = apply_one(find_op("scan"), {Tensor(), flags}, {.ints = {0, false, 0}});
+  const Tensor counts =
+      apply_one(find_op("scan"), {Tensor(), flags}, named(kScan.dim(0), kScan.start(0)));
   const int64_t count = mask->numel() == 0 ? 0 : value_of<int64_t>(select(counts, 0, -1));
   const int64_t rank = mask->rank();
   if (count == 0 || rank == 0) return full({count, rank}, 0, DType::Int64, mask->device());
   const Tensor hits = arange(0, count, 1, DType::Int64, mask->device());
-  Tensor rest = apply_one(find_op("searchsorted"), {counts, hits}, {.ints = {true}});
+  Tensor rest = apply_one(find_op("searchsorted"), {counts, hits}, named(kSearch.right(true)));
   Tensors columns(rank, Tensor());
   for (int64_t d = rank - 1; d > 0; --d) {
     columns[d] = binary(remainder_op, rest, Scalar(mask->shape[d]));
@@ -176,7 +180,7 @@ Tensor nonzero_by_search(const Tensor& mask) {
 }  // namespace
 
 Tensor gather(const Tensor& x, int64_t dim, const Tensor& index) {
-  const Attrs attrs{.ints = {wrap_dim("gather", dim, x->rank()), false}};
+  const Attrs attrs = named(kGather.dim(wrap_dim("gather", dim, x->rank())));
   if (known_equal(index->numel(), 0)) {  // PyTorch asks nothing of its shape or dtype
     return clone(view(narrow(flatten(x, 0, -1), 0, 0, 0), index->shape));
   }
@@ -187,7 +191,8 @@ Tensor gather(const Tensor& x, int64_t dim, const Tensor& index) {
 
 Tensor scatter(const Tensor& x, int64_t dim, const Tensor& index, const Tensor& source,
                bool accumulate) {
-  const Attrs attrs{.ints = {wrap_dim("scatter", dim, x->rank()), accumulate}};
+  const Attrs attrs =
+      named(kScatter.dim(wrap_dim("scatter", dim, x->rank())), kScatter.accumulate(accumulate));
   const Tensor positions = at_least_1d(as_index("scatter", index));
   Tensor values = at_least_1d(source);
   for (int d = 0; d < values->rank() && values->rank() == positions->rank(); ++d) {
@@ -206,7 +211,8 @@ Tensor index_select(const Tensor& x, int64_t dim, const Tensor& index) {
   }
   const Tensor positions = as_index("index_select", index);
   if (x->rank() == 0) return gather(x, 0, reshape(positions, {}));
-  return apply_one(gather_op, {x, spread(positions, dim, x->shape)}, {.ints = {dim, true}});
+  return apply_one(gather_op, {x, spread(positions, dim, x->shape)},
+                   named(kGather.dim(dim), kGather.whole_slices(true)));
 }
 
 Tensor index(const Tensor& x, const Tensors& indices) {
@@ -226,7 +232,7 @@ void put_(const Tensor& x, const Tensors& indices, Tensor values) {
   const Tensor index = spread(positions, first, merged);
   const Tensor source =
       reshape(expand(cast(transfer(values, x->device()), x->dtype), shape), index->shape);
-  apply(put_op, {table, index, source}, {.ints = {first, last}});
+  apply(put_op, {table, index, source}, named(kPut.dim(first), kPut.last_dim(last)));
 }
 
 Tensor nonzero(const Tensor& x) {
@@ -259,7 +265,5 @@ Tensor nonzero(const Tensor& x) {
   }
   return rows;
 }
-
-void register_indexing_ops() { register_ops({&gather_op, &scatter_op, &put_op, &wrap_index_op}); }
 
 }  // namespace mg

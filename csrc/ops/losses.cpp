@@ -1,5 +1,6 @@
 #include "autograd/engine.h"
 #include "core/context.h"
+#include "ops/formulas.h"
 #include "ops/ops.h"
 
 namespace mg {
@@ -7,10 +8,15 @@ namespace {
 
 void infer_softmax(Inference& c) { c.result(c.in[0]->shape, c.floats({0})); }
 
-// All four have one int: the dimension. The derivatives take the gradient and the result, and are
-// fastest when the two have one layout.
-Op softmax_backward_op = {.name = "softmax_backward", .infer = infer_softmax};
-Op log_softmax_backward_op = {.name = "log_softmax_backward", .infer = infer_softmax};
+// These are fastest when their inputs have one layout.
+Primitive softmax_backward_op = Op{.name = "softmax_backward",
+                                   .inputs = {"grad", "result"},
+                                   .schema = &kAlong,
+                                   .infer = infer_softmax};
+Primitive log_softmax_backward_op = Op{.name = "log_softmax_backward",
+                                       .inputs = {"grad", "result"},
+                                       .schema = &kAlong,
+                                       .infer = infer_softmax};
 
 template <bool kLog>
 Tensor softmax_gradient(Backward& b, size_t) {
@@ -19,21 +25,27 @@ Tensor softmax_gradient(Backward& b, size_t) {
     return apply_one(kLog ? log_softmax_backward_op : softmax_backward_op, {contiguous(g), y},
                      b.attrs);
   }
-  const Tensor total = sum(kLog ? g : g * y, {b.attrs.integer(0)}, true);
+  const Tensor total = sum(kLog ? g : g * y, {b.attrs[kAlong.dim]}, true);
   return kLog ? g - binary(weigh_op, total, unary(exp_op, y)) : y * (g - total);
 }
 
-Op softmax_op = {.name = "softmax",
-                 .infer = infer_softmax,
-                 .gradient = softmax_gradient<false>,
-                 .reads = {kOut0}};
-Op log_softmax_op = {.name = "log_softmax",
-                     .infer = infer_softmax,
-                     .gradient = softmax_gradient<true>,
-                     .reads = {kOut0}};
+Primitive softmax_op = Op{.name = "softmax",
+                          .tags = kStored,
+                          .inputs = {"input"},
+                          .schema = &kAlong,
+                          .infer = infer_softmax,
+                          .gradient = softmax_gradient<false>,
+                          .reads = {kOut0}};
+Primitive log_softmax_op = Op{.name = "log_softmax",
+                              .tags = kStored,
+                              .inputs = {"input"},
+                              .schema = &kAlong,
+                              .infer = infer_softmax,
+                              .gradient = softmax_gradient<true>,
+                              .reads = {kOut0}};
 
 Tensor along(const Op& op, const Tensor& x, int64_t dim) {
-  const Attrs attrs{.ints = {wrap_dim(op.name, dim, x->rank())}};
+  const Attrs attrs = named(kAlong.dim(wrap_dim(op.name, dim, x->rank())));
   return x->rank() ? apply_one(op, {x}, attrs)
                    : as_new(view(apply_one(op, {view(x, {1})}, attrs), {}));
 }
@@ -49,34 +61,39 @@ void infer_nll_loss(Inference& c) {
   if (weight && known_different(weight->shape, {x->shape[1]})) {
     c.fail("expected a weight for each of ", x->shape[1], " classes, got shape ", weight->shape);
   }
-  c.result(Reduction(c.attrs.integer(0)) == Reduction::None ? Dims{x->shape[0]} : Dims(), dtype);
+  c.result(c.attrs[kNllLoss.reduction] == Reduction::None ? Dims{x->shape[0]} : Dims(), dtype);
   c.result({}, dtype);
 }
 
-extern Op nll_loss_op;
+extern Primitive nll_loss_op;
+constexpr auto kScoresShape = kWithShape<NllLoss>.shape;
 
-// Takes the gradient, target, weight and total weight. ints: nll_loss_op's, then the scores' shape.
-Op nll_loss_backward_op = {
-    .name = "nll_loss_backward",
-    .infer = [](Inference& c) { c.result({c.attrs.ints[2], c.attrs.ints[3]}, c.in[0]->dtype); },
-    .gradient =
-        [](Backward& b, size_t) {
-          return apply_one(nll_loss_op, {b.grad(), b.input(1), b.input(2)}, b.attrs);
-        },
-    .reads = {kIn1 | kIn2}};
+Primitive nll_loss_backward_op =
+    Op{.name = "nll_loss_backward",
+       .inputs = {"grad", "target", {"weight", Input::kOptional}, "total_weight"},
+       .schema = &kWithShape<NllLoss>,
+       .infer = [](Inference& c) { c.result(Dims(c.attrs[kScoresShape]), c.in[0]->dtype); },
+       .gradient =
+           [](Backward& b, size_t) {
+             return apply_one(nll_loss_op, {b.grad(), b.input(1), b.input(2)},
+                              b.attrs.with(kScoresShape({})));
+           },
+       .reads = {kIn1 | kIn2}};
 
 Tensor nll_loss_gradient(Backward& b, size_t) {
-  const Attrs attrs{.ints = {b.attrs.ints[0], b.attrs.ints[1], b.shape(0)[0], b.shape(0)[1]}};
+  const Attrs attrs = b.attrs.with(kScoresShape(b.shape(0)));
   return apply_one(nll_loss_backward_op, {b.grad(), b.input(1), b.input(2), b.output(1)}, attrs);
 }
 
 // Takes (N, C) scores, N targets and C optional weights; gives the loss and the total weight.
-// ints: the Reduction, and the target to ignore.
-Op nll_loss_op = {.name = "nll_loss",
-                  .tags = kCanFail,
-                  .infer = infer_nll_loss,
-                  .gradient = nll_loss_gradient,
-                  .reads = {kIn1 | kIn2 | kOut1}};
+Primitive nll_loss_op =
+    Op{.name = "nll_loss",
+       .tags = kCanFail | kStored,
+       .inputs = {{"input", Input::kRows}, {"target", Input::kIndex}, {"weight", Input::kOptional}},
+       .schema = &kNllLoss,
+       .infer = infer_nll_loss,
+       .gradient = nll_loss_gradient,
+       .reads = {kIn1 | kIn2 | kOut1}};
 
 }  // namespace
 
@@ -93,7 +110,7 @@ Tensor nll_loss(const Tensor& x, const Tensor& target, const Tensor& weight, Red
     fail("nll_loss: there is no gradient for the class weights; detach() them");
   }
   if (x->rank() == 2) {
-    const Attrs attrs{.ints = {static_cast<int>(reduction), ignore_index}};
+    const Attrs attrs = named(kNllLoss.reduction(reduction), kNllLoss.ignore_index(ignore_index));
     return apply_one(nll_loss_op, {x, cast(target, DType::Int64), weight}, attrs);
   }
   // One sample, or a sample at every position of further dimensions.
@@ -116,11 +133,6 @@ Tensor nll_loss(const Tensor& x, const Tensor& target, const Tensor& weight, Red
   const Tensor loss =
       nll_loss(rows, reshape(checked, {target->numel()}), weight, reduction, ignore_index);
   return reduction == Reduction::None ? as_new(view(loss, samples)) : loss;
-}
-
-void register_loss_ops() {
-  register_ops({&softmax_op, &log_softmax_op, &softmax_backward_op, &log_softmax_backward_op});
-  register_ops({&nll_loss_op, &nll_loss_backward_op});
 }
 
 }  // namespace mg

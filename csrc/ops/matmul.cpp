@@ -8,8 +8,8 @@ namespace {
 void infer_matmul(Inference& c) {
   const Tensor &a = c.in[0], &b = c.in[1], &bias = c.in[2];
   Dims left = a->shape, right = b->shape;
-  if (c.attrs.integer(0)) std::swap(left[left.size() - 2], left.back());
-  if (c.attrs.integer(1)) std::swap(right[right.size() - 2], right.back());
+  if (c.attrs[kMatmul.transpose_a]) std::swap(left[left.size() - 2], left.back());
+  if (c.attrs[kMatmul.transpose_b]) std::swap(right[right.size() - 2], right.back());
   const Dim rows = left[left.size() - 2], inner = right[right.size() - 2], columns = right.back();
   if (known_different(left.back(), inner)) {
     c.fail("cannot multiply ", left, " by ", right, ": inner sizes ", left.back(), " and ", inner,
@@ -34,24 +34,27 @@ void infer_matmul(Inference& c) {
 
 Tensor matmul_gradient(Backward& b, size_t input);
 
-// Takes a, b and an optional bias. ints: whether a, and b, have their last two dimensions
-// exchanged.
-Op matmul_op = {.name = "matmul",
-                .infer = infer_matmul,
-                .gradient = matmul_gradient,
-                .reads = {kIn1, kIn0},
-                .flops = [](const Call& c) {
-                  const Array& a = c.in[0];
-                  return 2.0 * c.out[0].numel() * a.shape[a.rank() - 1 - c.attrs.integer(0)];
-                }};
+Primitive matmul_op =
+    Op{.name = "matmul",
+       .tags = kStored,
+       .inputs = {{"a", Input::kMatrix}, {"b", Input::kMatrix}, {"bias", Input::kOptional}},
+       .schema = &kMatmul,
+       .infer = infer_matmul,
+       .gradient = matmul_gradient,
+       .reads = {kIn1, kIn0},
+       .flops = [](const Call& c) {
+         const Array& a = c.in[0];
+         return 2.0 * c.out[0].numel() * a.shape[a.rank() - 1 - c.attrs[kMatmul.transpose_a]];
+       }};
 
 Tensor multiply(const Tensor& a, bool transpose_a, const Tensor& b, bool transpose_b,
                 const Tensor& bias = {}) {
-  return apply_one(matmul_op, {a, b, bias}, {.ints = {transpose_a, transpose_b}});
+  return apply_one(matmul_op, {a, b, bias},
+                   named(kMatmul.transpose_a(transpose_a), kMatmul.transpose_b(transpose_b)));
 }
 
 Tensor matmul_gradient(Backward& b, size_t input) {
-  const bool transpose_a = b.attrs.integer(0), transpose_b = b.attrs.integer(1);
+  const bool transpose_a = b.attrs[kMatmul.transpose_a], transpose_b = b.attrs[kMatmul.transpose_b];
   Tensor grad = b.grad();
   if (input == 2) return grad;
   Tensor other = b.input(1 - input);
@@ -88,7 +91,5 @@ Tensor linear(const Tensor& x, const Tensor& weight, const Tensor& bias) {
   if (x->rank() == 1) return as_new(select(linear(unsqueeze(x, 0), weight, bias), 0, 0));
   return multiply(x, false, weight, true, bias);
 }
-
-void register_matmul_op() { register_ops({&matmul_op}); }
 
 }  // namespace mg

@@ -2,6 +2,7 @@
 
 #include "autograd/engine.h"
 #include "core/context.h"
+#include "ops/formulas.h"
 #include "ops/ops.h"
 #include "ops/shape_rules.h"
 
@@ -14,31 +15,46 @@ Dim values_per_channel(const Tensor& x) {
   return product(others);
 }
 
-// Declares a result like `x`, and two with a value per channel.
+// Parameters and statistics have the dtype of the input, or float32 beside a 16-bit one.
+void check_dtypes(Inference& c) {
+  const DType dtype = c.floats({0});
+  for (size_t i = 1; i < c.in.size(); ++i) {
+    if (c.in[i] && c.in[i]->dtype != widened(dtype)) c.floats({0, i});
+  }
+}
+
+// Declares a result like `x`, and two with a value per channel, which might overflow in 16 bits.
 void normalized_results(Inference& c, const Tensor& x) {
   image_result(c, x->shape, x->dtype, *x);
-  c.result({x->shape[1]}, x->dtype);
-  c.result({x->shape[1]}, x->dtype);
+  c.result({x->shape[1]}, widened(x->dtype));
+  c.result({x->shape[1]}, widened(x->dtype));
 }
 
 void infer_batch_norm(Inference& c) {
   const Tensor& x = c.in[0];
-  c.floats({0, 1, 2, 3, 4});
+  const bool training = c.attrs[kBatchNorm.training];
+  if (!training && !c.in[3]) c.fail("evaluation needs the running statistics");
+  if (bool(c.in[3]) != bool(c.in[4]))
+    c.fail<ErrorKind::Value>("expected both running_mean and running_var");
+  check_dtypes(c);
   for (size_t i = 1; i < c.in.size(); ++i) {
     if (c.in[i] && known_different(c.in[i]->shape, {x->shape[1]})) {
       c.fail("an input of shape ", x->shape, " needs parameters and statistics of shape (",
              x->shape[1], ",), got ", c.in[i]->shape);
     }
   }
-  if (c.attrs.integer(0) && known_equal(values_per_channel(x), 1)) {
+  if (training && known_equal(values_per_channel(x), 1)) {
     c.fail<ErrorKind::Value>("training needs more than 1 value per channel, got shape ", x->shape);
   }
   normalized_results(c, x);
 }
 
-// Takes the gradient, x, weight, mean and spread; gives the gradients of x, weight and bias.
-Op batch_norm_backward_op = {.name = "batch_norm_backward",
-                             .infer = [](Inference& c) { normalized_results(c, c.in[1]); }};
+// Gives the gradients of x, weight and bias.
+Primitive batch_norm_backward_op =
+    Op{.name = "batch_norm_backward",
+       .inputs = {"grad", "input", {"weight", Input::kOptional}, "mean", "spread"},
+       .schema = &kBatchNorm,
+       .infer = [](Inference& c) { normalized_results(c, c.in[1]); }};
 
 // Normalization from differentiable parts. Its divisor is kept as two factors, of which the one
 // without a history brings the deviations to where their squares fit.
@@ -67,12 +83,12 @@ Tensors composed_backward(const Backward& b) {
   Ints others = {0};
   for (int d = 2; d < x->rank(); ++d) others.push_back(d);
   const auto weighted = [&](const Tensor& t) { return weight ? t * reshape(weight, channel) : t; };
-  if (!b.attrs.integer(0)) {
-    const Tensor deviation = unary(sqrt_op, view(b.output(2), channel) + b.attrs.real(0));
+  if (!b.attrs[kBatchNorm.training]) {
+    const Tensor deviation = unary(sqrt_op, view(b.output(2), channel) + b.attrs[kBatchNorm.eps]);
     const Tensor normalized = (x / 2 - view(b.output(1), channel) / 2) / (deviation / 2);
     return {weighted(grad) / deviation, sum(grad * normalized, others), sum(grad, others)};
   }
-  const Normalized y(x, others, true, b.attrs.real(0));
+  const Normalized y(x, others, true, b.attrs[kBatchNorm.eps]);
   const Tensor through =
       grad - mean(grad, others, true) - y.values * mean(grad * y.values, others, true);
   return {y.divided(weighted(through)), sum(grad * y.values, others), sum(grad, others)};
@@ -91,14 +107,14 @@ Tensor batch_norm_gradient(Backward& b, size_t input) {
 
 constexpr uint16_t kSaved = kIn0 | kIn1 | kOut1 | kOut2;
 
-// ---- Layer normalization. ints: whether to subtract the mean, then the trailing sizes that are
-// normalized together. scalars: epsilon. The statistics are cheap, and not saved. ----
+// ---- Layer normalization. The statistics are cheap, and not saved. ----
 
-Dims normalized_shape(const Attrs& attrs) {
-  return Dims(std::span<const Dim>(attrs.ints).subspan(1));
-}
+constexpr struct LayerNormBackward : LayerNormalization {
+  Field<bool> affine = flag("affine");  // it also gives the gradients of the weight and the bias
+} kLayerNormBackward;
 
-// Takes x and the optional weight and bias.
+Dims normalized_shape(const Attrs& attrs) { return Dims(attrs[kLayerNorm.shape]); }
+
 void infer_layer_norm(Inference& c) {
   const Dims &whole = c.in[0]->shape, shape = normalized_shape(c.attrs);
   if (shape.empty() || shape.size() > whole.size() ||
@@ -109,55 +125,66 @@ void infer_layer_norm(Inference& c) {
     if (c.in[i] && known_different(c.in[i]->shape, shape))
       c.fail("expected a weight and a bias of shape ", shape, ", got ", c.in[i]->shape);
   }
-  c.result(whole, c.floats({0, 1, 2}));
+  check_dtypes(c);
+  c.result(whole, c.in[0]->dtype);
 }
 
-// Takes x, the weight and the gradient. Gives the gradient of x and, if a second scalar says so,
-// those of the weight and the bias.
-Op layer_norm_backward_op = {.name = "layer_norm_backward", .infer = [](Inference& c) {
-                               const DType dtype = c.floats({0, 1, 2});
-                               c.result(c.in[0]->shape, dtype);
-                               if (!c.attrs.real(1)) return;
-                               c.result(normalized_shape(c.attrs), dtype);
-                               c.result(normalized_shape(c.attrs), dtype);
-                             }};
+Primitive layer_norm_backward_op = Op{.name = "layer_norm_backward",
+                                      .inputs = {"input", {"weight", Input::kOptional}, "grad"},
+                                      .schema = &kLayerNormBackward,
+                                      .infer = [](Inference& c) {
+                                        const DType dtype = c.floats({0, 1, 2});
+                                        c.result(c.in[0]->shape, dtype);
+                                        if (!c.attrs[kLayerNormBackward.affine]) return;
+                                        c.result(normalized_shape(c.attrs), dtype);
+                                        c.result(normalized_shape(c.attrs), dtype);
+                                      }};
 
 Tensors layer_norm_gradients(const Backward& b) {
   const Tensor &grad = b.grad(), x = b.input(0), weight = b.input(1);
   if (!context().grad_enabled) {
-    const Attrs attrs{.ints = b.attrs.ints,
-                      .scalars = {b.attrs.real(0), b.needed[1] || b.needed[2] ? 1.0 : 0.0}};
+    const Attrs attrs = b.attrs.with(kLayerNormBackward.affine(b.needed[1] || b.needed[2]));
     return apply(layer_norm_backward_op, {x, weight, grad}, attrs);
   }
   Ints last;
-  for (int64_t back = 1; back < std::ssize(b.attrs.ints); ++back) last.push_back(-back);
-  const bool centred = b.attrs.integer(0);
-  const Normalized y(x, last, centred, b.attrs.real(0));
+  for (int64_t back = 1; back <= std::ssize(b.attrs[kLayerNorm.shape]); ++back)
+    last.push_back(-back);
+  const bool centred = b.attrs[kLayerNorm.centred];
+  const Normalized y(x, last, centred, b.attrs[kLayerNorm.eps]);
   const Tensor scaled = weight ? grad * weight : grad;
   const Tensor through = (centred ? scaled - mean(scaled, last, true) : scaled) -
                          y.values * mean(scaled * y.values, last, true);
   return {y.divided(through), grad * y.values, grad};
 }
 
-Op layer_norm_op = {.name = "layer_norm",
-                    .infer = infer_layer_norm,
-                    .gradient =
-                        [](Backward& b, size_t input) {
-                          if (b.shared.empty()) b.shared = layer_norm_gradients(b);
-                          return std::move(b.shared[input]);
-                        },
-                    .reads = {kIn0 | kIn1, kIn0 | kIn1, kIn0 | kIn1}};
+Primitive layer_norm_op =
+    Op{.name = "layer_norm",
+       .tags = kStored,
+       .inputs = {"input", {"weight", Input::kOptional}, {"bias", Input::kOptional}},
+       .schema = &kLayerNorm,
+       .infer = infer_layer_norm,
+       .gradient =
+           [](Backward& b, size_t input) {
+             if (b.shared.empty()) b.shared = layer_norm_gradients(b);
+             return std::move(b.shared[input]);
+           },
+       .reads = {kIn0 | kIn1, kIn0 | kIn1, kIn0 | kIn1}};
 
 }  // namespace
 
-// Takes x and the optional weight, bias, running mean and running variance. Gives the result, and
-// the mean and the spread that it used: the running variance, or in training the biased standard
-// deviation, which fits where its square may not. It writes nothing. ints: training. scalars:
-// epsilon.
-Op batch_norm_op = {.name = "batch_norm",
-                    .infer = infer_batch_norm,
-                    .gradient = batch_norm_gradient,
-                    .reads = {kSaved, kSaved, kSaved}};
+// Gives the result, and the mean and the spread that it used: the running variance, or in training
+// the biased standard deviation, which fits where its square may not. It writes nothing.
+Primitive batch_norm_op = Op{.name = "batch_norm",
+                             .tags = kStored,
+                             .inputs = {{"input", Input::kMatrix},
+                                        {"weight", Input::kOptional},
+                                        {"bias", Input::kOptional},
+                                        {"running_mean", Input::kOptional},
+                                        {"running_var", Input::kOptional}},
+                             .schema = &kBatchNorm,
+                             .infer = infer_batch_norm,
+                             .gradient = batch_norm_gradient,
+                             .reads = {kSaved, kSaved, kSaved}};
 
 void update_running_statistics(const Tensor& running_mean, const Tensor& running_var,
                                const Tensor& mean, const Tensor& deviation, Dim count,
@@ -186,26 +213,14 @@ Tensor batch_norm(const Tensor& x, const Tensor& running_mean, const Tensor& run
                   double eps) {
   if (x->rank() < 2)
     fail<ErrorKind::Index>("batch_norm: expected shape (N, C, ...), got ", x->shape);
-  if (!training && !running_mean) fail("batch_norm: evaluation needs the running statistics");
-  if (bool(running_mean) != bool(running_var)) {
-    fail<ErrorKind::Value>("batch_norm: expected both running_mean and running_var");
-  }
   if (!(eps >= 0)) fail<ErrorKind::Value>("batch_norm: expected eps >= 0, got ", eps);
-  // A 16-bit input may meet float32 state, and its statistics might overflow in 16 bits.
-  Tensors inputs = {x, weight, bias, running_mean, running_var};
-  for (Tensor& input : inputs) {
-    if (input && is_half(x->dtype)) input = cast(input, widened(input->dtype));
-  }
-  const Tensors results = apply(batch_norm_op, inputs, {.ints = {training}, .scalars = {eps}});
+  const Tensors results = apply(batch_norm_op, {x, weight, bias, running_mean, running_var},
+                                named(kBatchNorm.training(training), kBatchNorm.eps(eps)));
   if (training && running_mean) {
     update_running_statistics(running_mean, running_var, results[1], results[2],
                               values_per_channel(x), momentum);
   }
-  return cast(results[0], x->dtype);
-}
-
-void register_normalization_ops() {
-  register_ops({&batch_norm_op, &batch_norm_backward_op, &layer_norm_op, &layer_norm_backward_op});
+  return results[0];
 }
 
 }  // namespace mg

@@ -24,9 +24,10 @@ struct Operand {
 
 // ---- elementwise.cpp ----
 
-extern Op add_op, sub_op, mul_op, div_op, pow_op, floor_divide_op, remainder_op, maximum_op,
+extern Primitive add_op, sub_op, mul_op, div_op, pow_op, floor_divide_op, remainder_op, maximum_op,
     minimum_op, eq_op, ne_op, lt_op, le_op, bitwise_and_op, bitwise_or_op, bitwise_xor_op, neg_op,
-    abs_op, floor_op, exp_op, log_op, sqrt_op, sign_op, where_op, weigh_op, rescale_op;
+    abs_op, floor_op, exp_op, log_op, sqrt_op, sign_op, where_op, trunc_op, tanh_op, sigmoid_op,
+    erf_op, erfc_op, expm1_op, log1p_op, sin_op, cos_op;
 
 // ---- promotion.cpp ----
 
@@ -53,7 +54,8 @@ inline Tensor less(const Operand& a, const Operand& b) { return binary(lt_op, a,
 
 // ---- copies.cpp ----
 
-extern Op cast_op, copy_op, copy_into_view_op;
+extern Primitive cast_op, copy_op;
+extern Op copy_into_view_op;
 
 enum class MemoryFormat { Preserve, Contiguous, ChannelsLast };
 
@@ -72,10 +74,12 @@ void copy_(const Tensor& target, const Operand& source);
 // target = op(target), or op(target, other).
 void in_place(const Op& op, const Tensor& target);
 void in_place(const Op& op, const Tensor& target, const Operand& other);
+// For a formula whose gradient reads its result and not x. An eager call then needs no copy.
+void overwrite(const Op& op, const Tensor& x, const Tensor& parameter);
 
 // ---- views.cpp ----
 
-extern Op slice_op, select_op, as_strided_op, detach_op, requires_grad_op;
+extern Primitive slice_op, select_op, as_strided_op, detach_op, requires_grad_op;
 
 Tensor view(const Tensor& x, const Dims& shape);
 Tensor reshape(const Tensor& x, const Dims& shape);  // a view if it can be
@@ -104,7 +108,7 @@ BaseAndView zero_base_and_view(const Attrs& description, const Tensor& like);
 
 // ---- transfer.cpp ----
 
-extern Op transfer_op;
+extern Primitive transfer_op;
 
 // The tensor on that device: itself, if it is there already.
 Tensor transfer(const Tensor& x, Device device);
@@ -138,7 +142,7 @@ Tensor checked(const Tensor& value, const Tensor& condition, const Error& error)
 // A generator's state is an int64 tensor: the seed and the number of ticks taken. Where a function
 // takes a state, null stands for the default one. States and keys are on the host, so that one
 // generator serves all devices.
-extern Op random_tick_op, dropout_op;
+extern Primitive random_tick_op, dropout_op;
 
 Tensor make_random_state(uint64_t seed, uint64_t tick = 0);
 const Tensor& default_random_state();
@@ -165,7 +169,7 @@ Tensor amax(const Tensor& x, const Ints& dims = {}, bool keepdim = false);
 Tensor amin(const Tensor& x, const Ints& dims = {}, bool keepdim = false);
 Tensor argmax(const Tensor& x, std::optional<int64_t> dim, bool keepdim);
 Tensor argmin(const Tensor& x, std::optional<int64_t> dim, bool keepdim);
-Tensor count_nonzero(const Tensor& x, const Ints& dims = {}, bool keepdim = false);
+Tensor reduce(const Op& op, const Tensor& x, const Ints& dims, bool keepdim);  // of kReduce
 // The two results of core/statistics.h, of which only the first has a history. They are float64 if
 // x or `dtype` is, and otherwise float32. Errors speak of `name`.
 Tensors statistic(std::string_view name, Statistic kind, const Tensor& x, const Ints& dims,
@@ -174,8 +178,6 @@ Tensors statistic(std::string_view name, Statistic kind, const Tensor& x, const 
 Tensor sum_to(const Tensor& x, const Dims& shape);
 
 // ---- losses.cpp ----
-
-enum class Reduction { None, Mean, Sum };
 
 Tensor softmax(const Tensor& x, int64_t dim);
 Tensor log_softmax(const Tensor& x, int64_t dim);
@@ -189,8 +191,6 @@ Tensor linear(const Tensor& x, const Tensor& weight, const Tensor& bias);
 
 // ---- convolution.cpp ----
 
-using Pair = std::array<int64_t, 2>;  // for height and width
-
 Tensor conv2d(const Tensor& x, const Tensor& weight, const Tensor& bias, Pair stride, Pair padding,
               Pair dilation, int64_t groups);
 
@@ -202,7 +202,7 @@ Tensors max_pool2d(const Tensor& x, Pair kernel, Pair stride, Pair padding, Pair
 
 // ---- normalization.cpp ----
 
-extern Op batch_norm_op;
+extern Primitive batch_norm_op;
 
 // Moves them by `momentum`, a number or a 0-d tensor, towards those of `count` values.
 void update_running_statistics(const Tensor& running_mean, const Tensor& running_var,
@@ -241,25 +241,5 @@ struct UpdateGroup {
 };
 // Updates all groups, on all their devices, or raises and changes nothing.
 void optimizer_update(const Op& op, std::span<const UpdateGroup> groups);
-
-// Each file registers its operations. mg::initialize() calls these.
-void register_elementwise_ops();
-void register_view_ops();
-void register_copy_ops();
-void register_transfer_op();
-void register_creation_ops();
-void register_random_ops();
-void register_check_ops();
-void register_reduction_ops();
-void register_ordering_ops();
-void register_loss_ops();
-void register_matmul_op();
-void register_convolution_ops();
-void register_pooling_ops();
-void register_normalization_ops();
-void register_attention_ops();
-void register_recurrent_ops();
-void register_indexing_ops();
-void register_optimizer_ops();
 
 }  // namespace mg

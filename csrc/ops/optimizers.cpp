@@ -41,23 +41,24 @@ void infer_update(Inference& c) {
 }
 
 template <size_t kSettings, size_t kSlots>
-constexpr Op optimizer(std::string_view name) {
+Op optimizer(std::string_view name) {
   const auto writes = [](size_t input) {
     const size_t role = (input - kShared) % (kFirstSlot + kSlots);
     return input >= kShared && role != kGrad && role != kPresent;
   };
-  return {.name = name,
-          .tags = kUpdate | kUploads,
-          .infer = infer_update<kSettings, kSlots>,
-          .writes = writes};
+  return Op{.name = name,
+            .tags = kUpdate | kUploads,
+            .inputs = {"rate", "settings", {"parameters", Input::kRepeats | Input::kOptional}},
+            .infer = infer_update<kSettings, kSlots>,
+            .writes = writes};
 }
 
-Op sgd_op = optimizer<5, 1>("sgd");
-Op adam_op = optimizer<7, 3>("adam");
-Op rmsprop_op = optimizer<6, 3>("rmsprop");
-Op adagrad_op = optimizer<4, 1>("adagrad");
-Op adadelta_op = optimizer<4, 2>("adadelta");
-Op adamax_op = optimizer<5, 2>("adamax");
+Primitive sgd_op = optimizer<5, 1>("sgd");
+Primitive adam_op = optimizer<7, 3>("adam");
+Primitive rmsprop_op = optimizer<6, 3>("rmsprop");
+Primitive adagrad_op = optimizer<4, 1>("adagrad");
+Primitive adadelta_op = optimizer<4, 2>("adadelta");
+Primitive adamax_op = optimizer<5, 2>("adamax");
 
 // The call, in which each gradient exists only where `flag` holds too.
 Tensors gated(Tensors inputs, size_t stride, const Tensor& flag) {
@@ -104,10 +105,6 @@ void optimizer_update(const Op& op, std::span<const UpdateGroup> groups) {
                        : apply(op, gated(inputs, stride, full({}, false, DType::Bool)));
   }
   for (const auto& [place, inputs] : calls) apply(op, inputs);
-}
-
-void register_optimizer_ops() {
-  register_ops({&sgd_op, &adam_op, &rmsprop_op, &adagrad_op, &adadelta_op, &adamax_op});
 }
 
 }  // namespace mg

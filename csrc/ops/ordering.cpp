@@ -6,16 +6,8 @@
 namespace mg {
 namespace {
 
-// The first of the ints is a dimension of x, counted from the front.
-int64_t checked_dim(Inference& c, const Tensor& x) {
-  const int64_t dim = c.attrs.integer(0);
-  if (dim < 0 || dim >= x->rank()) c.fail<ErrorKind::Index>(x, " has no dimension ", dim);
-  return dim;
-}
-
 void infer_scan(Inference& c) {
   const Tensor& x = c.in[0] ? c.in[0] : c.in[1];
-  checked_dim(c, x);
   if (!is_floating(x->dtype) && x->dtype != DType::Int64) c.fail("not defined for ", x);
   if (c.in[1] && (c.in[1]->dtype != x->dtype || known_different(c.in[1]->shape, x->shape))) {
     c.fail("expected one shape and dtype, got ", x, " and ", c.in[1]);
@@ -33,30 +25,38 @@ Tensor previous(const Tensor& x, int64_t dim, bool reverse, int start) {
 
 // The gradient is a scan in the other direction. It has no division, so zeros need no care.
 Tensor scan_gradient(Backward& b, size_t input) {
-  const int64_t dim = b.attrs.integer(0);
-  const bool reverse = b.attrs.integer(1);
+  const int64_t dim = b.attrs[kScan.dim];
+  const bool reverse = b.attrs[kScan.reverse];
   if (b.shared.empty()) {
     const Tensor factors = b.input(0) ? previous(b.input(0), dim, !reverse, 0) : Tensor();
-    b.shared = apply(b.node->op, {factors, b.grad()}, {.ints = {dim, !reverse, 0}});
+    b.shared = apply(b.node->op, {factors, b.grad()},
+                     b.attrs.with(kScan.reverse(!reverse), kScan.start(0)));
   }
   if (input == 1) return b.shared[0];
-  return b.shared[0] * previous(b.output(), dim, reverse, b.attrs.integer(2));
+  return b.shared[0] * previous(b.output(), dim, reverse, b.attrs[kScan.start]);
 }
 
 // y[i] = factors[i] * y[i - 1] + terms[i], where one of the two inputs may be absent.
-// ints: the dimension, whether to go backwards, and y[-1].
-Op scan_op = {
-    .name = "scan", .infer = infer_scan, .gradient = scan_gradient, .reads = {kIn0 | kOut0, kIn0}};
+Primitive scan_op = Op{.name = "scan",
+                       .tags = kStored,
+                       .inputs = {{"factors", Input::kOptional}, {"terms", Input::kOptional}},
+                       .schema = &kScan,
+                       .infer = infer_scan,
+                       .gradient = scan_gradient,
+                       .reads = {kIn0 | kOut0, kIn0}};
 
-// Takes x and the gradient of its product. ints: the dimension.
-Op prod_backward_op = {.name = "prod_backward", .infer = infer_like_input};
+Primitive prod_backward_op = Op{.name = "prod_backward",
+                                .inputs = {"input", "grad"},
+                                .schema = &kAlong,
+                                .infer = infer_like_input};
 
 // The product of what comes before each element and of what comes after, so zeros need no care.
 Tensor product_gradient(const Tensor& x, const Tensor& grad, int64_t dim) {
-  if (!context().grad_enabled) return apply_one(prod_backward_op, {x, grad}, {.ints = {dim}});
+  if (!context().grad_enabled)
+    return apply_one(prod_backward_op, {x, grad}, named(kAlong.dim(dim)));
   const auto beside = [&](bool reverse) {
-    return previous(apply_one(scan_op, {x, Tensor()}, {.ints = {dim, reverse, 1}}), dim, reverse,
-                    1);
+    const Attrs attrs = named(kScan.dim(dim), kScan.reverse(reverse), kScan.start(1));
+    return previous(apply_one(scan_op, {x, Tensor()}, attrs), dim, reverse, 1);
   };
   return grad * beside(false) * beside(true);
 }
@@ -64,33 +64,40 @@ Tensor product_gradient(const Tensor& x, const Tensor& grad, int64_t dim) {
 Tensor prod_gradient(Backward& b, size_t) {
   const DType dtype = widened(b.grad()->dtype);
   const Tensor x = cast(b.input(0), dtype), grad = cast(b.grad(), dtype);
-  if (b.attrs.ints.size() == 2) return product_gradient(x, grad, b.attrs.integer(1));
+  const auto dims = b.attrs[kReduce.dims];
+  if (dims.size() == 1) return product_gradient(x, grad, dims[0]);
   return reshape(product_gradient(reshape(x, {x->numel()}), reshape(grad, {1}), 0), x->shape);
 }
 
-// Gives int64 for integers. ints: as a reduction's that keeps its dimensions, one or all.
-Op prod_op = {.name = "prod",
-              .tags = kStoresHalves,
-              .infer =
-                  [](Inference& c) {
-                    Dims shape = c.in[0]->shape;
-                    for (size_t i = 1; i < c.attrs.ints.size(); ++i) shape[c.attrs.integer(i)] = 1;
-                    c.result(shape, is_floating(c.in[0]->dtype) ? c.in[0]->dtype : DType::Int64);
-                  },
-              .gradient = prod_gradient,
-              .reads = {kIn0}};
+void infer_prod(Inference& c) {
+  const auto dims = c.attrs[kReduce.dims];
+  Dims shape = c.in[0]->shape;
+  if ((dims.size() != 1 && dims.size() != shape.size()) || !c.attrs[kReduce.keepdim])
+    c.fail("expected one dimension or all, to be kept");
+  for (int64_t dim : dims) shape[dim] = 1;
+  c.result(shape, is_floating(c.in[0]->dtype) ? c.in[0]->dtype : DType::Int64);
+}
 
-// ints: for each dimension, whether to reverse it.
-Op flip_op = {
-    .name = "flip",
-    .tags = kStoresHalves,
-    .infer = infer_like_input,
-    .gradient = [](Backward& b, size_t) { return apply_one(b.node->op, {b.grad()}, b.attrs); }};
+Primitive prod_op = Op{.name = "prod",
+                       .tags = kStored,
+                       .inputs = {"input"},
+                       .schema = &kReduce,
+                       .infer = infer_prod,
+                       .gradient = prod_gradient,
+                       .reads = {kIn0}};
+
+Primitive flip_op =
+    Op{.name = "flip",
+       .tags = kStored,
+       .inputs = {"input"},
+       .schema = &kFlip,
+       .infer = infer_like_input,
+       .gradient = [](Backward& b, size_t) { return apply_one(b.node->op, {b.grad()}, b.attrs); }};
 
 void infer_argsort(Inference& c) {
   Dims shape = c.in[0]->shape;
-  const int64_t dim = checked_dim(c, c.in[0]);
-  const Dim first = c.attrs.ints[2], count = c.attrs.ints[3];
+  const int64_t dim = c.attrs[kArgsort.dim];
+  const Dim first = c.attrs[kArgsort.first], count = c.attrs[kArgsort.count];
   if (known_less(first, 0) || known_less(count, 0) || known_less(shape[dim], first + count)) {
     c.fail("cannot select ", first + count, " of ", shape[dim], " elements");
   }
@@ -99,8 +106,11 @@ void infer_argsort(Inference& c) {
 }
 
 // Part of the stable order, in which NaN is largest.
-// ints: the dimension, whether to descend, the first rank, and how many positions to give.
-Op argsort_op = {.name = "argsort", .infer = infer_argsort};
+Primitive argsort_op = Op{.name = "argsort",
+                          .tags = kStored,
+                          .inputs = {"input"},
+                          .schema = &kArgsort,
+                          .infer = infer_argsort};
 
 void infer_search(Inference& c) {
   const Tensor &sorted = c.in[0], &values = c.in[1];
@@ -112,13 +122,13 @@ void infer_search(Inference& c) {
   c.result(values->shape, DType::Int64);
 }
 
-// Takes sorted rows, and a row of values for each. ints: whether a value goes after its equals.
-Op searchsorted_op = {.name = "searchsorted", .infer = infer_search};
+// Takes sorted rows, and a row of values for each.
+Primitive searchsorted_op = Op{.name = "searchsorted",
+                               .tags = kStored,
+                               .inputs = {"sorted", "values"},
+                               .schema = &kSearch,
+                               .infer = infer_search};
 
 }  // namespace
-
-void register_ordering_ops() {
-  register_ops({&scan_op, &prod_op, &prod_backward_op, &flip_op, &argsort_op, &searchsorted_op});
-}
 
 }  // namespace mg

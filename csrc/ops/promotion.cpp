@@ -1,3 +1,4 @@
+#include "ops/formulas.h"
 #include "ops/ops.h"
 
 // The elementwise functions. They choose a dtype, and give the primitives tensors that have it.
@@ -56,10 +57,14 @@ Tensor binary(const Op& op, const Operand& a, const Operand& b) {
       return apply_one(op, {*a.tensor, *b.tensor});
   }
   const DType dtype = common_dtype(op, a, b);
-  // Arithmetic takes a number in float32 even for 16-bit floats, which might not hold it.
-  const DType wide = op.is(kPredicate) ? dtype : widened(dtype);
-  Tensor result = apply_one(op, {as_tensor(a, wide, b), as_tensor(b, wide, a)});
-  return wide == dtype ? result : cast(result, dtype);
+  if (op.is(kPredicate) || !is_half(dtype))
+    return apply_one(op, {as_tensor(a, dtype, b), as_tensor(b, dtype, a)});
+  // A 16-bit float might not hold an operand of another dtype.
+  const auto operand = [&](const Operand& x, const Operand& other) {
+    return x.tensor && (*x.tensor)->dtype == dtype ? *x.tensor
+                                                   : as_tensor(x, widened(dtype), other);
+  };
+  return cast(apply_one(op, {operand(a, b), operand(b, a)}), dtype);
 }
 
 Tensor where(const Tensor& condition, const Operand& a, const Operand& b) {
@@ -84,7 +89,6 @@ Tensor pow(const Operand& base, const Operand& exponent) {
     const double power = exponent.number.to<double>();
     check_exponent(x->dtype, exponent);
     if (x->dtype == DType::Bool) return power ? clone(x) : full_like(x, true);
-    static const Op& square_op = find_op("square");
     if (power == 2) return is_floating(x->dtype) ? apply_one(square_op, {x}) : x * x;
     if (power == 3 && !is_half(x->dtype)) return x * x * x;
     if (power == 0.5) return unary(sqrt_op, x);

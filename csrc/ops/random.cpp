@@ -13,7 +13,7 @@ namespace {
 void infer_key(Inference& c) { c.result({2}, DType::Int64); }
 
 void infer_randint(Inference& c) {
-  const Dim low = c.attrs.scalars[0].dim(), high = c.attrs.scalars[1].dim();
+  const Dim low = c.attrs[kRandint.low].dim(), high = c.attrs[kRandint.high].dim();
   if (known_less(high - 1, low)) c.fail("expected low < high, got ", low, " and ", high);
   if (!Scalar(low).fits(c.attrs.dtype) || !Scalar(high - 1).fits(c.attrs.dtype)) {
     c.fail("the range from ", low, " to ", high, " does not fit in ", c.attrs.dtype);
@@ -21,13 +21,31 @@ void infer_randint(Inference& c) {
   infer_created(c);
 }
 
-Op random_fork_op = {.name = "random_fork", .infer = infer_key};
+Primitive random_fork_op =
+    Op{.name = "random_fork", .inputs = {{"key", Input::kKey}}, .infer = infer_key};
 
-// Each takes a key. ints: the shape. scalars: the two parameters of the distribution.
-Op uniform_op = {.name = "uniform", .tags = kCreates | kUploads, .infer = infer_created};
-Op normal_op = {.name = "normal", .tags = kCreates | kUploads, .infer = infer_created};
-Op randint_op = {.name = "randint", .tags = kCreates | kUploads, .infer = infer_randint};
-Op randperm_op = {.name = "randperm", .tags = kCreates | kUploads, .infer = infer_created};
+constexpr Created<set_of(DType::Int64)> kRandperm;
+
+Primitive uniform_op = Op{.name = "uniform",
+                          .tags = kCreates | kUploads | kStored,
+                          .inputs = {{"key", Input::kKey}},
+                          .schema = &kUniform,
+                          .infer = infer_created};
+Primitive normal_op = Op{.name = "normal",
+                         .tags = kCreates | kUploads | kStored,
+                         .inputs = {{"key", Input::kKey}},
+                         .schema = &kNormal,
+                         .infer = infer_created};
+Primitive randint_op = Op{.name = "randint",
+                          .tags = kCreates | kUploads | kStored,
+                          .inputs = {{"key", Input::kKey}},
+                          .schema = &kRandint,
+                          .infer = infer_randint};
+Primitive randperm_op = Op{.name = "randperm",
+                           .tags = kCreates | kUploads | kStored,
+                           .inputs = {{"key", Input::kKey}},
+                           .schema = &kRandperm,
+                           .infer = infer_created_vector};
 
 // A draw that is refused takes no tick.
 Tensor draw(const Op& op, Attrs attrs, const Tensor& state, Device device) {
@@ -38,17 +56,22 @@ Tensor draw(const Op& op, Attrs attrs, const Tensor& state, Device device) {
 
 }  // namespace
 
-Op random_tick_op = {
-    .name = "random_tick", .infer = infer_key, .writes = [](size_t) { return true; }};
+Primitive random_tick_op = Op{.name = "random_tick",
+                              .tags = kStored,
+                              .inputs = {{"state", Input::kKey}},
+                              .infer = infer_key,
+                              .writes = [](size_t) { return true; }};
 
-// Takes the tensor and a key. scalars: the probability. The gradient draws the same mask again.
-Op dropout_op = {
-    .name = "dropout",
-    .tags = kUploads,
-    .infer = [](Inference& c) { c.result(c.in[0]->shape, c.floats({0})); },
-    .gradient = [](Backward& b,
-                   size_t) { return apply_one(dropout_op, {b.grad(), b.input(1)}, b.attrs); },
-    .reads = {kIn1}};
+// The gradient draws the same mask again.
+Primitive dropout_op =
+    Op{.name = "dropout",
+       .tags = kUploads | kStored,
+       .inputs = {"input", {"key", Input::kKey}},
+       .schema = &kDropout,
+       .infer = [](Inference& c) { c.result(c.in[0]->shape, c.floats({0})); },
+       .gradient = [](Backward& b,
+                      size_t) { return apply_one(dropout_op, {b.grad(), b.input(1)}, b.attrs); },
+       .reads = {kIn1}};
 
 Tensor make_random_state(uint64_t seed, uint64_t tick) {
   Tensor state = allocate_tensor({2}, DType::Int64);
@@ -80,7 +103,10 @@ Tensor uniform(const Dims& shape, double low, double high, DType dtype, const Te
   if (!(low <= high) || !std::isfinite(high - low)) {
     fail("uniform: expected finite bounds with low <= high, got ", low, " and ", high);
   }
-  return draw(uniform_op, {.ints = shape, .scalars = {low, high}, .dtype = dtype}, state, device);
+  return draw(
+      uniform_op,
+      named(kUniform.shape(shape), kUniform.dtype(dtype), kUniform.low(low), kUniform.high(high)),
+      state, device);
 }
 
 Tensor normal(const Dims& shape, double mean, double deviation, DType dtype, const Tensor& state,
@@ -88,17 +114,23 @@ Tensor normal(const Dims& shape, double mean, double deviation, DType dtype, con
   if (!is_floating(dtype))
     fail<ErrorKind::NotImplemented>("normal: expected a floating-point dtype, got ", dtype);
   if (!(deviation >= 0)) fail("normal: expected std >= 0, got ", deviation);
-  return draw(normal_op, {.ints = shape, .scalars = {mean, deviation}, .dtype = dtype}, state,
-              device);
+  return draw(normal_op,
+              named(kNormal.shape(shape), kNormal.dtype(dtype), kNormal.mean(mean),
+                    kNormal.deviation(deviation)),
+              state, device);
 }
 
 Tensor randint(const Dims& shape, Dim low, Dim high, DType dtype, const Tensor& state,
                Device device) {
-  return draw(randint_op, {.ints = shape, .scalars = {low, high}, .dtype = dtype}, state, device);
+  return draw(
+      randint_op,
+      named(kRandint.shape(shape), kRandint.dtype(dtype), kRandint.low(low), kRandint.high(high)),
+      state, device);
 }
 
 Tensor randperm(Dim count, const Tensor& state, Device device) {
-  return draw(randperm_op, {.ints = {count}, .dtype = DType::Int64}, state, device);
+  return draw(randperm_op, named(kRandperm.shape({&count, 1}), kRandperm.dtype(DType::Int64)),
+              state, device);
 }
 
 Tensor dropout(const Tensor& x, double p, bool training) {
@@ -107,12 +139,7 @@ Tensor dropout(const Tensor& x, double p, bool training) {
   }
   if (!training || p == 0) return x;
   if (!is_floating(x->dtype)) fail("dropout: expected a floating-point tensor, got ", x);
-  return arranged_like(apply_one(dropout_op, {x, random_tick()}, {.scalars = {p}}), x);
-}
-
-void register_random_ops() {
-  register_ops({&random_tick_op, &random_fork_op, &uniform_op, &normal_op, &randint_op});
-  register_ops({&randperm_op, &dropout_op});
+  return arranged_like(apply_one(dropout_op, {x, random_tick()}, named(kDropout.p(p))), x);
 }
 
 }  // namespace mg

@@ -1,16 +1,14 @@
 #include "autograd/engine.h"
+#include "ops/formulas.h"
 #include "ops/ops.h"
 
-// Every reduction has the same ints: keepdim, then the sorted dimensions.
 namespace mg {
 namespace {
-
-std::span<const int64_t> reduced_dims(const Attrs& attrs) { return as_ints(attrs.ints).subspan(1); }
 
 Dims reduced_shape(const Dims& shape, const Attrs& attrs, bool keepdim) {
   Dims result;
   for (size_t d = 0; d < shape.size(); ++d) {
-    const bool reduced = std::ranges::binary_search(reduced_dims(attrs), d);
+    const bool reduced = std::ranges::binary_search(attrs[kReduce.dims], d);
     if (!reduced || keepdim) result.push_back(reduced ? 1 : shape[d]);
   }
   return result;
@@ -18,18 +16,20 @@ Dims reduced_shape(const Dims& shape, const Attrs& attrs, bool keepdim) {
 
 Dim reduced_count(const Dims& shape, const Attrs& attrs) {
   Dim count = 1;
-  for (int64_t d : reduced_dims(attrs)) count = count * shape[d];
+  for (int64_t d : attrs[kReduce.dims]) count = count * shape[d];
   return count;
 }
 
 void reduced_result(Inference& c, DType dtype) {
-  c.result(reduced_shape(c.in[0]->shape, c.attrs, c.attrs.integer(0)), dtype);
+  if (c.attrs[kReduce.dims].empty() && c.in[0]->rank() > 0) c.fail("expected a dimension");
+  c.result(reduced_shape(c.in[0]->shape, c.attrs, c.attrs[kReduce.keepdim]), dtype);
 }
 
 template <bool kPosition>
 void infer_pick(Inference& c) {
   const Tensor& x = c.in[0];
-  for (int64_t d : reduced_dims(c.attrs)) {
+  if (kPosition && c.attrs[kReduce.dims].size() != 1) c.fail("expected one dimension");
+  for (int64_t d : c.attrs[kReduce.dims]) {
     if (known_equal(x->shape[d], 0)) {
       c.fail<ErrorKind::Index>("cannot pick from dimension ", d, " of ", x->shape, ": it is empty");
     }
@@ -51,38 +51,58 @@ Tensor shared_by_ties(const Backward& b, const Tensor& candidates) {
   const Tensor hits = binary(bitwise_or_op, equal(candidates, kept(b, b.output())),
                              binary(ne_op, candidates, candidates));
   const Tensor grad = cast(kept(b, b.grad()), widened(b.grad()->dtype));
-  return hits * (grad / sum(hits, Ints(reduced_dims(b.attrs)), true));
+  return hits * (grad / sum(hits, Ints(b.attrs[kReduce.dims]), true));
 }
 
 Tensor sum_gradient(Backward& b, size_t) {
-  return spread_evenly(b, b.attrs.scalars.empty() ? b.grad() : b.grad() / b.attrs.scalars[0]);
+  const Dim divisor = b.attrs[kSum.divisor];
+  return spread_evenly(b, known_equal(divisor, 1) ? b.grad() : b.grad() / Scalar(divisor));
 }
 
-// Gives int64 for integers, and at least float32 for floats. scalars: none, or for floats a
-// divisor, so that a mean is right though its sum would overflow.
-Op sum_op = {.name = "sum",
-             .tags = kStoresHalves,
-             .infer =
-                 [](Inference& c) {
-                   const DType dtype = c.attrs.scalars.empty() ? c.in[0]->dtype : c.floats({0});
-                   reduced_result(c, is_floating(dtype) ? widened(dtype) : DType::Int64);
-                 },
-             .gradient = sum_gradient};
-Op count_nonzero_op = {.name = "count_nonzero", .tags = kStoresHalves, .infer = [](Inference& c) {
-                         reduced_result(c, DType::Int64);
-                       }};
+// Gives int64 for integers, and at least float32 for floats.
+Primitive sum_op = Op{.name = "sum",
+                      .tags = kStored,
+                      .inputs = {"input"},
+                      .schema = &kSum,
+                      .infer =
+                          [](Inference& c) {
+                            const DType dtype = known_equal(c.attrs[kSum.divisor], 1)
+                                                    ? c.in[0]->dtype
+                                                    : c.floats({0});
+                            reduced_result(c, is_floating(dtype) ? widened(dtype) : DType::Int64);
+                          },
+                      .gradient = sum_gradient};
+Primitive count_nonzero_op =
+    Op{.name = "count_nonzero",
+       .inputs = {"input"},
+       .schema = &kReduce,
+       .infer = [](Inference& c) { reduced_result(c, DType::Int64); },
+       .decompose =
+           [](const Inputs& in, const Attrs& attrs) {
+             return apply_one(sum_op, {binary(ne_op, in[0], 0)}, attrs.with(kSum.divisor(1)));
+           }};
 
-constexpr Op pick_value(std::string_view name) {
-  return {.name = name,
-          .tags = kStoresHalves,
-          .infer = infer_pick<false>,
-          .gradient = [](Backward& b, size_t) { return shared_by_ties(b, b.input(0)); },
-          .reads = {kIn0 | kOut0}};
+Op pick_value(std::string_view name) {
+  return Op{.name = name,
+            .tags = kStored,
+            .inputs = {"input"},
+            .schema = &kReduce,
+            .infer = infer_pick<false>,
+            .gradient = [](Backward& b, size_t) { return shared_by_ties(b, b.input(0)); },
+            .reads = {kIn0 | kOut0}};
 }
-Op amax_op = pick_value("amax");
-Op amin_op = pick_value("amin");
-Op argmax_op = {.name = "argmax", .tags = kStoresHalves, .infer = infer_pick<true>};
-Op argmin_op = {.name = "argmin", .tags = kStoresHalves, .infer = infer_pick<true>};
+Primitive amax_op = pick_value("amax");
+Primitive amin_op = pick_value("amin");
+Primitive argmax_op = Op{.name = "argmax",
+                         .tags = kStored,
+                         .inputs = {"input"},
+                         .schema = &kReduce,
+                         .infer = infer_pick<true>};
+Primitive argmin_op = Op{.name = "argmin",
+                         .tags = kStored,
+                         .inputs = {"input"},
+                         .schema = &kReduce,
+                         .infer = infer_pick<true>};
 
 Tensor spread_gradient(const Backward& b, const Tensor& x, bool is_deviation) {
   const Tensor y = kept(b, b.output());
@@ -91,9 +111,10 @@ Tensor spread_gradient(const Backward& b, const Tensor& x, bool is_deviation) {
   const Tensor unit = 1 - cast(less(1, y), y->dtype) / 2;
   const Tensor rough = x * unit - kept(b, b.output(1)) * unit;
   const Tensor deviations =
-      rough - statistic("var", Statistic::Mean, rough, Ints(reduced_dims(b.attrs)), true)[0];
+      rough - statistic("var", Statistic::Mean, rough, Ints(b.attrs[kReduce.dims]), true)[0];
   const Tensor count = full({}, reduced_count(x->shape, b.attrs), y->dtype, y->device());
-  const Tensor each = kept(b, b.grad()) / maximum(count - b.attrs.real(1), 0);
+  const Tensor each =
+      kept(b, b.grad()) / maximum(count - b.attrs[kStatistic.parameter].to<double>(), 0);
   return is_deviation ? apply_one(rescale_op, {deviations, y * unit, each})
                       : deviations * (each * 2 / unit);
 }
@@ -112,7 +133,7 @@ Tensor norm_gradient(const Backward& b, const Tensor& x, double order) {
 }
 
 Tensor statistic_gradient(Backward& b, size_t) {
-  const auto kind = static_cast<Statistic>(b.attrs.scalars[0].to<int64_t>());
+  const auto kind = b.attrs[kStatistic.kind];
   if (kind == Statistic::Sum) return spread_evenly(b, b.grad());
   if (kind == Statistic::Mean)
     return spread_evenly(b, b.grad() / Scalar(reduced_count(b.shape(0), b.attrs)));
@@ -120,34 +141,35 @@ Tensor statistic_gradient(Backward& b, size_t) {
   if (kind == Statistic::NanSum) return where(equal(x, x), kept(b, b.grad()), 0);
   if (kind == Statistic::NanMean)
     return where(equal(x, x), kept(b, b.grad() / detach(b.output(1))), 0);
-  return kind == Statistic::Norm ? norm_gradient(b, x, b.attrs.real(1))
+  return kind == Statistic::Norm ? norm_gradient(b, x, b.attrs[kStatistic.parameter].to<double>())
                                  : spread_gradient(b, x, kind == Statistic::Deviation);
 }
 
-// Gives the two results of core/statistics.h, of the dtype in the attributes. scalars: the
-// Statistic and its parameter.
-Op statistic_op = {.name = "statistic",
-                   .tags = kStoresHalves,
-                   .infer =
-                       [](Inference& c) {
-                         c.floats({0});
-                         reduced_result(c, c.attrs.dtype);
-                         reduced_result(c, c.attrs.dtype);
-                       },
-                   .gradient = statistic_gradient,
-                   .reads = {kIn0 | kOut0 | kOut1}};
+// Gives the two results of core/statistics.h.
+Primitive statistic_op = Op{.name = "statistic",
+                            .tags = kStored,
+                            .inputs = {"input"},
+                            .schema = &kStatistic,
+                            .infer =
+                                [](Inference& c) {
+                                  c.floats({0});
+                                  reduced_result(c, c.attrs.dtype);
+                                  reduced_result(c, c.attrs.dtype);
+                                },
+                            .gradient = statistic_gradient,
+                            .reads = {kIn0 | kOut0 | kOut1}};
 
 Attrs over(std::string_view op, const Tensor& x, const Ints& dims, bool keepdim) {
   const Ints wrapped = wrap_dims(op, dims, x->rank());
-  Attrs attrs{.ints = {keepdim}};
+  Ints sorted;
   for (int d = 0; d < x->rank(); ++d) {
-    if (dims.empty() || std::ranges::count(wrapped, d)) attrs.ints.push_back(d);
+    if (dims.empty() || std::ranges::count(wrapped, d)) sorted.push_back(d);
   }
-  return attrs;
+  return named(kReduce.keepdim(keepdim), kReduce.dims(sorted));
 }
 
 Tensor position(const Op& op, const Tensor& x, std::optional<int64_t> dim, bool keepdim) {
-  if (dim && x->rank() > 0) return apply_one(op, {x}, over(op.name, x, {*dim}, keepdim));
+  if (dim && x->rank() > 0) return reduce(op, x, {*dim}, keepdim);
   if (dim) wrap_dim(op.name, *dim, 0);
   const Tensor flat = position(op, reshape(x, {x->numel()}), 0, false);
   return keepdim ? view(flat, Dims(x->rank(), 1)) : flat;
@@ -157,33 +179,33 @@ Tensor extremum(const Op& op, const Tensor& x, const Ints& dims, bool keepdim) {
   if (dims.empty() && known_equal(x->numel(), 0)) {
     fail(op.name, ": a tensor of shape ", x->shape, " has no element to pick");
   }
-  return apply_one(op, {x}, over(op.name, x, dims, keepdim));
+  return reduce(op, x, dims, keepdim);
 }
 
 }  // namespace
 
 Tensor sum(const Tensor& x, const Ints& dims, bool keepdim) {
-  const Tensor total = apply_one(sum_op, {x}, over("sum", x, dims, keepdim));
+  const Tensor total = apply_one(sum_op, {x}, over("sum", x, dims, keepdim).with(kSum.divisor(1)));
   return is_half(x->dtype) ? cast(total, x->dtype) : total;
 }
 
 Tensor mean(const Tensor& x, const Ints& dims, bool keepdim) {
   if (!is_floating(x->dtype)) fail("mean: expected a floating-point tensor, got ", x);
   Attrs attrs = over("mean", x, dims, keepdim);
-  attrs.scalars = {Scalar(reduced_count(x->shape, attrs))};
+  attrs.set(kSum.divisor(reduced_count(x->shape, attrs)));
   return cast(apply_one(sum_op, {x}, attrs), x->dtype);
 }
 
-Tensor count_nonzero(const Tensor& x, const Ints& dims, bool keepdim) {
-  return apply_one(count_nonzero_op, {x}, over("count_nonzero", x, dims, keepdim));
+Tensor reduce(const Op& op, const Tensor& x, const Ints& dims, bool keepdim) {
+  return apply_one(op, {x}, over(op.name, x, dims, keepdim));
 }
 
 Tensors statistic(std::string_view name, Statistic kind, const Tensor& x, const Ints& dims,
                   bool keepdim, double parameter, DType dtype) {
   if (!is_floating(x->dtype)) fail(name, ": expected a floating-point tensor, got ", x->dtype);
-  Attrs attrs = over(name, x, dims, keepdim);
-  attrs.scalars = {static_cast<int>(kind), parameter};
-  attrs.dtype = promote(widened(x->dtype), dtype);
+  const Attrs attrs = over(name, x, dims, keepdim)
+                          .with(kStatistic.kind(kind), kStatistic.parameter(parameter),
+                                kStatistic.dtype(promote(widened(x->dtype), dtype)));
   return apply(statistic_op, {x}, attrs);
 }
 
@@ -211,11 +233,6 @@ Tensor sum_to(const Tensor& x, const Dims& shape) {
   }
   if (dims.empty()) return x;
   return dims.size() == added ? sum(x, dims) : view(sum(x, dims, true), shape);
-}
-
-void register_reduction_ops() {
-  register_ops({&sum_op, &amax_op, &amin_op, &argmax_op, &argmin_op});
-  register_ops({&count_nonzero_op, &statistic_op});
 }
 
 }  // namespace mg

@@ -6,9 +6,27 @@ namespace mg {
 
 void infer_like_input(Inference& c) { c.result(c.in[0]->shape, c.in[0]->dtype); }
 
+void infer_elementwise(Inference& c) {
+  DType dtype = c.in[0]->dtype;
+  for (const Tensor& input : c.in) {
+    if (input->dtype == dtype || input->dtype == widened(dtype)) continue;
+    if (widened(input->dtype) != dtype) c.fail("expected one dtype, got ", c.in[0], " and ", input);
+    dtype = input->dtype;
+  }
+  if ((c.op.is(kFloating) && !is_floating(dtype)) || (c.op.is(kNumeric) && dtype == DType::Bool) ||
+      (c.op.is(kIntegral) && is_floating(dtype))) {
+    c.fail<ErrorKind::NotImplemented>("not defined for ", dtype, " tensors");
+  }
+  broadcast_result(c, c.op.is(kPredicate) ? DType::Bool : dtype);
+}
+
 void infer_created(Inference& c) {
-  check_shape(c.op.name, c.attrs.ints);
-  c.result(c.attrs.ints, c.attrs.dtype);
+  check_shape(c.op.name, c.result(Dims(c.attrs[kCreated.shape]), c.attrs.dtype).shape);
+}
+
+void infer_created_vector(Inference& c) {
+  infer_created(c);
+  if (c.out[0]->rank() != 1) c.fail("expected one size, got ", c.out[0]->shape);
 }
 
 Dims broadcast_shapes(std::string_view op, const Dims& a, const Dims& b) {

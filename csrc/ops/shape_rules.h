@@ -7,8 +7,12 @@ namespace mg {
 
 // A whole rule: one result with the shape and dtype of input 0.
 void infer_like_input(Inference& c);
-// A whole rule for kCreates: one result whose shape is the ints, of the dtype in the attributes.
+// A whole rule for kElementwise. The inputs have one dtype, but float32 ones may serve a 16-bit
+// call.
+void infer_elementwise(Inference& c);
+// Whole rules for kCreates: one result of the shape and dtype in the attributes.
 void infer_created(Inference& c);
+void infer_created_vector(Inference& c);
 
 // Raises for `op` if the shapes are sure not to broadcast.
 Dims broadcast_shapes(std::string_view op, const Dims& a, const Dims& b);

@@ -5,6 +5,12 @@
 namespace mg {
 namespace {
 
+// The source, to which the gradient goes. Attrs::device is the target.
+constexpr struct Transferring : Schema {
+  Field<DeviceType> type = choice<DeviceType>("from", "cpu cuda");
+  Field<int64_t> index = integer("index");
+} kTransfer;
+
 // The kernel copies one range of bytes.
 bool expand_transfer(const Inputs& in, const Attrs& attrs, Tensors& results) {
   const bool arrived = same_memory(in[0]->device(), attrs.device);
@@ -20,23 +26,26 @@ void infer_transfer(Inference& c) {
 
 }  // namespace
 
-// device: the target. ints: the type and index of the source, to which the gradient goes.
-Op transfer_op = {.name = "transfer",
-                  .tags = kStoresHalves | kAnyDevices,
-                  .infer = infer_transfer,
-                  .gradient =
-                      [](Backward& b, size_t) {
-                        return transfer(b.grad(), {static_cast<DeviceType>(b.attrs.integer(0)),
-                                                   static_cast<int8_t>(b.attrs.integer(1))});
-                      },
-                  .expand = expand_transfer};
+Primitive transfer_op = Op{
+    .name = "transfer",
+    .tags = kAnyDevices,
+    .inputs = {"input"},
+    .schema = &kTransfer,
+    .infer = infer_transfer,
+    .gradient =
+        [](Backward& b, size_t) {
+          return transfer(b.grad(),
+                          {b.attrs[kTransfer.type], static_cast<int8_t>(b.attrs[kTransfer.index])});
+        },
+    .expand = expand_transfer};
 
 Tensor transfer(const Tensor& x, Device device) {
   if (!devices_known()) return x;
   const Device from = x->device(), to = resolved(device);
   if (same_memory(from, to)) return x;
-  return apply_one(transfer_op, {x},
-                   {.ints = {static_cast<int>(from.type), from.index}, .device = to});
+  Attrs attrs = named(kTransfer.type(from.type), kTransfer.index(from.index));
+  attrs.device = to;
+  return apply_one(transfer_op, {x}, attrs);
 }
 
 void move_storage(Storage& storage, Device device) {
@@ -55,7 +64,5 @@ void move_storage(Storage& storage, Device device) {
   old->owner = std::move(storage.owner);
   storage.owner = std::make_shared<Ref<Storage>>(old);
 }
-
-void register_transfer_op() { register_ops({&transfer_op}); }
 
 }  // namespace mg

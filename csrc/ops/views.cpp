@@ -5,6 +5,33 @@
 namespace mg {
 namespace {
 
+constexpr struct Shaping : Schema {
+  List<Dim> shape = lengths("shape");  // -1 is what is left over, or for `expand` the old size
+} kShape;
+
+constexpr struct Permutation : Schema {
+  List<int64_t> dims = list("dims", Attribute::kOrder);  // where those of the result come from
+} kPermute;
+
+constexpr struct Diagonal : Schema {
+  Field<int64_t> dim1 = axis("dim1"), dim2 = axis("dim2");
+  Field<Dim> offset = length("offset");
+} kDiagonal;
+
+constexpr struct Unfolding : Along {
+  Field<Dim> window = length("size"), step = length("step");
+} kUnfold;
+
+constexpr struct Detaching : Schema {
+  Field<bool> silent = flag("silent");
+} kDetach;
+
+// For the view and then its base: the rank, shape, strides and offset, which counts from the
+// base's.
+constexpr struct AsStrided : Schema {
+  List<Dim> layouts = lengths("layouts");
+} kAsStrided;
+
 // Fills in a size of -1, and checks the number of elements.
 Dims resolve_shape(std::string_view op, const Layout& x, Dims shape) {
   Dim* open = nullptr;
@@ -49,30 +76,31 @@ std::optional<Ints> view_strides(const Layout& from, const Dims& shape) {
 }
 
 void infer_reshape(Inference& c) {
-  c.result(resolve_shape(c.op.name, *c.in[0], c.attrs.ints), c.in[0]->dtype);
+  c.result(resolve_shape(c.op.name, *c.in[0], Dims(c.attrs[kShape.shape])), c.in[0]->dtype);
 }
 
 Tensor reshape_gradient(Backward& b, size_t) { return reshape(b.grad(), b.shape(0)); }
 
-// ints: the shape.
-Op view_op = {.name = "view",
-              .tags = kView,
-              .infer = infer_reshape,
-              .restride =
-                  [](const Layout& from, Layout& to, const Attrs&) {
-                    std::optional<Ints> strides = view_strides(from, to.shape);
-                    if (!strides) {
-                      fail("view: a tensor of shape ", from.shape, " with strides ", from.strides,
-                           " cannot be viewed as ", to.shape,
-                           "; use reshape(), which copies if it must");
-                    }
-                    to.strides = std::move(*strides);
-                  },
-              .gradient = reshape_gradient};
+Primitive view_op =
+    Op{.name = "view",
+       .tags = kView | kStored,
+       .inputs = {"input"},
+       .schema = &kShape,
+       .infer = infer_reshape,
+       .restride =
+           [](const Layout& from, Layout& to, const Attrs&) {
+             std::optional<Ints> strides = view_strides(from, to.shape);
+             if (!strides) {
+               fail("view: a tensor of shape ", from.shape, " with strides ", from.strides,
+                    " cannot be viewed as ", to.shape, "; use reshape(), which copies if it must");
+             }
+             to.strides = std::move(*strides);
+           },
+       .gradient = reshape_gradient};
 
 bool expand_reshape(const Inputs& in, const Attrs& attrs, Tensors& results) {
   if (!strides_known()) return false;
-  const Dims shape = resolve_shape("reshape", *in[0], attrs.ints);
+  const Dims shape = resolve_shape("reshape", *in[0], Dims(attrs[kShape.shape]));
   results.push_back(view_strides(*in[0], shape)
                         ? view(in[0], shape)
                         : as_new(view(clone(in[0], MemoryFormat::Contiguous), shape)));
@@ -80,35 +108,40 @@ bool expand_reshape(const Inputs& in, const Attrs& attrs, Tensors& results) {
 }
 
 // Whether it copies depends on strides, so an explicit program keeps it whole.
-Op reshape_op = {.name = "reshape",
-                 .tags = kView,
-                 .infer = infer_reshape,
-                 .gradient = reshape_gradient,
-                 .expand = expand_reshape};
+Primitive reshape_op = Op{.name = "reshape",
+                          .tags = kView | kStored,
+                          .inputs = {"input"},
+                          .schema = &kShape,
+                          .infer = infer_reshape,
+                          .gradient = reshape_gradient,
+                          .expand = expand_reshape};
 
-// ints: for each dimension of the result, the one that it comes from.
-Op permute_op = {.name = "permute",
-                 .tags = kView,
-                 .infer =
-                     [](Inference& c) {
-                       TensorImpl& result = c.result({}, c.in[0]->dtype);
-                       for (int64_t d : as_ints(c.attrs.ints))
-                         result.shape.push_back(c.in[0]->shape[d]);
-                     },
-                 .restride =
-                     [](const Layout& from, Layout& to, const Attrs& attrs) {
-                       for (int64_t d : as_ints(attrs.ints)) to.strides.push_back(from.strides[d]);
-                     },
-                 .gradient =
-                     [](Backward& b, size_t) {
-                       Ints inverse(b.attrs.ints.size());
-                       for (size_t d = 0; d < inverse.size(); ++d) inverse[b.attrs.integer(d)] = d;
-                       return permute(b.grad(), inverse);
-                     }};
+Primitive permute_op = Op{.name = "permute",
+                          .tags = kView | kStored,
+                          .inputs = {"input"},
+                          .schema = &kPermute,
+                          .infer =
+                              [](Inference& c) {
+                                TensorImpl& result = c.result({}, c.in[0]->dtype);
+                                for (int64_t d : c.attrs[kPermute.dims])
+                                  result.shape.push_back(c.in[0]->shape[d]);
+                              },
+                          .restride =
+                              [](const Layout& from, Layout& to, const Attrs& attrs) {
+                                for (int64_t d : attrs[kPermute.dims])
+                                  to.strides.push_back(from.strides[d]);
+                              },
+                          .gradient =
+                              [](Backward& b, size_t) {
+                                const auto dims = b.attrs[kPermute.dims];
+                                Ints inverse(dims.size());
+                                for (size_t d = 0; d < inverse.size(); ++d) inverse[dims[d]] = d;
+                                return permute(b.grad(), inverse);
+                              }};
 
 void infer_expand(Inference& c) {
   const Dims& from = c.in[0]->shape;
-  Dims& shape = c.result(c.attrs.ints, c.in[0]->dtype).shape;
+  Dims& shape = c.result(Dims(c.attrs[kShape.shape]), c.in[0]->dtype).shape;
   bool valid = from.size() <= shape.size();
   for (size_t back = 1; valid && back <= from.size(); ++back) {
     const Dim old = from[from.size() - back];
@@ -116,24 +149,25 @@ void infer_expand(Inference& c) {
     if (known_equal(size, -1)) size = old;
     valid = !known_different(old, 1) || !known_different(old, size);
   }
-  if (!valid) c.fail("cannot expand ", from, " to ", c.attrs.ints);
+  if (!valid) c.fail("cannot expand ", from, " to ", c.attrs[kShape.shape]);
   check_shape(c.op.name, shape);
   if (c.has_strides) byte_size(shape, c.in[0]->dtype);
 }
 
-// ints: the shape, where -1 keeps a size.
-Op expand_op = {.name = "expand",
-                .tags = kView,
-                .infer = infer_expand,
-                .restride =
-                    [](const Layout& from, Layout& to, const Attrs&) {
-                      to.strides.resize(to.rank() - from.rank());
-                      for (int d = 0; d < from.rank(); ++d) {
-                        const bool kept = from.shape[d] == to.shape[to.strides.size()];
-                        to.strides.push_back(kept ? from.strides[d] : 0);
-                      }
-                    },
-                .gradient = [](Backward& b, size_t) { return b.grad(); }};
+Primitive expand_op = Op{.name = "expand",
+                         .tags = kView | kStored,
+                         .inputs = {"input"},
+                         .schema = &kShape,
+                         .infer = infer_expand,
+                         .restride =
+                             [](const Layout& from, Layout& to, const Attrs&) {
+                               to.strides.resize(to.rank() - from.rank());
+                               for (int d = 0; d < from.rank(); ++d) {
+                                 const bool kept = from.shape[d] == to.shape[to.strides.size()];
+                                 to.strides.push_back(kept ? from.strides[d] : 0);
+                               }
+                             },
+                         .gradient = [](Backward& b, size_t) { return b.grad(); }};
 
 // The gradient of an operation that picks some elements.
 Tensor placed_in_zeros(Backward& b, size_t) {
@@ -144,45 +178,49 @@ Tensor placed_in_zeros(Backward& b, size_t) {
 
 // The first element of a diagonal, along the two dimensions.
 std::array<Dim, 2> diagonal_start(const Dims& shape, const Attrs& attrs) {
-  const Dim offset = attrs.ints[2];
-  return {slice_bound(max(0 - offset, 0), shape[attrs.integer(0)]),
-          slice_bound(max(offset, 0), shape[attrs.integer(1)])};
+  const Dim offset = attrs[kDiagonal.offset];
+  return {slice_bound(max(0 - offset, 0), shape[attrs[kDiagonal.dim1]]),
+          slice_bound(max(offset, 0), shape[attrs[kDiagonal.dim2]])};
 }
 
 template <class Vector, class Item>
 Vector with_diagonal(Vector items, const Attrs& attrs, Item last) {
-  items.erase(std::max(attrs.integer(0), attrs.integer(1)));
-  items.erase(std::min(attrs.integer(0), attrs.integer(1)));
+  items.erase(std::max(attrs[kDiagonal.dim1], attrs[kDiagonal.dim2]));
+  items.erase(std::min(attrs[kDiagonal.dim1], attrs[kDiagonal.dim2]));
   items.push_back(last);
   return items;
 }
 
 void infer_diagonal(Inference& c) {
   const Dims& shape = c.in[0]->shape;
+  if (c.attrs[kDiagonal.dim1] == c.attrs[kDiagonal.dim2])
+    c.fail("expected two different dimensions");
   const auto [row, column] = diagonal_start(shape, c.attrs);
   const Dim length =
-      slice_bound(shape[c.attrs.integer(0)] - row, shape[c.attrs.integer(1)] - column);
+      slice_bound(shape[c.attrs[kDiagonal.dim1]] - row, shape[c.attrs[kDiagonal.dim2]] - column);
   c.result(with_diagonal(shape, c.attrs, length), c.in[0]->dtype);
 }
 
 void restride_diagonal(const Layout& from, Layout& to, const Attrs& attrs) {
-  const int64_t down = from.strides[attrs.integer(0)], right = from.strides[attrs.integer(1)];
+  const int64_t down = from.strides[attrs[kDiagonal.dim1]],
+                right = from.strides[attrs[kDiagonal.dim2]];
   const auto [row, column] = diagonal_start(from.shape, attrs);
   to.strides = with_diagonal(from.strides, attrs, down + right);
   if (to.shape.back() > 0) to.offset += row.value() * down + column.value() * right;
 }
 
-// ints: two different dimensions, and the offset.
-Op diagonal_op = {.name = "diagonal",
-                  .tags = kView,
-                  .infer = infer_diagonal,
-                  .restride = restride_diagonal,
-                  .gradient = placed_in_zeros};
+Primitive diagonal_op = Op{.name = "diagonal",
+                           .tags = kView | kStored,
+                           .inputs = {"input"},
+                           .schema = &kDiagonal,
+                           .infer = infer_diagonal,
+                           .restride = restride_diagonal,
+                           .gradient = placed_in_zeros};
 
 void infer_unfold(Inference& c) {
-  const Dim size = c.attrs.ints[1], step = c.attrs.ints[2];
+  const Dim size = c.attrs[kUnfold.window], step = c.attrs[kUnfold.step];
   Dims& shape = c.result(c.in[0]->shape, c.in[0]->dtype).shape;
-  Dim& length = shape[c.attrs.integer(0)];
+  Dim& length = shape[c.attrs[kAlong.dim]];
   if (known_less(size, 0) || known_less(length, size) || known_less(step, 1)) {
     c.fail("cannot take windows of ", size, " in steps of ", step, " from ", length, " elements");
   }
@@ -193,19 +231,19 @@ void infer_unfold(Inference& c) {
 }
 
 void restride_unfold(const Layout& from, Layout& to, const Attrs& attrs) {
-  const int64_t dim = attrs.integer(0);
+  const int64_t dim = attrs[kAlong.dim];
   to.strides = from.strides;
   to.strides.push_back(from.strides[dim]);
-  if (to.shape[dim] > 1) to.strides[dim] *= attrs.integer(2);
+  if (to.shape[dim] > 1) to.strides[dim] *= attrs[kUnfold.step].value();
 }
 
 // Windows may overlap, so each element adds its gradient at the position that it came from.
 Tensor unfold_gradient(Backward& b, size_t) {
-  const int64_t dim = b.attrs.integer(0), last = b.shape(0).size() - 1;
+  const int64_t dim = b.attrs[kAlong.dim], last = b.shape(0).size() - 1;
   const Device device = b.grad()->device();
   const Tensor positions =
       apply_one(b.node->op, {arange(0, b.shape(0)[dim], 1, DType::Int64, device)},
-                {.ints = {0, b.attrs.ints[1], b.attrs.ints[2]}});
+                b.attrs.with(kUnfold.dim(0)));
   const Tensor grad = flatten(transpose(b.grad(), dim, last), -2, -1);
   const Tensor zeros = transpose(full(b.shape(0), 0, grad->dtype, device), dim, last);
   const Tensor sums =
@@ -213,18 +251,17 @@ Tensor unfold_gradient(Backward& b, size_t) {
   return transpose(sums, dim, last);
 }
 
-// ints: dimension, size, step.
-Op unfold_op = {.name = "unfold",
-                .tags = kView,
-                .infer = infer_unfold,
-                .restride = restride_unfold,
-                .gradient = unfold_gradient};
+Primitive unfold_op = Op{.name = "unfold",
+                         .tags = kView | kStored,
+                         .inputs = {"input"},
+                         .schema = &kUnfold,
+                         .infer = infer_unfold,
+                         .restride = restride_unfold,
+                         .gradient = unfold_gradient};
 
-// Reads what describe_view() wrote: for the view and then the base, the rank, shape, strides and
-// offset, which counts from the base's.
 std::array<Layout, 2> read_description(const Attrs& attrs) {
   std::array<Layout, 2> layouts;
-  std::span<const int64_t> rest = as_ints(attrs.ints);
+  std::span<const int64_t> rest = as_ints(attrs[kAsStrided.layouts]);
   for (Layout& layout : layouts) {
     const int64_t rank = rest[0];
     layout = {to_dims(rest.subspan(1, rank)), Ints(rest.subspan(1 + rank, rank)),
@@ -254,7 +291,7 @@ Tensor as_strided_gradient(Backward& b, size_t) {
 }
 
 bool expand_requires_grad(const Inputs& in, const Attrs& attrs, Tensors&) {
-  set_requires_grad(in[0], attrs.integer(0));
+  set_requires_grad(in[0], attrs[kRequiresGrad.wanted]);
   return !context().recorder;
 }
 
@@ -265,86 +302,98 @@ int existing_dim(std::string_view op, const Tensor& x, int64_t dim) {
 
 }  // namespace
 
-// ints: dimension, start, length, step.
-Op slice_op = {.name = "slice",
-               .tags = kView,
-               .infer =
-                   [](Inference& c) {
-                     const Dim start = c.attrs.ints[1], length = c.attrs.ints[2];
-                     Dim& size = c.result(c.in[0]->shape, c.in[0]->dtype).shape[c.attrs.integer(0)];
-                     if (known_less(start, 0) || known_less(length, 0) || known_less(size, start) ||
-                         known_less(size - 1, start + (length - 1) * c.attrs.ints[3])) {
-                       c.fail(length, " elements from ", start, " on do not fit in dimension ",
-                              c.attrs.ints[0], " of ", c.in[0]->shape);
-                     }
-                     size = length;
-                   },
-               .restride =
-                   [](const Layout& from, Layout& to, const Attrs& attrs) {
-                     const int64_t dim = attrs.integer(0);
-                     to.strides = from.strides;
-                     to.offset += attrs.integer(1) * from.strides[dim];
-                     if (attrs.integer(2) > 1) to.strides[dim] *= attrs.integer(3);
-                   },
-               .gradient = placed_in_zeros};
+Primitive slice_op =
+    Op{.name = "slice",
+       .tags = kView | kStored,
+       .inputs = {"input"},
+       .schema = &kSlice,
+       .infer =
+           [](Inference& c) {
+             const Dim start = c.attrs[kSlice.start], length = c.attrs[kSlice.count];
+             Dim& size = c.result(c.in[0]->shape, c.in[0]->dtype).shape[c.attrs[kAlong.dim]];
+             if (known_less(start, 0) || known_less(length, 0) || known_less(size, start) ||
+                 known_less(size - 1, start + (length - 1) * c.attrs[kSlice.step])) {
+               c.fail(length, " elements from ", start, " on do not fit in dimension ",
+                      c.attrs[kSlice.dim], " of ", c.in[0]->shape);
+             }
+             size = length;
+           },
+       .restride =
+           [](const Layout& from, Layout& to, const Attrs& attrs) {
+             const int64_t dim = attrs[kAlong.dim];
+             to.strides = from.strides;
+             to.offset += attrs[kSlice.start].value() * from.strides[dim];
+             if (attrs[kSlice.count] > 1) to.strides[dim] *= attrs[kSlice.step];
+           },
+       .gradient = placed_in_zeros};
 
-// ints: dimension, index (negative from the end).
-Op select_op = {.name = "select",
-                .tags = kView,
-                .infer =
-                    [](Inference& c) {
-                      const int64_t dim = c.attrs.integer(0);
-                      const Dim index = c.attrs.ints[1], size = c.in[0]->shape[dim];
-                      if (known_less(size - 1, index) || known_less(index + size, 0)) {
-                        c.fail<ErrorKind::Index>("index ", index, " is out of range for dimension ",
-                                                 dim, " of size ", size);
-                      }
-                      c.result(c.in[0]->shape, c.in[0]->dtype).shape.erase(dim);
-                    },
-                .restride =
-                    [](const Layout& from, Layout& to, const Attrs& attrs) {
-                      const int64_t dim = attrs.integer(0), index = attrs.integer(1);
-                      to.strides = from.strides;
-                      to.strides.erase(dim);
-                      to.offset +=
-                          (index < 0 ? index + from.sizes()[dim] : index) * from.strides[dim];
-                    },
-                .gradient = placed_in_zeros};
+Primitive select_op =
+    Op{.name = "select",
+       .tags = kView | kStored,
+       .inputs = {"input"},
+       .schema = &kSelect,
+       .infer =
+           [](Inference& c) {
+             const int64_t dim = c.attrs[kAlong.dim];
+             const Dim index = c.attrs[kSelect.index], size = c.in[0]->shape[dim];
+             if (known_less(size - 1, index) || known_less(index + size, 0)) {
+               c.fail<ErrorKind::Index>("index ", index, " is out of range for dimension ", dim,
+                                        " of size ", size);
+             }
+             c.result(c.in[0]->shape, c.in[0]->dtype).shape.erase(dim);
+           },
+       .restride =
+           [](const Layout& from, Layout& to, const Attrs& attrs) {
+             const int64_t dim = attrs[kAlong.dim], index = attrs[kSelect.index].value();
+             to.strides = from.strides;
+             to.strides.erase(dim);
+             to.offset += (index < 0 ? index + from.sizes()[dim] : index) * from.strides[dim];
+           },
+       .gradient = placed_in_zeros};
 
-// ints: see describe_view(). Only autograd uses it, and it stays within the extent of its input.
-Op as_strided_op = {
-    .name = "as_strided",
-    .tags = kView,
-    .infer = [](Inference& c) { c.result(read_description(c.attrs)[0].shape, c.in[0]->dtype); },
-    .restride =
-        [](const Layout&, Layout& to, const Attrs& attrs) {
-          const Layout view = read_description(attrs)[0];
-          to.strides = view.strides;
-          to.offset += view.offset;
-        },
-    .gradient = as_strided_gradient};
+// Only autograd uses it, and it stays within the extent of its input.
+Primitive as_strided_op =
+    Op{.name = "as_strided",
+       .tags = kView,
+       .inputs = {"input"},
+       .schema = &kAsStrided,
+       .infer = [](Inference& c) { c.result(read_description(c.attrs)[0].shape, c.in[0]->dtype); },
+       .restride =
+           [](const Layout&, Layout& to, const Attrs& attrs) {
+             const Layout view = read_description(attrs)[0];
+             to.strides = view.strides;
+             to.offset += view.offset;
+           },
+       .gradient = as_strided_gradient};
 
-// ints: whether the result is silent.
-Op detach_op = {
-    .name = "detach",
-    .tags = kView,
-    .infer =
-        [](Inference& c) { c.result(c.in[0]->shape, c.in[0]->dtype).silent = c.attrs.integer(0); },
-    .restride = [](const Layout& from, Layout& to, const Attrs&) { to.strides = from.strides; }};
+Primitive detach_op =
+    Op{.name = "detach",
+       .tags = kView | kStored,
+       .inputs = {"input"},
+       .schema = &kDetach,
+       .infer =
+           [](Inference& c) {
+             c.result(c.in[0]->shape, c.in[0]->dtype).silent = c.attrs[kDetach.silent];
+           },
+       .restride = [](const Layout& from, Layout& to, const Attrs&) { to.strides = from.strides; }};
 
-// ints: the new flag. An operation so that a replay sets it too.
-Op requires_grad_op = {
-    .name = "requires_grad_", .infer = [](Inference&) {}, .expand = expand_requires_grad};
+// An operation so that a replay sets it too.
+Primitive requires_grad_op = Op{.name = "requires_grad_",
+                                .tags = kStored,
+                                .inputs = {"input"},
+                                .schema = &kRequiresGrad,
+                                .infer = [](Inference&) {},
+                                .expand = expand_requires_grad};
 
 Attrs describe_view(const Layout& view, const Layout& base) {
-  Attrs attrs;
+  Dims layouts;
   for (const Layout* layout : {&view, &base}) {
-    attrs.ints.push_back(layout->rank());
-    attrs.ints.append(layout->shape);
-    attrs.ints.append(to_dims(layout->strides));
-    attrs.ints.push_back(layout->offset - base.offset);
+    layouts.push_back(layout->rank());
+    layouts.append(layout->shape);
+    layouts.append(to_dims(layout->strides));
+    layouts.push_back(layout->offset - base.offset);
   }
-  return attrs;
+  return named(kAsStrided.layouts(layouts));
 }
 
 BaseAndView zero_base_and_view(const Attrs& description, const Tensor& like) {
@@ -360,10 +409,12 @@ BaseAndView zero_base_and_view(const Attrs& description, const Tensor& like) {
           apply_one(as_strided_op, {memory}, describe_view(view, *memory))};
 }
 
-Tensor view(const Tensor& x, const Dims& shape) { return apply_one(view_op, {x}, {.ints = shape}); }
+Tensor view(const Tensor& x, const Dims& shape) {
+  return apply_one(view_op, {x}, named(kShape.shape(shape)));
+}
 
 Tensor reshape(const Tensor& x, const Dims& shape) {
-  return apply_one(reshape_op, {x}, {.ints = shape});
+  return apply_one(reshape_op, {x}, named(kShape.shape(shape)));
 }
 
 Tensor flatten(const Tensor& x, int64_t first, int64_t last) {
@@ -380,27 +431,21 @@ Tensor flatten(const Tensor& x, int64_t first, int64_t last) {
 }
 
 Tensor permute(const Tensor& x, const Ints& dims) {
-  Attrs attrs;
-  for (int64_t dim : dims) {
-    const Dim wrapped = wrap_dim("permute", dim, x->rank());
-    if (std::ranges::count(attrs.ints, wrapped) == 0) attrs.ints.push_back(wrapped);
-  }
-  if (dims.size() != x->rank() || attrs.ints.size() != x->rank()) {
-    fail("permute: ", dims, " does not name each dimension of ", x->shape, " once");
-  }
-  return apply_one(permute_op, {x}, attrs);
+  Ints order;
+  for (int64_t dim : dims) order.push_back(wrap_dim("permute", dim, x->rank()));
+  return apply_one(permute_op, {x}, named(kPermute.dims(order)));
 }
 
 Tensor transpose(const Tensor& x, int64_t a, int64_t b) {
   a = wrap_dim("transpose", a, x->rank());
   b = wrap_dim("transpose", b, x->rank());
-  Attrs attrs;
-  for (int d = 0; d < x->rank(); ++d) attrs.ints.push_back(d == a ? b : d == b ? a : d);
-  return apply_one(permute_op, {x}, attrs);
+  Ints order;
+  for (int d = 0; d < x->rank(); ++d) order.push_back(d == a ? b : d == b ? a : d);
+  return apply_one(permute_op, {x}, named(kPermute.dims(order)));
 }
 
 Tensor expand(const Tensor& x, const Dims& shape) {
-  return apply_one(expand_op, {x}, {.ints = shape});
+  return apply_one(expand_op, {x}, named(kShape.shape(shape)));
 }
 
 Tensor squeeze(const Tensor& x, const Ints& dims) {
@@ -424,8 +469,10 @@ Tensor slice(const Tensor& x, int64_t dim, Dim start, Dim stop, int64_t step) {
   start = slice_bound(start, x->shape[dim]);
   const Dim distance = max(slice_bound(stop, x->shape[dim]) - start, 0);
   step = std::min(step, -Dim::kLowest / 2);
-  return apply_one(slice_op, {x},
-                   {.ints = {dim, start, floor_divide(distance + (step - 1), step), step}});
+  return apply_one(
+      slice_op, {x},
+      named(kSlice.dim(dim), kSlice.start(start),
+            kSlice.count(floor_divide(distance + (step - 1), step)), kSlice.step(step)));
 }
 
 Tensor narrow(const Tensor& x, int64_t dim, Dim start, Dim length) {
@@ -435,15 +482,18 @@ Tensor narrow(const Tensor& x, int64_t dim, Dim start, Dim length) {
                            x->shape);
   }
   if (known_less(start, 0)) start = start + x->shape[dim];
-  return apply_one(slice_op, {x}, {.ints = {dim, start, length, 1}});
+  return apply_one(
+      slice_op, {x},
+      named(kSlice.dim(dim), kSlice.start(start), kSlice.count(length), kSlice.step(1)));
 }
 
 Tensor select(const Tensor& x, int64_t dim, Dim index) {
-  return apply_one(select_op, {x}, {.ints = {existing_dim("select", x, dim), index}});
+  return apply_one(select_op, {x},
+                   named(kSelect.dim(existing_dim("select", x, dim)), kSelect.index(index)));
 }
 
 Tensor detach(const Tensor& x, bool silent) {
-  return apply_one(detach_op, {x}, {.ints = {silent}});
+  return apply_one(detach_op, {x}, named(kDetach.silent(silent)));
 }
 
 Tensor as_new(const Tensor& view) { return view->untracked ? detach(view) : view; }
@@ -455,12 +505,7 @@ void requires_grad_(const Tensor& x, bool wanted) {
         "it");
   }
   if (!x->recorder && !devices_known()) return set_requires_grad(x, wanted);
-  apply(requires_grad_op, {x}, {.ints = {wanted}});
-}
-
-void register_view_ops() {
-  register_ops({&view_op, &reshape_op, &permute_op, &expand_op, &slice_op, &select_op});
-  register_ops({&diagonal_op, &unfold_op, &as_strided_op, &detach_op, &requires_grad_op});
+  apply(requires_grad_op, {x}, named(kRequiresGrad.wanted(wanted)));
 }
 
 }  // namespace mg

@@ -2,14 +2,6 @@
 
 namespace mg {
 
-void check_settings(std::string_view op, const char* name, Pair values, int64_t least) {
-  for (int64_t value : values) {
-    if (value < least || value > kMaxSetting) {
-      fail(op, ": expected a ", name, " between ", least, " and ", kMaxSetting, ", got ", values);
-    }
-  }
-}
-
 Dim window_count(Inference& c, Dim size, Dim window, int64_t stride, int64_t padding,
                  int64_t dilation, bool ceil_mode) {
   const Dim room = size + 2 * padding - (dilation * (window - 1) + 1);
@@ -22,14 +14,6 @@ Dim window_count(Inference& c, Dim size, Dim window, int64_t stride, int64_t pad
   }
   return count;
 }
-
-Attrs with_shape(const Attrs& forward, size_t count, const Dims& shape) {
-  Attrs attrs{.ints = Dims(std::span<const Dim>(forward.ints).first(count))};
-  attrs.ints.append(shape);
-  return attrs;
-}
-
-Dims shape_in(const Attrs& attrs) { return Dims(std::span<const Dim>(attrs.ints).last(4)); }
 
 Tensor batched(std::string_view op, const Tensor& x) {
   if (x->rank() == 3) return unsqueeze(x, 0);

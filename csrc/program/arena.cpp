@@ -92,7 +92,7 @@ std::vector<Home> find_homes(const Graph& graph, bool reuse) {
   for (size_t n = graph.nodes.size(); n-- > 0;) {
     const GraphNode& node = graph.nodes[n];
     if (node.op->name != "cat" || !is_whole(node.out[0])) continue;
-    if (product(std::span(node.out[0].layout.shape).first(node.attrs.integer(0))) != 1) continue;
+    if (product(std::span(node.out[0].layout.shape).first(node.attrs[kAlong.dim])) != 1) continue;
     Home next = homes[node.out[0].buffer];
     for (const Access& part : node.in) {
       Home& home = homes[part.buffer];

@@ -108,7 +108,7 @@ bool Builder::is_detached(const Tensor& proxy, const Tensor& source) const {
 void Builder::emit(int64_t id, const Tensors& tensors) {
   Tensors proxies;
   for (const Tensor& tensor : tensors) proxies.push_back(tensor ? lift(tensor) : tensor);
-  record(emit_op, proxies, {.ints = {id}}, {});
+  record(emit_op, proxies, named(kEmit.event(id)), {});
 }
 
 }  // namespace mg

@@ -40,8 +40,18 @@ class Builder : public Recorder {
 
   virtual const Program& recorded() const { return program; }
 
-  // The outside tensor of an input, or null. A trace may have it among the `arguments` of a call.
-  virtual Tensor source(size_t input, const Tensors& /*arguments*/) const { return sources[input]; }
+  // Where a call of a trace finds an input: among its arguments, in the .grad of another input, or
+  // in `sources`.
+  struct Origin {
+    int argument = -1;
+    int grad_of = -1;
+  };
+  virtual Origin origin(size_t /*input*/) const { return {}; }
+  // The outside tensor of an input, or null.
+  Tensor source(size_t input, const Tensors& arguments) const {
+    const size_t argument = origin(input).argument;
+    return argument < arguments.size() ? arguments[argument] : sources[input];
+  }
 
   Program program;
   Tensors sources;  // by input: the outside tensor that it stands for, or null

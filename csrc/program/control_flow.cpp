@@ -13,7 +13,7 @@ namespace {
 
 // The payload of both operations. Their inputs are a random key, the predicate or the loop
 // variables, and what each body captured. A body's inputs are a random state, the loop variables,
-// and its captures. The ints of the operation are the values of `symbols`.
+// and its captures.
 struct Control : Payload {
   std::array<std::shared_ptr<const Executable>, 2> bodies;
   size_t loop_vars = 0;
@@ -25,12 +25,13 @@ struct Control : Payload {
   }
   Bindings bindings(const Attrs& attrs) const {
     Bindings pairs;
-    for (size_t i = 0; i < symbols.size(); ++i) pairs.emplace_back(symbols[i], attrs.ints[i]);
+    for (size_t i = 0; i < symbols.size(); ++i)
+      pairs.emplace_back(symbols[i], attrs[kBoundSizes.sizes][i]);
     return pairs;
   }
 };
 
-extern Op cond_op, while_op;
+extern Primitive cond_op, while_op;
 
 Tensors copies(const Tensors& tensors) {
   Tensors fresh;
@@ -127,31 +128,34 @@ void infer_control(Inference& c) {
   }
 }
 
-template <Op& op>
-constexpr Op control_op(std::string_view name) {
-  return {.name = name,
-          .tags = kCanFail | kManyGradients | kAnyDevices,
-          .infer = infer_control,
-          .gradient = gradient_by_running_again,
-          .expand =
-              [](const Inputs& in, const Attrs& attrs, Tensors& results) {
-                if (context().recorder) return false;
-                results = copies(evaluate_recorded(op, in, attrs, false));
-                // Later instructions may have been recorded with the declared sizes.
-                check_alike(op, declared_results(op, in, attrs), results);
-                return true;
-              },
-          .kernels = {{[](const Call& call) {
-            run_on_tensors(call, [&](const Tensors& in, const Tensors& out) {
-              Tensors results = evaluate_recorded(op, in, call.attrs, true);
-              check_alike(op, out, results);
-              return results;
-            });
-          }}}};
+template <Primitive& op>
+Op control_op(std::string_view name) {
+  return Op{.name = name,
+            .tags = kCanFail | kManyGradients | kAnyDevices | kStored,
+            .inputs = {{"key", Input::kKey}, {"operands", Input::kRepeats}},
+            .schema = &kBoundSizes,
+            .infer = infer_control,
+            .gradient = gradient_by_running_again,
+            .expand =
+                [](const Inputs& in, const Attrs& attrs, Tensors& results) {
+                  if (context().recorder) return false;
+                  results = copies(evaluate_recorded(op, in, attrs, false));
+                  // Later instructions may have been recorded with the declared sizes.
+                  check_alike(op, declared_results(op, in, attrs), results);
+                  return true;
+                },
+            .kernels = {{[](const Call& call) {
+                           run_on_tensors(call, [&](const Tensors& in, const Tensors& out) {
+                             Tensors results = evaluate_recorded(op, in, call.attrs, true);
+                             check_alike(op, out, results);
+                             return results;
+                           });
+                         },
+                         nullptr, kAllDTypes}}};
 }
 
-Op cond_op = control_op<cond_op>("cond");
-Op while_op = control_op<while_op>("while_loop");
+Primitive cond_op = control_op<cond_op>("cond");
+Primitive while_op = control_op<while_op>("while_loop");
 
 Tensors record(const Op& op, const Tensor& key, const Tensors& values,
                std::array<const Body*, 2> bodies) {
@@ -229,7 +233,5 @@ std::vector<const Program*> bodies_of(const Attrs& attrs) {
   if (!control) return {};
   return {&control->bodies[0]->program, &control->bodies[1]->program};
 }
-
-void register_control_flow_ops() { register_ops({&cond_op, &while_op, &pullback_op}); }
 
 }  // namespace mg

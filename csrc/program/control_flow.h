@@ -22,6 +22,4 @@ std::vector<const Program*> bodies_of(const Attrs& attrs);
 // Long loops call this now and then. The binding makes it raise after Ctrl-C.
 inline void (*check_interrupt)() = [] {};
 
-void register_control_flow_ops();
-
 }  // namespace mg

@@ -9,18 +9,30 @@
 namespace mg {
 namespace {
 
-// Takes the targets, a seed for each, then the inputs; gives a gradient and a flag for each input.
-// ints: the number of targets. It builds a graph of its own if the tape is on.
-Op gradients_op = {
+constexpr struct Differentiation : Schema {
+  Field<int64_t> targets = integer("targets", 1, INT32_MAX);  // how many
+} kGradients;
+
+void infer_gradients(Inference& c) {
+  const size_t targets = c.attrs[kGradients.targets];
+  if (c.in.size() <= 2 * targets) c.fail("expected a seed for each target, and an input");
+  for (size_t i = 0; i < c.in.size(); ++i) {
+    if (i / targets == 1) continue;
+    if (!c.in[i] || !is_floating(c.in[i]->dtype)) c.fail("expected floating-point tensors");
+    if (i < targets) continue;
+    c.result(c.in[i]->shape, c.in[i]->dtype);
+    c.result({}, DType::Bool);
+  }
+}
+
+// Takes the targets, an optional seed for each, then the inputs; gives a gradient and a flag for
+// each input. It builds a graph of its own if the tape is on.
+Primitive gradients_op = Op{
     .name = "gradients",
-    .tags = kManyGradients | kAnyDevices,
-    .infer =
-        [](Inference& c) {
-          for (size_t i = 2 * c.attrs.integer(0); i < c.in.size(); ++i) {
-            c.result(c.in[i]->shape, c.in[i]->dtype);
-            c.result({}, DType::Bool);
-          }
-        },
+    .tags = kManyGradients | kAnyDevices | kStored,
+    .inputs = {"target", {"others", Input::kOptional | Input::kRepeats}},
+    .schema = &kGradients,
+    .infer = infer_gradients,
     // Never called: it only makes the results require a gradient while the program is built.
     .gradient = [](Backward&, size_t) { return Tensor(); },
     .expand =
@@ -28,7 +40,7 @@ Op gradients_op = {
           if (!strides_known()) return false;
           std::array<Tensors, 3> parts;
           for (size_t i = 0; i < in.size(); ++i) {
-            parts[std::min<size_t>(i / attrs.integer(0), 2)].push_back(in[i]);
+            parts[std::min<size_t>(i / attrs[kGradients.targets], 2)].push_back(in[i]);
           }
           const Gradients grads = gradients(
               parts[0], parts[1], parts[2],
@@ -166,8 +178,9 @@ Gradients ExplicitBuilder::differentiate(const Tensors& targets, const Tensors& 
     const Tensor input = lift(inputs[i]);
     if (input->value >= reached.size() || !reached[input->value]) continue;
     if (program.values[input->value].is_feed && !requires_grad(input)) {
-      program.code.insert(program.code.begin(),
-                          {&requires_grad_op, {input->value}, {}, {.ints = {true}}});
+      program.code.insert(
+          program.code.begin(),
+          {&requires_grad_op, {input->value}, {}, named(kRequiresGrad.wanted(true))});
       input->wants_grad = true;
     }
     arguments.push_back(input);
@@ -176,7 +189,7 @@ Gradients ExplicitBuilder::differentiate(const Tensors& targets, const Tensors& 
   Gradients grads(inputs.size());
   if (found.empty()) return grads;
   record_rules([](const Rule&) { return true; });
-  const Tensors results = apply(gradients_op, arguments, {.ints = {int64_t(targets.size())}});
+  const Tensors results = apply(gradients_op, arguments, named(kGradients.targets(targets.size())));
   for (size_t i = 0; i < found.size(); ++i) {
     Gradient& grad = grads[found[i]] = {results[2 * i], results[2 * i + 1]};
     const Tensor& input = inputs[found[i]];
@@ -227,7 +240,8 @@ Job ExplicitBuilder::prune(const Tensors& fetches, bool with_updates,
     if (value >= 0) needed[value] = memory_needed[owners[value]] = true;
   };
 
-  Program part{program.values, {}, {{.op = &emit_op, .inputs = {}, .attrs = {.ints = {kFetches}}}}};
+  Program part{
+      program.values, {}, {{.op = &emit_op, .inputs = {}, .attrs = named(kEmit.event(kFetches))}}};
   for (const Tensor& fetch : fetches) {
     if (!owns(fetch))
       fail<ErrorKind::Value>("the fetched ", fetch, " variable belongs to another program");
@@ -239,7 +253,7 @@ Job ExplicitBuilder::prune(const Tensors& fetches, bool with_updates,
   for (size_t n = program.code.size(); n-- > 0;) {
     const Instruction& at = program.code[n];
     const bool counts = with_updates && !at.retired;
-    const bool is_due = at.op == &host_call_op && at.attrs.scalars[0].to<bool>();
+    const bool is_due = at.op == &host_call_op && at.attrs[kHostCall.is_due];
     bool keep = (counts && (at.op == &emit_op || is_due)) ||
                 std::ranges::any_of(at.outputs, [&](int v) { return needed[v]; });
     for (size_t i = 0; i < at.inputs.size(); ++i) {
@@ -349,7 +363,5 @@ std::shared_ptr<ExplicitBuilder> ExplicitBuilder::clone(bool for_test) const {
   copy->ancestors_.emplace_back(id, program.values.size());
   return copy;
 }
-
-void register_explicit_ops() { register_ops({&gradients_op}); }
 
 }  // namespace mg

@@ -62,6 +62,4 @@ class ExplicitBuilder : public Builder {
 // Drops the updates, and turns dropout and batch normalization to their evaluation forms.
 Program test_program(const Program& program);
 
-void register_explicit_ops();
-
 }  // namespace mg

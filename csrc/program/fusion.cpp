@@ -7,7 +7,11 @@
 // or closes them. So any of them can be emitted at any time.
 namespace mg {
 
-Op fused_op = {.name = "fused", .tags = kElementwise};
+Primitive fused_op = Op{
+    .name = "fused",
+    .tags = kElementwise,
+    .inputs = {{"operands", Input::kRepeats}},
+};
 
 namespace {
 

@@ -20,8 +20,8 @@ std::string describe(const std::vector<Access>& accesses) {
 }
 
 std::string describe(const GraphNode& node) {
-  return concat(describe(node.out), node.out.empty() ? "" : " = ", node.op->name, "(",
-                describe(node.in), ")", describe_attrs(node.attrs));
+  return concat(describe(node.out), node.out.empty() ? "" : " = ",
+                describe_call(*node.op, describe(node.in), node.attrs));
 }
 
 }  // namespace

@@ -65,6 +65,6 @@ void pool_before_relu(Graph& graph);
 void batch_shared_weights(Graph& graph);
 void fuse_elementwise(Graph& graph);
 void hoist_host_work(Graph& graph);
-extern Op fused_op;
+extern Primitive fused_op;
 
 }  // namespace mg

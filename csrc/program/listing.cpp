@@ -32,11 +32,16 @@ std::string value_name(const Program& program, int value) {
   return name.empty() ? concat("%", value) : name;
 }
 
-std::string describe_attrs(const Attrs& attrs) {
-  std::string text;
-  if (!attrs.ints.empty())
-    text += concat(" [", joined(attrs.ints, [](Dim d) { return to_text(d); }), "]");
-  for (const Scalar& scalar : attrs.scalars) text += concat(" ", scalar);
+std::string describe_call(const Op& op, const std::string& inputs, const Attrs& attrs) {
+  std::string text = concat(op.name, "(", inputs);
+  for (const Attribute& attribute : op.attributes()) {
+    const std::string value = to_text(attribute, attrs);
+    if (attribute.kind == Attribute::kFlag ? value == "False"
+                                           : value == "()" && attribute.name != "shape")
+      continue;
+    text += concat(text.back() == '(' ? "" : ", ", attribute.name, "=", value);
+  }
+  text += ")";
   if (!attrs.payload) return text;
   text += " {";
   const std::string inner = attrs.payload->describe();
@@ -46,7 +51,12 @@ std::string describe_attrs(const Attrs& attrs) {
 
 std::string to_text(const Program& program) {
   std::string text;
-  for (int value : program.inputs) text += concat("input ", declaration(program, value), "\n");
+  std::string state;
+  for (int value : program.inputs) {
+    const bool is_state = program.values[value].is_state;
+    (is_state ? state : text) +=
+        concat(is_state ? "state " : "input ", declaration(program, value), "\n");
+  }
   std::string_view line;
   for (const Instruction& instruction : program.code) {
     if (instruction.retired) continue;
@@ -57,10 +67,10 @@ std::string to_text(const Program& program) {
         joined(instruction.outputs, [&](int value) { return declaration(program, value); });
     const std::string arguments =
         joined(instruction.inputs, [&](int value) { return value_name(program, value); });
-    text +=
-        concat(instruction.update ? "update " : "", results, results.empty() ? "" : " = ",
-               instruction.op->name, "(", arguments, ")", describe_attrs(instruction.attrs), "\n");
+    text += concat(instruction.update ? "update " : "", results, results.empty() ? "" : " = ",
+                   describe_call(*instruction.op, arguments, instruction.attrs), "\n");
   }
+  text += state;
   if (!text.empty()) text.pop_back();
   return text;
 }

@@ -37,13 +37,13 @@ void Lowering::record(const Op& op, const Inputs& inputs, const Attrs& attrs,
 }
 
 void Lowering::emit(const Event& event) {
-  Attrs attrs{.ints = {event.id}};
+  Ints identities;
   for (const Tensor& tensor : event.tensors) {
-    attrs.ints.push_back(tensor ? identify(tensor) : -1);
+    identities.push_back(tensor ? identify(tensor) : -1);
     if (tensor) graph.buffers[tensor->storage->buffer].escapes = true;
     if (tensor && (event.id >= 0 || &tensor != &event.tensors[0])) emitted.push_back(tensor);
   }
-  add_node(emit_op, event.tensors, attrs);
+  add_node(emit_op, event.tensors, named(kEmit.event(event.id), kEmit.tensors(identities)));
 }
 
 void Lowering::replay(const Program& program, const Bindings& bindings) {

@@ -113,7 +113,7 @@ void Plan::prepare_steps() {
       }
     }
     const auto arrays = std::span<const Array>(operands_).subspan(first);
-    const Call call{
+    Call call{
         arrays.first(node.in.size()), arrays.last(node.out.size()), node.attrs, nullptr, nullptr,
         device_of(graph_, node)};
     if (is_idle(*node.op, call.out)) {
@@ -121,8 +121,9 @@ void Plan::prepare_steps() {
       continue;
     }
     const Kernel& kernel = kernel_of(*node.op, call.device);
-    steps_.push_back(
-        {kernel.run, &node, kernel.prepare ? kernel.prepare(call) : nullptr, first, call.device});
+    call.row = kernel.row;
+    steps_.push_back({kernel.run, kernel.row, &node,
+                      kernel.prepare ? kernel.prepare(call) : nullptr, first, call.device});
     most_operands_ = std::max(most_operands_, arrays.size());
   }
 }
@@ -137,7 +138,7 @@ void Plan::assign_slots() {
   for (const GraphNode* emit : emits_) {
     for (size_t i = 0; i < emit->in.size(); ++i) {
       const int buffer = emit->in[i].buffer;
-      const int64_t tensor = emit->attrs.integer(1 + i);
+      const int64_t tensor = emit->attrs[kEmit.tensors][i];
       if (buffer < 0) continue;
       tensor_count_ = std::max<size_t>(tensor_count_, tensor + 1);
       if (slot_of_[buffer] == 0) {
@@ -267,7 +268,8 @@ void Plan::run_steps(std::span<std::byte* const> slots, const Step*& step, const
                 node.attrs,
                 step->prepared.get(),
                 slots[step->device.memory()] + arena_.scratch[n],
-                step->device});
+                step->device,
+                step->row});
     if (!poison_) continue;
     for (const Range& range : arena_.freed[n]) poison(slots[0], range);
   }
@@ -292,9 +294,9 @@ void Plan::deliver(const Tensors& inputs, const Storages& results, const GraphNo
   };
   for (const GraphNode* emit : emits_) {
     if (failed && emit > failed) break;
-    Event& event = events.emplace_back(Event{emit->attrs.integer(0), {}});
+    Event& event = events.emplace_back(Event{emit->attrs[kEmit.event], {}});
     for (size_t i = 0; i < emit->in.size(); ++i) {
-      event.tensors.push_back(tensor_for(emit->in[i], emit->attrs.integer(1 + i)));
+      event.tensors.push_back(tensor_for(emit->in[i], emit->attrs[kEmit.tensors][i]));
     }
   }
 }

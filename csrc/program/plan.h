@@ -36,6 +36,7 @@ class Plan {
   };
   struct Step {
     void (*run)(const Call&);
+    const void* row;
     const GraphNode* node;
     std::shared_ptr<const Prepared> prepared;
     size_t first_operand;

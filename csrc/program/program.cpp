@@ -15,7 +15,10 @@ std::vector<bool> at_inputs(const Program& program, const std::vector<bool>& by_
 
 }  // namespace
 
-const Op emit_op = {.name = "emit"};
+const Op emit_op = {
+    .name = "emit",
+    .schema = &kEmit,
+};
 
 void refuse_at(const std::string& line, const std::string& reason) {
   Error error(ErrorKind::Trace, reason);
@@ -44,7 +47,7 @@ void replay(const Program& program, const Tensors& inputs, const Bindings& bindi
       if (value >= 0 && last_use[value] == &instruction) values[value] = {};
     }
     if (instruction.op == &emit_op) {
-      emit({instruction.attrs.integer(0), std::move(arguments)});
+      emit({instruction.attrs[kEmit.event], std::move(arguments)});
       continue;
     }
     try {

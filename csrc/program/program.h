@@ -17,6 +17,7 @@ struct Value {
   Device device = {};
   std::string name = {};  // of a feed or a global variable
   bool is_feed = false;
+  bool is_state = false;  // a listing declares it after the code
 };
 
 struct Instruction {
@@ -38,7 +39,7 @@ struct Program {
 };
 
 // Hands its inputs to whoever runs the program, as an Event. It is the only way out: results,
-// gradients and the moments at which the host must act all leave through it. ints: the event's id.
+// gradients and the moments at which the host must act all leave through it.
 extern const Op emit_op;
 
 struct Event {
@@ -65,7 +66,8 @@ std::vector<Dim> symbols_of(const Program& program);
 // listing.cpp
 std::string to_text(const Program& program);
 std::string to_dot(const Program& program);
-std::string describe_attrs(const Attrs& attrs);
+// Such as `softmax(x, dim=1)`. It leaves out false flags and empty lists of axes.
+std::string describe_call(const Op& op, const std::string& inputs, const Attrs& attrs);
 std::string value_name(const Program& program, int value);
 
 }  // namespace mg

@@ -73,16 +73,19 @@ bool expand_pullback(const Inputs& in, const Attrs& attrs, Tensors& results) {
 
 }  // namespace
 
-Op pullback_op = {.name = "pullback",
-                  .tags = kCanFail | kManyGradients | kAnyDevices,
-                  .infer = infer_pullback,
-                  .gradient = gradient_by_running_again,
-                  .expand = expand_pullback,
-                  .kernels = {{[](const Call& call) {
-                    run_on_tensors(call, [&](const Tensors& in, const Tensors&) {
-                      return apply(pullback_op, in, call.attrs);
-                    });
-                  }}}};
+Primitive pullback_op =
+    Op{.name = "pullback",
+       .tags = kCanFail | kManyGradients | kAnyDevices,
+       .inputs = {{"operands", Input::kOptional | Input::kRepeats}},
+       .infer = infer_pullback,
+       .gradient = gradient_by_running_again,
+       .expand = expand_pullback,
+       .kernels = {{[](const Call& call) {
+                      run_on_tensors(call, [&](const Tensors& in, const Tensors&) {
+                        return apply(pullback_op, in, call.attrs);
+                      });
+                    },
+                    nullptr, kAllDTypes}}};
 
 Tensor gradient_by_running_again(Backward& b, size_t input) {
   if (b.shared.empty()) {

@@ -8,7 +8,7 @@
 // through that.
 namespace mg {
 
-extern Op pullback_op;
+extern Primitive pullback_op;
 
 // The gradient rule of any operation that has kManyGradients and expands on real tensors.
 Tensor gradient_by_running_again(Backward& b, size_t input);

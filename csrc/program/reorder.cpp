@@ -25,7 +25,7 @@ class Reordering {
     GraphNode* const pool = reader(relu.out[0], "max_pool2d");
     if (!pool || !relu.in[0].layout.matches(relu.out[0].layout)) return;
     // With dilation, a window can hold nothing but padding.
-    if (pool->attrs.integer(6) != 1 || pool->attrs.integer(7) != 1) return;
+    if (pool->attrs[kMaxPool2d.dilation] != Pair{1, 1}) return;
     const Access y = pool->out[0], where = pool->out[1];
     GraphNode* const spread = reader(where, "max_pool2d_backward");
     GraphNode* const mask = spread ? reader(spread->out[0], "relu_backward") : nullptr;

@@ -23,7 +23,8 @@ struct Recorded {
 Rule::Code replaying(const std::shared_ptr<const Recorded>& recorded, const Inputs& in,
                      const Attrs& attrs) {
   Bindings bindings;
-  for (Dim symbol : recorded->symbols) bindings.emplace_back(symbol, attrs.ints[bindings.size()]);
+  for (Dim symbol : recorded->symbols)
+    bindings.emplace_back(symbol, attrs[kBoundSizes.sizes][bindings.size()]);
   // Without their histories, which may lead to the node that will hold them.
   Tensors captures;
   bool loses_history = false;
@@ -98,7 +99,7 @@ void Builder::record_rule(size_t position, Rule& form, const Rule& rule, int ord
                                                             instruction.line});
   for (Instruction& at : recorded->programs[0].code) at.grad_enabled = false;
   for (const Tensor& capture : captures) instruction.inputs.push_back(capture->value);
-  instruction.attrs.ints = Dims(recorded->symbols);
+  instruction.attrs.set(kBoundSizes.sizes(recorded->symbols));
   form.listing = concat("\n", builder.program);
   form.bind = [recorded](const Inputs& in, const Attrs& attrs) {
     return replaying(recorded, in, attrs);

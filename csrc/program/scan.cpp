@@ -28,7 +28,8 @@ bool expand_scan(const Inputs& in, const Attrs& attrs, Tensors& results) {
   if (!strides_known()) return false;
   const Scan& scan = attrs.payload_as<Scan>();
   Bindings bindings;
-  for (Dim symbol : scan.symbols) bindings.emplace_back(symbol, attrs.ints[bindings.size()]);
+  for (Dim symbol : scan.symbols)
+    bindings.emplace_back(symbol, attrs[kBoundSizes.sizes][bindings.size()]);
   Tensors inputs, elements;
   for (const Tensor& input : in) inputs.push_back(input);
   const int64_t length = in[0]->shape[0].value();
@@ -49,6 +50,7 @@ bool expand_scan(const Inputs& in, const Attrs& attrs, Tensors& results) {
 // Its gradient rule is never called: it only makes the results require a gradient in the trace.
 const Op scan_op = {.name = "scan",
                     .tags = kManyGradients,
+                    .schema = &kBoundSizes,
                     .infer = infer_scan,
                     .gradient = [](Backward&, size_t) { return Tensor(); },
                     .expand = expand_scan};

@@ -27,11 +27,11 @@ Access new_buffer(Graph& graph, const Layout& layout, const Access& like) {
 // same node on their rows joined: both of A' B, or that of a sum over dimension 0. Otherwise none.
 std::span<const Access> summed_over_rows(const Graph& graph, const GraphNode& node) {
   size_t count = 0;
-  if (node.op->name == "sum" && node.attrs.ints.size() == 2 && node.attrs.integer(1) == 0 &&
-      node.attrs.scalars.empty())
+  if (node.op->name == "sum" && Ints(node.attrs[kReduce.dims]) == Ints{0} &&
+      node.attrs[kSum.divisor] == 1)
     count = 1;
-  if (node.op->name == "matmul" && node.attrs.integer(0) && !node.attrs.integer(1) &&
-      node.in[2].buffer < 0)
+  if (node.op->name == "matmul" && node.attrs[kMatmul.transpose_a] &&
+      !node.attrs[kMatmul.transpose_b] && node.in[2].buffer < 0)
     count = 2;
   const auto operands = std::span(node.in).first(count);
   for (const Access& a : operands) {
@@ -101,7 +101,7 @@ void join_sums(Graph& graph) {
     GraphNode whole = *terms[0];
     whole.out = node.out;
     for (size_t i = 0; i < summed_over_rows(graph, *terms[0]).size(); ++i) {
-      GraphNode join{&find_op("cat"), {.ints = {0}}, {}, {}, node.line};
+      GraphNode join{&find_op("cat"), named(kAlong.dim(0)), {}, {}, node.line};
       Dims shape = {0, whole.in[i].layout.shape[1]};
       for (const GraphNode* term : terms)
         shape[0] = shape[0] + join.in.emplace_back(term->in[i]).layout.shape[0];
@@ -119,7 +119,7 @@ void join_sums(Graph& graph) {
 void transpose_once(Graph& graph) {
   std::unordered_map<Key, std::vector<GraphNode*>, Key::Hash> products;
   for (GraphNode& node : graph.nodes) {
-    if (node.op->name != "matmul" || !node.attrs.integer(1)) continue;
+    if (node.op->name != "matmul" || !node.attrs[kMatmul.transpose_b]) continue;
     const Access& weight = node.in[1];
     if (!graph.buffers[weight.buffer].device.is_host()) continue;
     if (weight.layout.rank() != 2 || !weight.layout.is_contiguous()) continue;
@@ -139,8 +139,11 @@ void transpose_once(Graph& graph) {
       const Access weight = node.in[1];
       const Dims& shape = weight.layout.shape;
       const Access copy = new_buffer(graph, {shape, dense_strides(shape, {0, 1})}, weight);
-      nodes.push_back(
-          {&cast_op, {.ints = {0, 1}, .dtype = weight.dtype}, {weight}, {copy}, node.line});
+      nodes.push_back({&cast_op,
+                       named(kCast.order(Ints{0, 1}), kCast.dtype(weight.dtype)),
+                       {weight},
+                       {copy},
+                       node.line});
       for (GraphNode* user : *found->second) user->in[1] = copy;
     }
     nodes.push_back(std::move(node));

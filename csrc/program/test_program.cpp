@@ -7,20 +7,21 @@ namespace mg {
 namespace {
 
 // What dropout is when it is off.
-const Op identity_op = {.name = "identity",
-                        .tags = kView,
-                        .gradient = [](Backward& b, size_t) { return b.grad(); },
-                        .expand =
-                            [](const Inputs& in, const Attrs&, Tensors& results) {
-                              results.push_back(in[0]);
-                              return true;
-                            }};
+Primitive identity_op = Op{.name = "identity",
+                           .tags = kView | kStored,
+                           .inputs = {"input"},
+                           .gradient = [](Backward& b, size_t) { return b.grad(); },
+                           .expand =
+                               [](const Inputs& in, const Attrs&, Tensors& results) {
+                                 results.push_back(in[0]);
+                                 return true;
+                               }};
 
 Instruction evaluation_form(Instruction instruction) {
   const bool has_statistics = instruction.op == &batch_norm_op && instruction.inputs[3] >= 0;
-  if (has_statistics) instruction.attrs.ints[0] = false;
+  if (has_statistics) instruction.attrs.set(kBatchNorm.training(false));
   // One rank may test alone, so a collective runs only for a fetch that needs it.
-  if (instruction.op == &host_call_op) instruction.attrs.scalars = {false};
+  if (instruction.op == &host_call_op) instruction.attrs.set(kHostCall.is_due(false));
   if (instruction.op == &dropout_op) {
     instruction.op = &identity_op;
     instruction.inputs.pop_back();

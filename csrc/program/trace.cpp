@@ -17,8 +17,7 @@ bool same_contents(const Tensor& a, const Tensor& b) {
 }
 
 std::string describe(const Program& program, const Instruction& instruction) {
-  std::string text =
-      concat(instruction.op->name, instruction.inputs, describe_attrs(instruction.attrs));
+  std::string text = describe_call(*instruction.op, to_text(instruction.inputs), instruction.attrs);
   for (int value : instruction.outputs) text += concat(" -> ", program.values[value].dtype);
   return text + (instruction.grad_enabled ? "" : " without a gradient");
 }
@@ -71,14 +70,14 @@ void Trace::record(const Op& op, const Inputs& inputs, const Attrs& attrs, const
   Builder::record(op, inputs, attrs, outputs);
   if (!has_strides) check_unknown_sharing(op, inputs, outputs);
   if (&op == &requires_grad_op && input_of_.contains(inputs[0]->value)) {
-    emit(attrs.integer(0) ? kSetRequiresGrad : kClearRequiresGrad, {inputs[0]});
+    emit(attrs[kRequiresGrad.wanted] ? kSetRequiresGrad : kClearRequiresGrad, {inputs[0]});
   }
   if (&op == &forget_op && input_of_.contains(inputs[0]->value)) {
     changes_histories_ |= requires_grad(sources[input_of_.at(inputs[0]->value)]);
     if (inputs[0]->wants_grad) emit(kClearRequiresGrad, {inputs[0]});
   }
   if (&op != &emit_op) return;
-  Event& event = emitted_.emplace_back(Event{attrs.integer(0), {}});
+  Event& event = emitted_.emplace_back(Event{attrs[kEmit.event], {}});
   for (const Tensor& input : inputs) event.tensors.push_back(input);
 }
 
@@ -185,7 +184,7 @@ void Trace::find_cleared_grads() {
   for (const Origin& origin : origins_) read.insert(origin.grad_of);
   for (const Instruction& instruction : program.code) {
     if (instruction.op->is(kCanFail)) return;
-    if (instruction.op != &emit_op || instruction.attrs.integer(0) != kSetGrad) continue;
+    if (instruction.op != &emit_op || instruction.attrs[kEmit.event] != kSetGrad) continue;
     const auto found = input_of_.find(instruction.inputs[0]);
     if (found != input_of_.end() && !read.contains(found->second))
       cleared_.push_back(found->second);
@@ -275,7 +274,7 @@ void Trace::finish(std::optional<size_t> undone_from) {
     const Instruction& at = program.code[n];
     if (at.op->is(kCanFail)) failing = n + 1;
     if (at.op == &emit_op || has_strides) continue;
-    if (at.op->is(kCanFail | kManyGradients) || any_free(at.attrs.ints) ||
+    if (at.op->is(kCanFail | kManyGradients) || at.attrs.any_free() ||
         std::ranges::any_of(at.inputs, is_free))
       sized = n + 1;
   }
@@ -306,7 +305,7 @@ bool Trace::changes_tensors() const {
     if (executable_->written[i] && sources[i] != default_random_state()) return true;
   }
   return std::ranges::any_of(recorded().code, [](const Instruction& instruction) {
-    return instruction.op == &emit_op && instruction.attrs.integer(0) < 0;
+    return instruction.op == &emit_op && instruction.attrs[kEmit.event] < 0;
   });
 }
 

@@ -64,23 +64,13 @@ class Trace : public Builder {
   std::optional<std::string> difference(const Trace& other) const;
 
   const Program& recorded() const override { return executable_ ? executable_->program : program; }
-  Tensor source(size_t input, const Tensors& arguments) const override {
-    const size_t argument = origins_[input].argument;
-    return argument < arguments.size() ? arguments[argument] : sources[input];
-  }
+  Origin origin(size_t input) const override { return origins_[input]; }
   size_t plan_count() const { return executable_->plan_count(); }
   // Whether a run changes anything that outlives it, the random state aside.
   bool changes_tensors() const;
 
  private:
   enum EventId { kSetGrad = -1, kSetRequiresGrad = -2, kClearRequiresGrad = -3 };
-
-  // Where a call finds an input: among its arguments, in the .grad of another input, or in
-  // `sources`.
-  struct Origin {
-    int argument = -1;
-    int grad_of = -1;
-  };
 
   void doubt_rule(const std::string& line, const std::string& reason) override;
   Tensor add(const Tensor& outside, Origin origin, const Dims* free_shape = nullptr);

@@ -45,7 +45,7 @@ function(add_module target folder)
   set_target_properties(${target} PROPERTIES OUTPUT_NAME _C LIBRARY_OUTPUT_DIRECTORY "$<1:${folder}>")
 endfunction()
 
-add_module(_C ${MINIGRAD_MODULE_DIR})
+add_module(_C ${MINIGRAD_MODULE_DIR} ${back_end})
 if(MINIGRAD_CUDA_CHECK)
   add_module(_C_nvcc ${PROJECT_BINARY_DIR}/nvcc/minigrad minigrad_cuda)
   add_module(_C_emulated ${PROJECT_BINARY_DIR}/emulated/minigrad minigrad_emulated minigrad_emulator)

@@ -87,6 +87,7 @@ void define_values(py::module_& module);
 void define_tensor_type(py::module_& module);
 void define_operation_type(py::module_& module);
 void define_functions(py::module_& module);
+void define_primitives(py::module_& module);
 void define_arrays(py::module_& module);
 void define_training(py::module_& module);
 void define_programs(py::module_& module);
@@ -101,7 +102,7 @@ void seal_classes(py::module_& module);
 void run_without_gil(const Plan& plan, const Tensors& inputs, std::vector<Event>& events);
 
 // The graph as plain data, and its outside tensors by value.
-py::tuple describe_job(const Job& job);
+py::tuple describe_job(const Job& job, py::function keeps);
 
 Tensor get_item(const Tensor& x, py::handle key);
 void set_item(const Tensor& x, py::handle key, py::handle value);

@@ -1,6 +1,8 @@
 #include "autograd/custom.h"
 #include "core/dim_tree.h"
 #include "core/failure.h"
+#include "ops/ops.h"
+#include "program/builder.h"
 #include "program/control_flow.h"
 #include "program/job.h"
 #include "python/binding.h"
@@ -30,19 +32,28 @@ py::list described(const Dims& dims) {
   return items;
 }
 
-py::dict described(const Instruction& at, bool on_tape) {
-  py::list scalars;
-  for (const Scalar& scalar : at.attrs.scalars) {
-    scalars.append(scalar.is_free()                ? described(to_tree(scalar.dim()))
-                   : scalar.dtype() == DType::Bool ? py::cast(scalar.to<bool>())
-                   : is_floating(scalar.dtype())   ? py::cast(scalar.to<double>())
-                                                   : py::cast(scalar.to<int64_t>()));
+py::object described(const Attribute& attribute, const Attrs& attrs) {
+  if (attribute.kind == Attribute::kDType || attribute.kind == Attribute::kChoice)
+    return py::str(to_text(attribute, attrs));
+  py::list items;
+  for (const Scalar& item : attribute.items(attrs)) {
+    items.append(item.is_free()                ? described(to_tree(item.dim()))
+                 : item.dtype() == DType::Bool ? py::cast(item.to<bool>())
+                 : is_floating(item.dtype())   ? py::cast(item.to<double>())
+                                               : py::cast(item.to<int64_t>()));
   }
-  py::dict item;
+  return attribute.count == 1 ? py::object(items[0]) : items;
+}
+
+py::dict described(const Instruction& at, bool on_tape) {
+  py::dict item, attrs;
+  for (const Attribute& attribute : at.op->attributes()) {
+    // The bodies of control flow show those sizes where they use them.
+    if (at.op->schema != &kBoundSizes)
+      attrs[py::cast(attribute.name)] = described(attribute, at.attrs);
+  }
   item["op"] = at.op->name;
-  item["ints"] = described(at.attrs.ints);
-  item["scalars"] = scalars;
-  item["dtype"] = to_text(at.attrs.dtype);
+  item["attrs"] = attrs;
   item["grad"] = on_tape && at.grad_enabled;
   item["line"] = at.line;
   if (const auto* rule = dynamic_cast<const Rule*>(at.attrs.payload.get()))
@@ -54,10 +65,27 @@ py::dict described(const Instruction& at, bool on_tape) {
   return item;
 }
 
+// The instruction as a program of simpler ones. Those may save other tensors for a gradient than it
+// does, so on the tape they get copies that nothing overwrites.
+Program decomposition(const Program& program, const Instruction& at, bool on_tape) {
+  Builder builder(false, false);
+  const Scoped recording(context().recorder, &builder);
+  const Scoped mode(context().grad_enabled, at.grad_enabled);
+  const auto guarded = [&](const Tensor& x) { return on_tape && at.grad_enabled ? clone(x) : x; };
+  Tensors inputs;
+  for (int value : at.inputs)
+    inputs.push_back(
+        guarded(builder.add_input(program.values[value].shape, program.values[value].dtype)));
+  builder.emit(0, {guarded(at.op->decompose(inputs, at.attrs))});
+  for (Instruction& part : builder.program.code) part.line = at.line;
+  return std::move(builder.program);
+}
+
 // Numbers the values of a program and of all its bodies in one sequence.
 struct Description {
   static constexpr int kAbsent = -1;  // also the random state, which is implied
-  py::list values;
+  py::function keeps;  // takes the name of an operation that can be decomposed, and its dtype
+  py::list values{};
 
   int add(const Value& value) {
     py::dict item;
@@ -113,6 +141,13 @@ struct Description {
       const bool for_tape = at.op == &hook_op || at.op == &forget_op || at.op == &requires_grad_op;
       if (at.op == &emit_op || (for_tape && !on_tape)) continue;
       if (at.op == &random_tick_op && is_body_key[at.outputs[0]]) continue;
+      if (at.op->decompose &&
+          !keeps(at.op->name, to_text(program.values[at.outputs[0]].dtype)).cast<bool>()) {
+        const py::dict parts = block(decomposition(program, at, on_tape), inputs, on_tape);
+        code.attr("extend")(parts["code"]);
+        numbers[at.outputs[0]] = py::list(parts["outputs"])[0].cast<int>();
+        continue;
+      }
       for (int value : at.outputs) outputs.push_back(numbers[value] = add(program.values[value]));
 
       const auto append = [&](py::dict item, std::span<const int> in, std::span<const int> out) {
@@ -129,10 +164,8 @@ struct Description {
         continue;
       }
       py::dict item = described(at, on_tape);
-      if (!bodies_of(at.attrs).empty()) {
+      if (!bodies_of(at.attrs).empty())
         item["bodies"] = bodies(at, inputs, on_tape && at.grad_enabled);
-        item["ints"] = py::list();
-      }
       append(item, inputs, outputs);
     }
     result["code"] = code;
@@ -142,9 +175,9 @@ struct Description {
 
 }  // namespace
 
-py::tuple describe_job(const Job& job) {
+py::tuple describe_job(const Job& job, py::function keeps) {
   const Program& program = job.executable->program;
-  Description description;
+  Description description{keeps};
   py::dict feeds, tensors;
   std::vector<int> given;
   for (size_t i = 0; i < job.sources.size(); ++i) {

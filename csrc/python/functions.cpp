@@ -147,6 +147,9 @@ void define_copies(Definer& define, py::module_& module) {
       "copy_", [](const Tensor& x, const Operand& source, bool) { return copy_(x, source), x; },
       "input"_a, "src"_a, "non_blocking"_a = false,
       "Overwrite the elements, broadcasting and casting the source.");
+  module.def("_overwrite", [](std::string_view name, const Tensor& x, const Tensor& parameter) {
+    overwrite(find_op(name), x, parameter);
+  });
   module.def("_cast", cast);
   module.def("_transfer", transfer);
   module.def("_arranged_like", arranged_like);
@@ -169,7 +172,9 @@ void define_copies(Definer& define, py::module_& module) {
 }
 
 void define_reductions(Definer& define, py::module_& module) {
-  module.def("_count_nonzero", count_nonzero);
+  module.def("_reduce", [](std::string_view name, const Tensor& x, const Ints& dims, bool keepdim) {
+    return reduce(find_op(name), x, dims, keepdim);
+  });
   module.def("_statistic", [](std::string_view name, int kind, const Tensor& x, const Ints& dims,
                               bool keepdim, double parameter, DType dtype) {
     return statistic(name, static_cast<Statistic>(kind), x, dims, keepdim, parameter, dtype);
@@ -273,22 +278,6 @@ void define_functions(py::module_& module) {
              [](const Tensor& value, const Tensor& condition, int kind, const char* message) {
                return checked(value, condition, Error(static_cast<ErrorKind>(kind), message));
              });
-  // For primitives that only compositions in Python use.
-  module.def(
-      "_apply",
-      [](std::string_view name, const MaybeTensors& inputs, const Dims& ints, py::tuple scalars,
-         py::handle dtype) {
-        Attrs attrs = {.ints = ints};
-        for (py::handle scalar : scalars) {
-          if (!load_scalar(scalar, attrs.scalars.emplace_back()))
-            fail<ErrorKind::Type>(name, ": expected a number, got ",
-                                  Py_TYPE(scalar.ptr())->tp_name);
-        }
-        if (!dtype.is_none()) attrs.dtype = dtype.cast<DType>();
-        return apply(find_op(name), static_cast<const Tensors&>(inputs), attrs);
-      },
-      "name"_a, "inputs"_a, "ints"_a = py::tuple(), "scalars"_a = py::tuple(),
-      "dtype"_a = py::none());
   module.def("promote_types", promote, "type1"_a, "type2"_a, "The smallest dtype that holds both.");
   module.def(
       "can_cast", [](DType from, DType to) { return category(from) <= category(to); }, "from_"_a,

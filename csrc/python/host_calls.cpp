@@ -56,10 +56,9 @@ void define_host_calls(py::module_& module) {
       fail<ErrorKind::Trace>(name, " cannot be recorded inside cond(), while_loop() or a backward ",
                              "function that is recorded ahead of time; call it outside");
     }
-    return apply_one(host_call_op, {x},
-                     {.ints = leading,
-                      .scalars = {true},
-                      .payload = std::make_shared<PythonCall>(name, function)});
+    Attrs attrs = named(kHostCall.leading(leading), kHostCall.is_due(true));
+    attrs.payload = std::make_shared<PythonCall>(name, function);
+    return apply_one(host_call_op, {x}, attrs);
   });
 }
 

@@ -15,6 +15,7 @@ PYBIND11_MODULE(_C, module) {
   define_tensor_type(module);
   define_operation_type(module);
   define_functions(module);
+  define_primitives(module);
   define_arrays(module);
   define_training(module);
   define_programs(module);
@@ -31,11 +32,6 @@ PYBIND11_MODULE(_C, module) {
   module.def("_supported_isas", [] {
     py::list names;
     for (const std::string& name : cpu::supported_isas()) names.append(name);
-    return names;
-  });
-  module.def("_operations", [] {
-    py::list names;
-    for (const Op* op : all_ops()) names.append(op->name);
     return names;
   });
   module.def("_profile_clock", profile_clock);

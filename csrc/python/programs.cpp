@@ -129,6 +129,22 @@ void define_trace(py::module_& module) {
       });
 }
 
+// name_of(source, argument) names an input that has no name of its own, or gives "".
+std::string listing(const Builder& builder, const MaybeTensors& arguments, py::function name_of,
+                    bool as_dot) {
+  Program program = builder.recorded();
+  for (size_t i = 0; i < program.inputs.size(); ++i) {
+    const auto [argument, grad_of] = builder.origin(i);
+    const Tensor source = builder.source(i, arguments);
+    Value& value = program.values[program.inputs[i]];
+    value.is_state = source || grad_of >= 0;
+    if (!value.name.empty()) continue;
+    value.name = grad_of >= 0 ? value_name(program, program.inputs[grad_of]) + ".grad"
+                              : name_of(source, argument).cast<std::string>();
+  }
+  return as_dot ? to_dot(program) : to_text(program);
+}
+
 }  // namespace
 
 void run_without_gil(const Plan& plan, const Tensors& inputs, std::vector<Event>& events) {
@@ -151,8 +167,7 @@ void define_programs(py::module_& module) {
              }
              return pairs;
            })
-      .def("listing", [](const Builder& self) { return to_text(self.recorded()); })
-      .def("dot", [](const Builder& self) { return to_dot(self.recorded()); });
+      .def("listing", listing);
   run_unlocked = without_gil;
   define_explicit(module);
   define_trace(module);

@@ -85,13 +85,13 @@ PyObject* with_operands(PyObject* left, PyObject* right, const Function& functio
   });
 }
 
-template <Op& op>
+template <Primitive& op>
 PyObject* binary_slot(PyObject* left, PyObject* right) {
   return with_operands(left, right,
                        [](const Operand& a, const Operand& b) { return binary(op, a, b); });
 }
 
-template <Op& op>
+template <Primitive& op>
 PyObject* in_place_slot(PyObject* self, PyObject* other) {
   return with_operands(self, other, [](const Operand& target, const Operand& b) {
     in_place(op, *target.tensor, b);
@@ -99,7 +99,7 @@ PyObject* in_place_slot(PyObject* self, PyObject* other) {
   });
 }
 
-template <Op& op>
+template <Primitive& op>
 PyObject* unary_slot(PyObject* self) {
   return slot([&] { return wrap(unary(op, unwrap(self))); });
 }

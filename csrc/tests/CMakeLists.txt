@@ -1,6 +1,6 @@
 file(GLOB tests CONFIGURE_DEPENDS *_test.cpp)
 add_executable(minigrad_tests main.cpp ${tests})
-target_link_libraries(minigrad_tests PRIVATE minigrad_core)
+target_link_libraries(minigrad_tests PRIVATE minigrad_core ${back_end})
 target_compile_options(minigrad_tests PRIVATE -O0)  # the core does the work; this builds faster
 target_precompile_headers(minigrad_tests PRIVATE ../core/op.h)
 

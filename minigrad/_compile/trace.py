@@ -151,10 +151,14 @@ class Trace(_recording.Recording):
 
     # ---- For static.save ----
 
+    def found_inputs(self) -> list[Tensor | None]:
+        """What a call would find for each of `inputs` now, or None for its arguments."""
+        now = [find(self.steps, step) for step in self.inputs]
+        return [x if isinstance(x, Tensor) else None for x in now]
+
     def sources(self) -> list[tuple[Tensor, bool]]:
         """The tensors that a call would use now, arguments aside, and whether it writes each."""
-        now = [find(self.steps, step) for step in self.inputs]
-        return self.builder.sources([x if isinstance(x, Tensor) else None for x in now])
+        return self.builder.sources(self.found_inputs())
 
     def carried(self) -> list[tuple[Any, int, Any]]:
         """The (holder, access, key) of the places to which each call assigns tensors."""

@@ -12,7 +12,7 @@ import contextlib
 import dataclasses
 import functools
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -412,18 +412,20 @@ def wrapped_by(function: Any) -> Any:
     return own.get("__wrapped__") if type(own) is dict else None
 
 
-def label_of(steps: list[Step], index: int) -> str:
-    """The place of a step, as the user would write it."""
+def label_of(steps: list[Step], index: int, parameters: Sequence[str] = ()) -> str:
+    """The place of a step, as the user would write it. Arguments may go by their `parameters`."""
     step = steps[index]
     if step.access in (CONSTANT, ARGUMENTS):
         return ("the arguments", "the keywords")[step.holder] if step.access else str(step.key)
-    holder, outer = label_of(steps, step.holder), steps[step.holder]
+    holder, outer = label_of(steps, step.holder, parameters), steps[step.holder]
     if step.access in (CELL, ITEMS, ITSELF) or (
         step.key == "__dict__" and step.access == ATTRIBUTE
     ):
         return holder
     if step.access == LENGTH:
         return f"the length of {holder}"
+    if outer.access == ARGUMENTS and parameters and (outer.holder or step.key < len(parameters)):
+        return str(step.key if outer.holder else parameters[step.key])
     if outer.access == ARGUMENTS:
         return f"the argument {step.key}" if outer.holder else f"argument {step.key + 1}"
     if (

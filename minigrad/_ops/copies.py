@@ -164,8 +164,8 @@ def repeat_interleave(
 def flip(input: Tensor, *axes: Any, dims: Shape | None = None) -> Tensor:
     """A copy with the elements in reverse along these dimensions."""
     flipped = distinct_dims("flip", shape_of(axes, dims), input.ndim)
-    flags = [int(dim in flipped) for dim in range(input.ndim)]
-    return _C._arranged_like(_C._apply("flip", [input], flags)[0], input)
+    rising = [dim for dim in range(input.ndim) if dim in flipped]
+    return _C._arranged_like(_C._apply("flip", [input], dims=rising)[0], input)
 
 
 @operation()

@@ -98,7 +98,8 @@ def take_along_dim(input: Tensor, indices: Tensor, dim: int | None = None) -> Te
             f"take_along_dim: the ranks of {tuple(input.shape)} and {tuple(indices.shape)} differ"
         )
     size, dim = input.size(dim), dim % input.ndim
-    indices = _C._apply("wrap_index", [_positions("take_along_dim", indices)], (size, dim, True))[0]
+    indices = _positions("take_along_dim", indices)
+    (indices,) = _C._apply("wrap_index", [indices], size=size, dim=dim, allow_negative=True)
     shape = broadcast_shapes(*((*x.shape[:dim], 1, *x.shape[dim + 1 :]) for x in (input, indices)))
     shape_but_dim = (*shape[:dim], -1, *shape[dim + 1 :])
     return gather(input.expand(shape_but_dim), dim, indices.expand(shape_but_dim))
@@ -195,7 +196,7 @@ def _checked(
     shape = (*input.shape[:dim], *index.shape, *input.shape[dim + 1 :])
     if differ(source.shape, shape):
         raise RuntimeError(f"{name}: expected a source of shape {shape}, got {tuple(source.shape)}")
-    return _C._apply("wrap_index", [index], (input.shape[dim], dim, False))[0], source
+    return _C._apply("wrap_index", [index], size=input.shape[dim], dim=dim)[0], source
 
 
 @operation(in_place=True, widen=True)

@@ -150,7 +150,7 @@ def _everywhere(test: Callable[[Tensor, Tensor], Tensor], a: Tensor, b: Tensor) 
     """Whether the test holds for two tensors of one shape."""
 
     def holds(x: Tensor, y: Tensor) -> Tensor:
-        return _C.eq(_C._count_nonzero(test(x, y), None, False), x.numel())
+        return _C.eq(_C._reduce("count_nonzero", test(x, y), None, False), x.numel())
 
     return by_pieces(holds, Tensor.all, a, b)
 

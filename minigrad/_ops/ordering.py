@@ -39,7 +39,7 @@ def _scan(name: str, input: Tensor, dim: int, dtype: _C.dtype | None) -> Tensor:
         return _converted(x.clone(), dtype)
     multiplies = name != "cumsum"
     inputs = [x, None] if multiplies else [None, x]
-    return _converted(_C._apply("scan", inputs, (dim, 0, int(multiplies)))[0], dtype)
+    return _converted(_C._apply("scan", inputs, dim=dim, start=int(multiplies))[0], dtype)
 
 
 @operation(in_place=True)
@@ -60,7 +60,8 @@ def prod(
 ) -> Tensor:
     """The product along a dimension, or of all elements."""
     axes = range(input.ndim) if dim is None else [wrap_dim("prod", dim, input.ndim)][: input.ndim]
-    kept = _converted(_C._apply("prod", [_converted(input, dtype)], (1, *axes))[0], dtype)
+    (kept,) = _C._apply("prod", [_converted(input, dtype)], keepdim=True, dims=axes)
+    kept = _converted(kept, dtype)
     return kept if keepdim else _C._as_new(kept.squeeze(tuple(axes)))
 
 
@@ -100,8 +101,8 @@ def _order(
     size = x.shape[dim]
     if isinstance(k, int) and isinstance(size, int) and not 0 <= k <= size:
         raise RuntimeError(f"{name}: k={k} is out of range for a size of {size}")
-    ints = (dim, int(descending), skip, size if k is None or input.ndim == 0 else k - skip)
-    order = _C._apply("argsort", [x], ints)[0]
+    count = size if k is None or input.ndim == 0 else k - skip
+    order = _C._apply("argsort", [x], dim=dim, descending=descending, first=skip, count=count)[0]
     return order if input.ndim else order[0]
 
 
@@ -235,7 +236,7 @@ def searchsorted(
         values = _C._full((), input, dtype, rows.device)
     dtype = _C.promote_types(rows.dtype, values.dtype)
     inputs = [rows.to(dtype), (values.flatten() if rows.ndim == 1 else values).to(dtype)]
-    places = _C._apply("searchsorted", inputs, (int(right or side == "right"),))[0]
+    places = _C._apply("searchsorted", inputs, right=right or side == "right")[0]
     return places.view(values.shape).to(_C.int32 if out_int32 else _C.int64)
 
 

@@ -128,7 +128,7 @@ def nanmean(
 @operation()
 def count_nonzero(input: Tensor, dim: Dims = None) -> Tensor:
     """How many elements are not zero, over these dimensions or all."""
-    return _C._count_nonzero(input, dim, False)
+    return _C._reduce("count_nonzero", input, dim, False)
 
 
 def _is_nothing(dim: Dims) -> bool:
@@ -143,7 +143,7 @@ def _as_verdict(flags: Tensor, input: Tensor) -> Tensor:
 @operation()
 def any(input: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
     """Whether some element is not zero, over these dimensions or all."""
-    count = input if _is_nothing(dim) else _C._count_nonzero(input, dim, keepdim)
+    count = input if _is_nothing(dim) else _C._reduce("count_nonzero", input, dim, keepdim)
     return _as_verdict(_C.ne(count, False), input)
 
 
@@ -152,7 +152,7 @@ def all(input: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
     """Whether no element is zero, over these dimensions or all."""
     if _is_nothing(dim):
         return any(input, dim)
-    count = _C._count_nonzero(input, dim, keepdim)
+    count = _C._reduce("count_nonzero", input, dim, keepdim)
     return _as_verdict(_C.eq(count, _count("all", input, dim)), input)
 
 

@@ -327,8 +327,8 @@ def unbind(input: Tensor, dim: int = 0) -> tuple[Tensor, ...]:
 @operation()
 def diagonal(input: Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Tensor:
     """A view with a diagonal of two dimensions as its last. A positive offset lies above."""
-    dims = distinct_dims("diagonal", (dim1, dim2), input.ndim)
-    return _C._apply("diagonal", [input], (*dims, offset))[0]
+    dim1, dim2 = distinct_dims("diagonal", (dim1, dim2), input.ndim)
+    return _C._apply("diagonal", [input], dim1=dim1, dim2=dim2, offset=offset)[0]
 
 
 @method
@@ -337,4 +337,4 @@ def unfold(self: Tensor, dimension: int, size: int, step: int) -> Tensor:
     dim = wrap_dim("unfold", dimension, self.ndim)
     if self.ndim == 0:
         return unfold(self[None], 0, size, step)[0]
-    return _C._apply("unfold", [self], (dim, size, step))[0]
+    return _C._apply("unfold", [self], dim=dim, size=size, step=step)[0]

@@ -191,4 +191,4 @@ def _view(storage: Tensor, offset: int, shape: tuple[int, ...], strides: tuple[i
         raise ValueError(f"it has a tensor of shape {shape} outside its storage of {count}")
     # The operation checks nothing. It takes the view's layout and then the storage's.
     layouts = len(shape), *shape, *strides, offset if all(shape) else 0, 1, count, 1, 0
-    return _C._apply("as_strided", [storage.detach()], layouts)[0].detach()
+    return _C._apply("as_strided", [storage.detach()], layouts=layouts)[0].detach()

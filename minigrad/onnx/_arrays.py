@@ -23,23 +23,23 @@ def _reshape(g: Graph, at: Call, x: Value) -> Value:
 
 
 def _slice(g: Graph, at: Call, x: Value) -> Value:
-    dim, start, length, step = at.ints
-    return g.Slice(x, [start], [plus(start, times(length, step))], [dim], [step])
+    start, step = at["start"], at["step"]
+    return g.Slice(x, [start], [plus(start, times(at["length"], step))], [at["dim"]], [step])
 
 
 def _diagonal(g: Graph, at: Call, x: Value) -> Value:
-    first, second, offset = at.ints
+    first, second = at["dim1"], at["dim2"]
     others = [d for d in range(len(x.shape)) if d not in (first, second)]
     rows, columns = x.shape[first], x.shape[second]
     planes = g.Transpose(x, perm=[*others, first, second])
     flat = g.reshaped(planes, [*at.shape[:-1], times(rows, columns)])
-    shift, width = g.scalar(offset), g.scalar(columns)
+    shift, width = g.scalar(at["offset"]), g.scalar(columns)
     start = g.Where(shift < 0, -shift * width, shift)
     return g.Gather(flat, g.positions(at.shape[-1]) * (width + 1) + start, axis=len(others))
 
 
 def _unfold(g: Graph, at: Call, x: Value) -> Value:
-    dim, size, step = at.ints
+    dim, size, step = at["dim"], at["size"], at["step"]
     starts = g.Unsqueeze(g.positions(at.shape[dim]) * g.scalar(step), axes=[1])
     windows = g.Gather(x, starts + g.positions(size), axis=dim)
     return g.Transpose(windows, perm=[*(d for d in range(len(at.shape)) if d != dim + 1), dim + 1])
@@ -54,21 +54,24 @@ VIEWS: dict[str, Callable[..., Value]] = {
     **dict.fromkeys(("identity", "detach", "checked", "contiguous", "arranged_like"), _same),
     "view": _reshape,
     "reshape": _reshape,
-    "permute": lambda g, at, x: x if at.ints == sorted(at.ints) else g.Transpose(x, perm=at.ints),
+    "permute": lambda g, at, x: (
+        x if at["dims"] == sorted(at["dims"]) else g.Transpose(x, perm=at["dims"])
+    ),
     "expand": lambda g, at, x: g.expanded(x, at.shape),
     "slice": _slice,
-    "select": lambda g, at, x: g.Gather(x, g.scalar(at.ints[1]), axis=at.ints[0]),
+    "select": lambda g, at, x: g.Gather(x, g.scalar(at["index"]), axis=at["dim"]),
     "diagonal": _diagonal,
     "unfold": _unfold,
 }
 
 
 def _arange(g: Graph, at: Call) -> Value:
-    is_real = "float" in at.dtype and any(isinstance(number, float) for number in at.scalars)
+    numbers = [at["start"], at["step"]]
+    is_real = "float" in at.dtype and any(isinstance(number, float) for number in numbers)
     dtype = "float64" if is_real else "int64"
-    start, step = (g.scalar(number, dtype) for number in at.scalars)
-    positions = g.positions(at.ints[0])
-    return positions if at.scalars == [0, 1] else positions.to(dtype) * step + start
+    start, step = (g.scalar(number, dtype) for number in numbers)
+    positions = g.positions(at.shape[0])
+    return positions if numbers == [0, 1] else positions.to(dtype) * step + start
 
 
 def from_start(g: Graph, index: Value) -> Value:
@@ -77,38 +80,39 @@ def from_start(g: Graph, index: Value) -> Value:
 
 
 def _gather(g: Graph, at: Call, x: Value, index: Value) -> Value:
-    return g.GatherElements(x, from_start(g, index), axis=at.ints[0])
+    return g.GatherElements(x, from_start(g, index), axis=at["dim"])
 
 
 def _index_select(g: Graph, at: Call, x: Value, index: Value) -> Value:
-    return g.Gather(x, from_start(g, g.reshaped(index, [-1])), axis=at.ints[0])
+    return g.Gather(x, from_start(g, g.reshaped(index, [-1])), axis=at["dim"])
 
 
 def _wrap_index(g: Graph, at: Call, index: Value) -> Value:
     """Unlike an addition, a look-up also fails for an index that is out of range."""
-    size, _, may_be_negative = at.ints
-    return g.Gather(g.positions(size), index if may_be_negative else from_start(g, index))
+    return g.Gather(
+        g.positions(at["size"]), index if at["allow_negative"] else from_start(g, index)
+    )
 
 
 def _scatter(g: Graph, at: Call, x: Value, index: Value, source: Value) -> Value:
-    adding = {"reduction": "add"} if at.ints[1] else {}
+    adding = {"reduction": "add"} if at["accumulate"] else {}
     index = from_start(g, index)
-    return g.ScatterElements(x.wide(), index, source.wide(), axis=at.ints[0], **adding)
+    return g.ScatterElements(x.wide(), index, source.wide(), axis=at["dim"], **adding)
 
 
 def _flip(g: Graph, at: Call, x: Value) -> Value:
-    axes = [dim for dim, is_flipped in enumerate(at.ints) if is_flipped]
-    count = len(axes)
+    count = len(axes := at["dims"])
     return g.Slice(x, [-1] * count, [-_END] * count, axes, [-1] * count) if axes else x
 
 
 def _reduction(kind: str) -> Rule:
     def rule(g: Graph, at: Call, x: Value) -> Value:
-        keepdims, *axes = at.ints
+        keepdims, axes = int(at["keepdim"]), at["dims"]
         along = {"axis": axes[0]} if kind.startswith("Arg") else {"axes": axes}
         x = (x.to(at.dtype) if kind in ("ReduceSum", "ReduceProd") else x).wide()
         y = g.node(kind, x, keepdims=keepdims, **along) if axes else x
-        return y / g.scalar(at.scalars[0], at.dtype) if at.scalars else y
+        divisor = at.attrs.get("divisor", 1)
+        return y if divisor == 1 else y / g.scalar(divisor, at.dtype)
 
     return rule
 
@@ -127,13 +131,9 @@ def _extreme(kind: str) -> Rule:
     return rule
 
 
-def _count_nonzero(g: Graph, at: Call, x: Value) -> Value | list[Value]:
-    return _reduction("ReduceSum")(g, at, ~g.Equal(x.wide(), 0))
-
-
 def _scan(g: Graph, at: Call, factors: Value | None, terms: Value) -> Value:
     """Only gradients go backwards, or have both factors and terms."""
-    dim = at.ints[0]
+    dim = at["dim"]
     if factors is None:
         return g.CumSum(terms, g.scalar(dim))
 
@@ -155,11 +155,11 @@ def _ranked(g: Graph, x: Value, count: Dim, **settings: Any) -> Value:
 
 
 def _argsort(g: Graph, at: Call, x: Value) -> Value:
-    dim, descending, first, count = at.ints
+    dim, first = at["dim"], at["first"]
     if x.is_float:  # NaN goes above infinity
         x, top = x.to("float64"), sys.float_info.max
         x = g.Where(g.IsNaN(x), math.inf, g.Where(x > top, top, x))
-    order = _ranked(g, x.wide(), plus(first, count), axis=dim, largest=descending)
+    order = _ranked(g, x.wide(), plus(first, at["count"]), axis=dim, largest=int(at["descending"]))
     return order if first == 0 else g.Slice(order, [first], [_END], [dim])
 
 
@@ -167,7 +167,7 @@ def _searchsorted(g: Graph, at: Call, rows: Value, values: Value) -> Value:
     rank = len(at.shape)
     rows = g.Unsqueeze(rows.wide(), axes=[rank - 1])
     values = g.Unsqueeze(values.wide(), axes=[rank])
-    is_before = ~(rows > values) if at.ints[0] else ~((rows > values) | g.Equal(rows, values))
+    is_before = ~(rows > values) if at["right"] else ~((rows > values) | g.Equal(rows, values))
     return g.ReduceSum(is_before.to("int64"), axes=[rank], keepdims=0)
 
 
@@ -182,37 +182,36 @@ def _draw(g: Graph, kind: str, shape: list[Dim], dtype: str) -> Value:
 
 
 def _uniform(g: Graph, at: Call, key: Value) -> Value:
-    low, high = (g.scalar(number, at.dtype) for number in at.scalars)
+    low, high = g.scalar(at["low"], at.dtype), g.scalar(at["high"], at.dtype)
     return _draw(g, "Uniform", at.shape, at.dtype) * (high - low) + low
 
 
 def _normal(g: Graph, at: Call, key: Value) -> Value:
-    mean, deviation = (g.scalar(number, at.dtype) for number in at.scalars)
+    mean, deviation = g.scalar(at["mean"], at.dtype), g.scalar(at["std"], at.dtype)
     return _draw(g, "Normal", at.shape, at.dtype) * deviation + mean
 
 
 def _randint(g: Graph, at: Call, key: Value) -> Value:
-    low, high = map(g.scalar, at.scalars)
+    low, high = g.scalar(at["low"]), g.scalar(at["high"])
     return (_draw(g, "Uniform", at.shape, "float64") * (high - low).to("float64")).to("int64") + low
 
 
 def _dropout(g: Graph, at: Call, x: Value, key: Value) -> Value:
-    p = float(at.scalars[0])
+    p = float(at["p"])
     is_kept = ~(_draw(g, "Uniform", at.shape, "float64") < p)
     return x * is_kept.to(x.dtype) * (1 / (1 - p) if p < 1 else 0)
 
 
 RULES: dict[str, Rule] = {
-    "full": lambda g, at: g.full(at.shape, at.scalars[0], at.dtype),
+    "full": lambda g, at: g.full(at.shape, at["value"], at.dtype),
     "arange": _arange,
-    "cat": lambda g, at, *parts: g.Concat(*parts, axis=at.ints[0]),
+    "cat": lambda g, at, *parts: g.Concat(*parts, axis=at["dim"]),
     "flip": _flip,
     "gather": _gather,
     "index_select": _index_select,
     "scatter": _scatter,
     "wrap_index": _wrap_index,
     "sum": _reduction("ReduceSum"),
-    "count_nonzero": _count_nonzero,
     "prod": _reduction("ReduceProd"),
     "amax": _extreme("ReduceMax"),
     "amin": _extreme("ReduceMin"),

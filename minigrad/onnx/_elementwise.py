@@ -19,10 +19,6 @@ def _log1p(g: Graph, x: Value) -> Value:
     return g.Log(rounded) - g.Where(g.Abs(x) < 0.5, (rounded - 1 - x) / rounded, 0)
 
 
-def _logistic_tail(g: Graph, x: Value) -> Value:
-    return _log1p(g, g.Exp(-g.Abs(x)))
-
-
 def _trunc(g: Graph, x: Value) -> Value:
     return g.Where(x < 0, g.Ceil(x), g.Floor(x))
 
@@ -81,16 +77,14 @@ def _clamp(g: Graph, x: Value, low: Value, high: Value) -> Value:
     return g.Min(g.Max(x, low), high)
 
 
-def _leak(g: Graph, y: Value, x: Value, slope: Value) -> Value:
-    if y.name == x.name and slope.number is not None and x.dtype == "float32":
-        return g.LeakyRelu(x, alpha=slope.number)
-    return g.Where(x > 0, y, y * slope)
+def _leaky_relu(g: Graph, x: Value, slope: Value) -> Value:
+    return g.PRelu(x, slope) if slope.number is None else g.LeakyRelu(x, alpha=slope.number)
 
 
 def _elu(g: Graph, x: Value, alpha: Value) -> Value:
-    if alpha.number is not None and x.dtype == "float32":
-        return g.Elu(x, alpha=alpha.number)
-    return g.Where(x > 0, x, _expm1(g, x) * alpha)
+    if alpha.number is None:
+        raise NotImplementedError("alpha has to be a constant")
+    return g.Elu(x, alpha=alpha.number)
 
 
 def _gelu(g: Graph, x: Value) -> Value:
@@ -101,19 +95,6 @@ def _gelu_tanh(g: Graph, x: Value) -> Value:
     if g.opset >= 20:
         return g.Gelu(x, approximate="tanh")
     return x * (g.Tanh((x + x * x * x * 0.044715) * math.sqrt(2 / math.pi)) + 1) * 0.5
-
-
-def _huber(g: Graph, x: Value, delta: Value) -> Value:
-    near = _clamp(g, x, -delta, delta)
-    return near * (x - near / 2)
-
-
-def weigh(g: Graph, weight: Value, x: Value) -> Value:
-    return g.Where(g.Equal(weight, 0), 0, weight * x)
-
-
-def _excess(g: Graph, a: Value, b: Value) -> Value:
-    return g.Where(g.Equal(a, b), 0, a - b)
 
 
 def _plain(kind: str) -> _Formula:
@@ -144,44 +125,30 @@ _FORMULAS: dict[str, _Formula] = {
     "lt": _plain("Less"),
     "le": lambda g, a, b: g.LessOrEqual(a, b) if g.opset >= 12 else (a < b) | g.Equal(a, b),
     "pow": _pow,
-    "square": lambda g, x: x * x,
-    "rsqrt": lambda g, x: g.Reciprocal(g.Sqrt(x)),
     "floor_divide": _floor_divide,
     "remainder": _remainder,
     "fmod": _fmod,
     "trunc": _trunc,
-    "frac": lambda g, x: x - _trunc(g, x),
     "exp2": lambda g, x: g.Pow(2, x),
     "expm1": _expm1,
     "log1p": _log1p,
     "log2": lambda g, x: g.Log(x) / math.log(2),
     "log10": lambda g, x: g.Log(x) / math.log(10),
-    "logaddexp": lambda g, a, b: g.Max(a, b) + _logistic_tail(g, _excess(g, a, b)),
-    "weigh": weigh,
-    "excess": _excess,
-    "rescale": lambda g, x, y, a: g.Where(g.Equal(y, 0), 0, x / y * a),
     "erfc": lambda g, x: 1 - g.Erf(x),
     "atan2": _atan2,
-    "clamp": _clamp,
-    "lerp": lambda g, a, b, w: g.Where(w < 0.5, a + w * (b - a), b + (w - 1) * (b - a)),
     "relu": lambda g, x: g.Relu(x) if x.is_float else g.Where(x < 0, 0, x),
+    # These have decompositions, but runtimes are faster with their own operators.
     "relu6": lambda g, x: g.Clip(x, 0, 6),
-    "relu6_in_place": lambda g, x: g.Clip(x, 0, 6),
     "hardtanh": lambda g, x, limit: g.Clip(x, -limit, limit),
     "hardsigmoid": lambda g, x: g.HardSigmoid(x, alpha=1 / 6),
-    "hardswish": lambda g, x: x * g.HardSigmoid(x, alpha=1 / 6),
-    "leak": _leak,
-    "leaky_relu": lambda g, x, slope: _leak(g, x, x, slope),
+    "leaky_relu": _leaky_relu,
     "elu": _elu,
-    "celu": lambda g, x, alpha: g.Where(x > 0, x, _expm1(g, x / alpha) * alpha),
+    "clamp": _clamp,
     "gelu": _gelu,
     "gelu_tanh": _gelu_tanh,
-    "silu": lambda g, x: x * g.Sigmoid(x),
-    "gate": lambda g, a, b: a * g.Sigmoid(b),
     "softplus": lambda g, x, threshold: g.Where(x > threshold, x, g.Softplus(x)),
-    "logistic_loss": lambda g, x, y: weigh(g, g.Where(x < 0, -y, 1 - y), x) + _logistic_tail(g, x),
-    "huber": _huber,
 }
+ONLY_IN_FLOAT32 = "leaky_relu", "elu"  # as runtimes have them
 
 RULES: dict[str, Rule] = {
     **{name: _widening(formula) for name, formula in _FORMULAS.items()},

@@ -10,7 +10,6 @@ from typing import Any
 
 from minigrad import _C, _files, _recording
 from minigrad._lazy import import_extra
-from minigrad.onnx import _sources
 from minigrad.static import Program
 
 _DEFAULT_OPSET = 18
@@ -73,7 +72,7 @@ def export(
         if name not in _INERT or value != _INERT[name]:
             raise NotImplementedError(f"onnx.export: {name}={value!r} is not supported")
     import_extra("onnx", "onnx.export", extra="onnx")
-    from minigrad.onnx import _model
+    from minigrad.onnx import _model, _sources
 
     if isinstance(model, Program) and f is None and path is None:
         args, f = None, args

@@ -240,12 +240,14 @@ _SIZE_FUNCTIONS: dict[str, Callable[[Graph, Value, Value], Value]] = {
 
 @dataclasses.dataclass(frozen=True)
 class Call:
-    """What a rule knows of an instruction, besides its operands. csrc/ops explains the lists."""
+    """What a rule knows of an instruction, besides its operands."""
 
-    ints: list[Dim]
-    scalars: list[Any]
+    attrs: dict[str, Any]  # by the names in the operation's schema
     shape: list[Dim]  # of the first result
     dtype: str
+
+    def __getitem__(self, name: str) -> Any:
+        return self.attrs[name]
 
 
 # Takes the Graph, the Call and the operands. Gives the results, which are then cast as declared.

@@ -10,11 +10,8 @@ import numpy as np
 from minigrad import _C
 from minigrad._data import from_numpy
 from minigrad.onnx._arrays import from_start
-from minigrad.onnx._elementwise import extremum, weigh
+from minigrad.onnx._elementwise import extremum
 from minigrad.onnx._graph import Call, Dim, Graph, Rule, Value, is_fixed, times
-
-_AREA, _NEAREST, _NEAREST_EXACT, _LINEAR, _CUBIC = range(5)  # see csrc/core/resampling.h
-_WITHOUT_PADDING, _WITH_PADDING, _ONE = range(3)
 
 
 def _exchanged(g: Graph, x: Value, rank: int, dim: int = -2) -> Value:
@@ -25,18 +22,19 @@ def _exchanged(g: Graph, x: Value, rank: int, dim: int = -2) -> Value:
 
 
 def _matmul(g: Graph, at: Call, a: Value, b: Value, bias: Value | None) -> Value:
+    flags = int(at["transpose_a"]), int(at["transpose_b"])
     if len(at.shape) == 2 and a.is_float:
-        return g.Gemm(a, b, *([bias] if bias else []), transA=at.ints[0], transB=at.ints[1])
+        return g.Gemm(a, b, *([bias] if bias else []), transA=flags[0], transB=flags[1])
     a, b = (
         _exchanged(g, x.wide(), len(x.shape)) if is_transposed else x.wide()
-        for x, is_transposed in zip((a, b), at.ints, strict=True)
+        for x, is_transposed in zip((a, b), flags, strict=True)
     )
     return g.MatMul(a, b) + bias.wide() if bias else g.MatMul(a, b)
 
 
 def _convolution_settings(at: Call) -> dict[str, Any]:
-    ints = at.ints
-    return {"strides": ints[:2], "pads": ints[2:4] * 2, "dilations": ints[4:6], "group": ints[6]}
+    window = {"strides": at["stride"], "pads": at["padding"] * 2, "dilations": at["dilation"]}
+    return window | {"group": at["groups"]}
 
 
 def _conv2d(g: Graph, at: Call, x: Value, weight: Value, bias: Value | None) -> Value:
@@ -47,7 +45,7 @@ def _conv_transpose(g: Graph, at: Call, x: Value, weight: Value) -> Value:
     """The sizes of the result and of the input tell the output_padding, even if both are free."""
     extra = []
     for side in 0, 1:
-        stride, padding, dilation = at.ints[side:6:2]
+        stride, padding, dilation = (at[name][side] for name in ("stride", "padding", "dilation"))
         outputs, inputs, window = (_sample(s[2 + side]) for s in (at.shape, x.shape, weight.shape))
         extra.append(outputs - (inputs - 1) * stride + 2 * padding - dilation * (window - 1) - 1)
     return g.ConvTranspose(x, weight, output_padding=extra, **_convolution_settings(at))
@@ -69,13 +67,14 @@ def _overhang(inputs: int, outputs: int, size: int, stride: int, padding: int, g
 
 
 def _max_pool2d(g: Graph, at: Call, x: Value) -> list[Value]:
-    ints, plane = at.ints, x.shape[2:]
-    window = dict(kernel_shape=ints[:2], strides=ints[2:4], dilations=ints[6:8])
-    pads, ceil_mode = ints[4:6] * 2, ints[8]
+    plane, kernel = x.shape[2:], at["kernel_size"]
+    window = dict(kernel_shape=kernel, strides=at["stride"], dilations=at["dilation"])
+    pads, ceil_mode = at["padding"] * 2, int(at["ceil_mode"])
     # Opsets differ on a last window that starts in the padding, so padding is the safer way.
     if ceil_mode and is_fixed(*plane):
-        ends = [_overhang(plane[d], at.shape[2 + d], *ints[d:8:2]) for d in (0, 1)]
-        if ends[0] < ints[0] and ends[1] < ints[1]:  # onnxruntime takes no more
+        settings = kernel, at["stride"], at["padding"], at["dilation"]
+        ends = list(map(_overhang, plane, at.shape[2:], *settings))
+        if ends[0] < kernel[0] and ends[1] < kernel[1]:  # onnxruntime takes no more
             pads[2:], ceil_mode = [max(end, 0) for end in ends], 0
         elif ends[0] < pads[0] or ends[1] < pads[1]:
             raise NotImplementedError("ceil_mode does not go with this dilation and stride")
@@ -85,8 +84,9 @@ def _max_pool2d(g: Graph, at: Call, x: Value) -> list[Value]:
     return [g.MaxPool(x, pads=pads, ceil_mode=ceil_mode, **window), within]
 
 
-def _averaged(g: Graph, at: Call, x: Value, *settings: int) -> Value:
-    dim, size, stride, padding, ceil, divisor = settings
+def _averaged(g: Graph, at: Call, x: Value) -> Value:
+    dim, size, stride, padding = at["dim"], at["kernel_size"], at["stride"], at["padding"]
+    ceil, counts_padding = int(at["ceil_mode"]), at["divisor"] != "without_padding"
     added = max(0, 2 - dim, 3 - len(x.shape))  # ONNX wants a batch and channels in front
     if ceil and is_fixed(x.shape[dim]):  # as for max pooling
         ceil = int(_overhang(x.shape[dim], at.shape[dim], size, stride, padding) > padding)
@@ -95,14 +95,14 @@ def _averaged(g: Graph, at: Call, x: Value, *settings: int) -> Value:
         return [value if d == dim else elsewhere for d in range(2 - added, len(x.shape))]
 
     # onnxruntime 1.23 would also count what `ceil` adds past the padding, so we do the counting.
-    recounts = ceil and divisor != _WITHOUT_PADDING
+    recounts = ceil and counts_padding
     y = g.AveragePool(
         g.Unsqueeze(x, axes=list(range(added))) if added else x,
         kernel_shape=along(size, 1),
         strides=along(stride, 1),
         pads=along(padding, 0) * 2,
         ceil_mode=ceil,
-        count_include_pad=int(divisor != _WITHOUT_PADDING and not recounts),
+        count_include_pad=int(counts_padding and not recounts),
     )
     if recounts and padding:
         first, length = g.positions(at.shape[dim]) * stride - padding, g.scalar(x.shape[dim])
@@ -115,40 +115,43 @@ def _averaged(g: Graph, at: Call, x: Value, *settings: int) -> Value:
 
 def _as_product(g: Graph, at: Call, x: Value, name: str) -> Value:
     """For a resampling that ONNX lacks. It is linear, so its kernel can tell its matrix."""
-    dim, rank = at.ints[0], len(x.shape)
+    dim, rank = at["dim"], len(x.shape)
     if not is_fixed(x.shape[dim], at.shape[dim]):
         raise NotImplementedError(f"with these settings, dimension {dim} needs a fixed size")
     identity = from_numpy(np.eye(x.shape[dim], dtype=x.dtype))
-    (matrix,) = _C._apply(name, [identity], (1, *at.ints[1:]), tuple(at.scalars))
+    (matrix,) = _C._apply(name, [identity], **at.attrs | {"dim": 1})
     product = g.MatMul(_exchanged(g, x, rank, dim), g.constant(matrix.numpy(), x.dtype))
     return _exchanged(g, product, rank, dim)
 
 
 def _avg_pool(g: Graph, at: Call, x: Value) -> Value:
-    _, size, _, _, ceil, divisor = at.ints
-    if divisor != _ONE:
-        return _averaged(g, at, x, *at.ints)
-    return _as_product(g, at, x, "avg_pool") if ceil else _averaged(g, at, x, *at.ints) * size
+    if at["divisor"] != "one":
+        return _averaged(g, at, x)
+    if at["ceil_mode"]:
+        return _as_product(g, at, x, "avg_pool")
+    return _averaged(g, at, x) * int(at["kernel_size"])
 
 
 def _resize(g: Graph, at: Call, x: Value) -> Value:
-    (dim, outputs, method, aligned), (scale,) = at.ints, at.scalars
-    inputs = x.shape[dim]
-    if method == _AREA and is_fixed(inputs, outputs) and outputs and inputs % outputs == 0:
-        return _averaged(g, at, x, dim, inputs // outputs, inputs // outputs, 0, 0, _WITH_PADDING)
-    if method in (_NEAREST, _NEAREST_EXACT) and scale not in (1, 2, 4, 8):
+    dim, method, aligned, scale = at["dim"], at["method"], at["align_corners"], at["scale_factor"]
+    inputs, outputs = x.shape[dim], at["size"]
+    if method == "area" and is_fixed(inputs, outputs) and outputs and inputs % outputs == 0:
+        window = dict.fromkeys(("kernel_size", "stride"), inputs // outputs)
+        pool = {"dim": dim, **window, "padding": 0, "ceil_mode": False, "divisor": "with_padding"}
+        return _averaged(g, Call(pool, at.shape, at.dtype), x)
+    if method.startswith("nearest") and scale not in (1, 2, 4, 8):
         # Resize rounds its positions otherwise, which now and then picks another element.
         ratio = g.scalar(inputs, x.dtype) / g.scalar(outputs, x.dtype)
-        centres = g.positions(outputs).to(x.dtype) + (0.5 if method == _NEAREST_EXACT else 0)
+        centres = g.positions(outputs).to(x.dtype) + (0.5 if method == "nearest-exact" else 0)
         places = (centres * (1 / scale if scale else ratio)).to("float32").to("int64")
         last = g.scalar(inputs) - 1
         return g.Gather(x, g.Where(places > last, last, places), axis=dim)
-    if method == _AREA or (scale % 1 and not aligned):
+    if method == "area" or (scale % 1 and not aligned):
         return _as_product(g, at, x, "resize")
-    if method < _LINEAR:
+    if method.startswith("nearest"):
         mode, places_by = {"mode": "nearest", "nearest_mode": "floor"}, "asymmetric"
     else:
-        mode = {"mode": "linear" if method == _LINEAR else "cubic"}
+        mode = {"mode": method}
         places_by = "align_corners" if aligned else "half_pixel"
     unused = None if g.opset >= 13 else g.constant([], "float32")
     return g.Resize(x, unused, unused, at.shape, coordinate_transformation_mode=places_by, **mode)
@@ -156,7 +159,7 @@ def _resize(g: Graph, at: Call, x: Value) -> Value:
 
 def _softmax(kind: str) -> Rule:
     def rule(g: Graph, at: Call, x: Value) -> Value:
-        dim, rank = at.ints[0], len(x.shape)
+        dim, rank = at["dim"], len(x.shape)
         x = g.Min(x, float(np.finfo(x.dtype).max))  # infinite scores share all the probability
         if g.opset >= 13:
             return g.node(kind, x, axis=dim)
@@ -167,20 +170,22 @@ def _softmax(kind: str) -> Rule:
 
 
 def _nll_loss(g: Graph, at: Call, x: Value, target: Value, weight: Value | None) -> list[Value]:
-    reduction, ignored = at.ints
-    counts = ~g.Equal(target, ignored)
+    counts = ~g.Equal(target, at["ignore_index"])
     classes = from_start(g, g.Where(counts, target, 0))
     weights = g.Where(counts, g.Gather(weight, classes), 0) if weight else counts.to(x.dtype)
     picked = g.Squeeze(g.GatherElements(x, g.Unsqueeze(classes, axes=[1]), axis=1), axes=[1])
-    losses, total = weigh(g, weights, -picked), g.ReduceSum(weights, keepdims=0)
+    losses, total = (
+        g.Where(g.Equal(weights, 0), 0, weights * -picked),
+        g.ReduceSum(weights, keepdims=0),
+    )
     summed = g.ReduceSum(losses, keepdims=0)
-    return [(losses, summed / total, summed)[reduction], total]
+    return [{"none": losses, "mean": summed / total, "sum": summed}[at["reduction"]], total]
 
 
 def _attention(g: Graph, at: Call, q: Value, k: Value, v: Value, bias: Value | None) -> Value:
-    scores = g.MatMul(q, _exchanged(g, k, 4)) * at.scalars[0]
+    scores = g.MatMul(q, _exchanged(g, k, 4)) * at["scale"]
     scores = scores + bias if bias else scores
-    if at.ints[0]:
+    if at["is_causal"]:
         is_later = g.Unsqueeze(g.positions(q.shape[2]), axes=[1]) < g.positions(k.shape[2])
         scores = g.Where(is_later, -math.inf, scores)
     mixed = g.MatMul(g.Softmax(scores, axis=3), v)

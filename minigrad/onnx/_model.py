@@ -15,6 +15,7 @@ from minigrad._version import __version__
 from minigrad.onnx._graph import Dim, Graph, Value, declared, element_type, is_fixed, names_read
 from minigrad.onnx._sources import Source, labelled
 from minigrad.onnx._translation import Translation
+from minigrad.static._listing import state_paths
 
 _OLDEST_OPSET = 11
 _MAX_BYTES = 2**31 - 2**24  # Protobuf's limit, less room for the nodes
@@ -43,17 +44,8 @@ def _unused(name: str, taken: set[str]) -> str:
 
 
 def _state_names(source: Source) -> dict[int, str]:
-    """By value, for the parameters and buffers. Several separate modules get a prefix each."""
-    inner = {id(part) for module in source.modules for part in list(module.modules())[1:]}
-    paths: dict[int, str] = {}  # by id
-    states = []
-    for module in source.modules:
-        state = [*module.named_parameters(), *module.named_buffers()]
-        if id(module) not in inner and any(id(x) not in paths for _, x in state):
-            paths |= {id(x): name for name, x in state}
-            states.append(state)
-    if len(states) > 1:
-        paths = {id(x): f"module_{i}.{name}" for i, state in enumerate(states) for name, x in state}
+    """By value, for the parameters and buffers."""
+    paths = state_paths(source.modules)
     tensors = source.tensors.items()
     loose = {value: f"parameter_{value}" for value, x in tensors if x.requires_grad}
     return loose | {value: paths[id(x)] for value, x in tensors if id(x) in paths}

@@ -12,6 +12,7 @@ from typing import Any
 from minigrad import _C
 from minigrad._C import Tensor
 from minigrad.nn import Module
+from minigrad.onnx._translation import has_rule
 from minigrad.static import Program
 from minigrad.static._inference import Graph, describe, record
 
@@ -33,7 +34,9 @@ class Source:
 
 def _described(program: Program, fetches: Any, feeds: Any = None, model: Any = None) -> Source:
     owners = getattr(model, "__self__", model), *program._recording.owners.values()
-    return Source(*describe(program, fetches, feeds), [m for m in owners if isinstance(m, Module)])
+    return Source(
+        *describe(program, fetches, feeds, has_rule), [m for m in owners if isinstance(m, Module)]
+    )
 
 
 def of_program(program: Program, fetches: Sequence[Tensor | str], inputs: Sequence[str]) -> Source:
@@ -175,6 +178,6 @@ def _key_counts(graph: Graph) -> list[int]:
     for at in graph["code"]:
         if at["op"] == "attention":
             counts.append(graph["values"][at["inputs"][1]]["shape"][2])
-        elif at["op"] == "softmax" and at["ints"] == [3]:
+        elif at["op"] == "softmax" and at["attrs"]["dim"] == 3:
             counts.append(graph["values"][at["inputs"][0]]["shape"][3])
     return counts

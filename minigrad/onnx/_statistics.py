@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from minigrad._ops.reductions import _DEVIATION, _MEAN, _NAN_MEAN, _NAN_SUM, _NORM, _SUM
 from minigrad.onnx._graph import Call, Graph, Rule, Value, times
 
 # With an epsilon from here on, a variance that underflows in float32 does not matter.
@@ -50,29 +49,29 @@ def _norm(g: Graph, x: Value, axes: list[int], order: float) -> list[Value]:
     return [root * factor * scale, factor]
 
 
-def _spread(g: Graph, x: Value, axes: list[int], kind: int, freedom: Value) -> list[Value]:
+def _spread(g: Graph, x: Value, axes: list[int], kind: str, freedom: Value) -> list[Value]:
     unit = _unit_for(g, _over(g, "Max", g.Abs(x), axes))
     deviations, mean = _centred(g, x * unit, axes)
-    if kind == _MEAN:
+    if kind == "mean":
         return [mean / unit] * 2
     variance = _over(g, "Sum", deviations * deviations, axes) / g.Max(freedom, 0)
-    return [(g.Sqrt(variance) if kind == _DEVIATION else variance / unit) / unit, mean / unit]
+    return [(g.Sqrt(variance) if kind == "std" else variance / unit) / unit, mean / unit]
 
 
 def _statistic(g: Graph, at: Call, x: Value) -> list[Value]:
-    (keepdims, *axes), (kind, parameter) = at.ints, at.scalars
+    axes, kind, parameter = at["dims"], at["kind"], at["parameter"]
     count, x = g.scalar(times(*(x.shape[d] for d in axes)), at.dtype), x.to(at.dtype)
-    if kind in (_SUM, _NAN_SUM):
-        results = [_over(g, "Sum", x if kind == _SUM else g.Where(g.IsNaN(x), 0, x), axes)] * 2
-    elif kind == _NAN_MEAN:
+    if kind in ("sum", "nansum"):
+        results = [_over(g, "Sum", x if kind == "sum" else g.Where(g.IsNaN(x), 0, x), axes)] * 2
+    elif kind == "nanmean":
         count, numbers = _over(g, "Sum", (~g.IsNaN(x)).to(x.dtype), axes), g.Where(g.IsNaN(x), 0, x)
         unit = _unit_for(g, _over(g, "Max", g.Abs(numbers), axes))
         results = [_over(g, "Sum", numbers * unit, axes) / count / unit, count]
-    elif kind == _NORM:
+    elif kind == "norm":
         results = _norm(g, x, axes, parameter)
     else:
         results = _spread(g, x, axes, kind, count - parameter)
-    return [g.Squeeze(y, axes=axes) if axes and not keepdims else y for y in results]
+    return [g.Squeeze(y, axes=axes) if axes and not at["keepdim"] else y for y in results]
 
 
 def _normalized(g: Graph, x: Value, axes: list[int], centres: bool, epsilon: float) -> list[Value]:
@@ -92,8 +91,8 @@ def _batch_norm(g: Graph, at: Call, x: Value, *state: Value | None) -> list[Valu
         part or g.full([x.shape[1]], default, x.dtype)
         for part, default in zip(state, (1, 0, 0, 1), strict=True)
     )
-    epsilon, axes = float(at.scalars[0]), [0, *range(2, len(x.shape))]
-    if not at.ints[0]:
+    epsilon, axes = float(at["eps"]), [0, *range(2, len(x.shape))]
+    if not at["training"]:
         y = g.BatchNormalization(x, weight, bias, mean, variance, epsilon=epsilon)
         return [y, mean, variance]
     y, *measured = _normalized(g, x, axes, True, epsilon)
@@ -102,7 +101,7 @@ def _batch_norm(g: Graph, at: Call, x: Value, *state: Value | None) -> list[Valu
 
 
 def _layer_norm(g: Graph, at: Call, x: Value, weight: Value | None, bias: Value | None) -> Value:
-    (centres, *shape), epsilon = at.ints, float(at.scalars[0])
+    centres, shape, epsilon = at["centred"], at["normalized_shape"], float(at["eps"])
     axes = list(range(len(x.shape) - len(shape), len(x.shape)))
     if epsilon < _LEAST_EPSILON or x.dtype != "float32":
         y = _normalized(g, x, axes, centres, epsilon)[0]

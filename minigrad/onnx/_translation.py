@@ -19,6 +19,11 @@ _MAY_COPY = "reshape", "contiguous", "arranged_like"
 _IN_ORDER = (*_MAY_COPY, "view", "detach", "identity", "checked")
 
 
+def has_rule(name: str, dtype: str) -> bool:
+    """An operation without one is decomposed."""
+    return name in RULES and (dtype == "float32" or name not in _elementwise.ONLY_IN_FLOAT32)
+
+
 @dataclasses.dataclass(eq=False)
 class _Memory:
     """The elements of one value and of all its views, as they are after the writes so far."""
@@ -70,7 +75,8 @@ class Translation:
             return self._view(at)
         if name == "copy_":
             return self._write(at)
-        if name == "gather" and at["ints"][1]:  # its index repeats a vector, which Gather takes
+        # Such an index repeats a vector, which Gather takes.
+        if name == "gather" and at["attrs"]["whole_slices"]:
             name, inputs = "index_select", [inputs[0], self._places[inputs[1]][1][-1]["inputs"][0]]
         if name not in RULES and "bodies" not in at:
             raise NotImplementedError("ONNX has no such operator")
@@ -84,7 +90,7 @@ class Translation:
 
     def _call(self, at: _Instruction) -> Call:
         result = self._values[at["outputs"][0]]
-        return Call(at["ints"], at["scalars"], result["shape"], result["dtype"])
+        return Call(at["attrs"], result["shape"], result["dtype"])
 
     # ---- Checks ----
 
@@ -121,12 +127,12 @@ class Translation:
         return self._shaped(self._through(views, memory.content), value)
 
     def _gives_contiguous(self, at: _Instruction) -> bool:
-        name, ints = at["op"], at["ints"]
-        if name in ("cast", "contiguous") and ints:
-            return bool(ints == sorted(ints, reverse=True))
+        name, attrs = at["op"], at["attrs"]
+        if name in ("cast", "contiguous") and attrs["order"]:
+            return bool(attrs["order"] == sorted(attrs["order"], reverse=True))
         if name in VIEWS and name not in _IN_ORDER:
-            keeps_rows = name == "select" or (name == "slice" and ints[3] == 1)
-            return keeps_rows and ints[0] == 0 and at["inputs"][0] in self._contiguous
+            keeps_rows = name == "select" or (name == "slice" and attrs["step"] == 1)
+            return keeps_rows and attrs["dim"] == 0 and at["inputs"][0] in self._contiguous
         return name in ("matmul", "gather", "scatter") or all(
             value is None or value in self._contiguous for value in at["inputs"]
         )

@@ -1,6 +1,7 @@
 """Turns an untrusted graph into a program, by checking each instruction and recording it anew.
 
-Recording runs the shape rules, but no kernel, and allocates no tensor.
+Recording checks each call against its schema and runs the shape rule, but no kernel, and allocates
+no tensor.
 """
 
 from __future__ import annotations
@@ -8,7 +9,7 @@ from __future__ import annotations
 import functools
 import operator
 from collections import ChainMap
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from typing import Any
 
 from minigrad import _C, _recording
@@ -18,10 +19,10 @@ from minigrad._ops.checks import _KINDS
 from minigrad.autograd import inference_mode, set_grad_enabled
 from minigrad.static._inference import Graph
 from minigrad.static._program import Program, program_guard
-from minigrad.static._signatures import SIGNATURES, check_call
 from minigrad.static._variables import data
 
 MAX_NESTING = 16
+STORED = frozenset(name for name, record in _C._operations().items() if record["stored"])
 _DTYPES = {dtype_name(x): x for x in vars(_C).values() if isinstance(x, _C.dtype)}
 _ERRORS = [kind.__name__ for kind in _KINDS]
 _FUNCTIONS: dict[str, Callable[[Any, Any], Any]] = {
@@ -35,9 +36,11 @@ _FUNCTIONS: dict[str, Callable[[Any, Any], Any]] = {
 _Scope = ChainMap[int, Tensor]
 
 
-def checked_program(graph: Graph, tensors: Mapping[int, Tensor]) -> tuple[Program, list[Tensor]]:
+def checked_program(
+    graph: Graph, tensors: Mapping[int, Tensor], allowed: Container[str]
+) -> tuple[Program, list[Tensor]]:
     """The program and its results. A malformed graph may raise any ordinary exception."""
-    program, checker = Program(), _Checker(graph)
+    program, checker = Program(), _Checker(graph, allowed)
     program._evaluates = True
     with inference_mode(False), set_grad_enabled(False), program_guard(program):
         scope = _Scope()
@@ -52,7 +55,8 @@ def checked_program(graph: Graph, tensors: Mapping[int, Tensor]) -> tuple[Progra
 
 
 class _Checker:
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, allowed: Container[str]) -> None:
+        self._allowed = allowed
         self.feeds: dict[str, Tensor] = {}
         self._undefined = dict(enumerate(graph["values"]))
 
@@ -67,6 +71,16 @@ class _Checker:
                 if sum(type(n) is int for n in sizes) <= 1:  # so the core's limits apply
                     return functools.reduce(_FUNCTIONS[name], sizes)
         raise ValueError(f"{node!r:.100} is not a size")
+
+    def _attribute(self, name: str, node: Any) -> Any:
+        match node:
+            case str() if name == "dtype":
+                return _DTYPES[node]
+            case bool() | float() | str():
+                return node
+            case int() | [str(), *_]:
+                return self.size(node)
+        return [self.size(item) for item in node]
 
     def define(self, scope: _Scope, numbers: list[int], results: list[Tensor]) -> None:
         if len(numbers) != len(results):
@@ -88,29 +102,25 @@ class _Checker:
     def run(self, block: Graph, scope: _Scope) -> list[Tensor]:
         for position, at in enumerate(block["code"]):
             try:
-                if at["op"] not in SIGNATURES:
+                if at["op"] not in self._allowed:
                     raise ValueError("there is no such operation in this minigrad's saved models")
                 inputs = [None if n is None else _find(scope, n) for n in at["inputs"]]
                 self.define(scope, at["outputs"], self._apply(at, inputs, scope))
-            except (ValueError, RuntimeError, IndexError) as error:
+            except (ValueError, RuntimeError, IndexError, TypeError) as error:
                 raise ValueError(f"instruction {position}, {at['op']!r:.40}: {error}") from None
         return [_find(scope, number) for number in block["outputs"]]
 
     def _apply(self, at: Graph, inputs: list[Any], scope: _Scope) -> list[Tensor]:
-        op, ints = at["op"], [self.size(n) for n in at["ints"]]
-        scalars = tuple(n if type(n) in (bool, float) else self.size(n) for n in at["scalars"])
-        check_call(op, inputs, ints, list(scalars), at["dtype"])
+        op, attrs = at["op"], {name: self._attribute(name, x) for name, x in at["attrs"].items()}
         with set_grad_enabled(at["grad"] is True):
             match op:
-                case "identity":
-                    return inputs
                 case "detach_":
                     _C._detach_(*inputs)
                     return []
-                case "random_tick" if inputs[0] is None:
+                case "random_tick" if len(inputs) == 1 and inputs[0] is None:
                     return [_C._random_tick()]
                 case "checked":
-                    return [_checked(inputs[0], inputs[1], *at["error"])]
+                    return [_checked(*inputs, *at["error"])]
                 case "cond" | "while_loop":
                     if len(scope.maps) > MAX_NESTING:
                         raise ValueError(f"control flow nests more than {MAX_NESTING} deep")
@@ -120,8 +130,7 @@ class _Checker:
                     return _C._while_loop(first, second, inputs)
                 case "gradients" if _C._in_body():
                     raise ValueError("it cannot be inside control flow")
-            dtype = _DTYPES[at["dtype"]] if SIGNATURES[op].dtypes else None
-            results = _C._apply(op, inputs, ints, scalars, dtype)
+            results = _C._apply(op, inputs, **attrs)
             if op == "max_pool2d":  # its gradient trusts the positions, so nothing may write them
                 results[1] = results[1].clone()
             return results

@@ -8,7 +8,7 @@ from __future__ import annotations
 import json
 import re
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from minigrad import _C, _recording, _serialization
@@ -21,15 +21,15 @@ from minigrad._serialization.container import parse_json
 from minigrad._tree import as_list
 from minigrad.autograd import inference_mode
 from minigrad.static._changes import Changes
-from minigrad.static._checker import checked_program
+from minigrad.static._checker import STORED, checked_program
 from minigrad.static._executor import Executor
-from minigrad.static._inference import Axes, Graph, describe, record
+from minigrad.static._inference import Axes, Graph, describe, instructions, record
+from minigrad.static._migration import ONLY_IN_VERSION_1, migrate_model
 from minigrad.static._program import Program
-from minigrad.static._signatures import SIGNATURES
 from minigrad.static._state import State, changes_of, renew_carried, state_of
 
 _STATE, _MODEL = "minigrad.static.state", "minigrad.static.inference_model"
-_VERSIONS = {_STATE: 1, _MODEL: 1}
+_VERSIONS = {_STATE: 1, _MODEL: 2}
 _READERS = {_STATE: "static.load", _MODEL: "static.load_inference_model"}
 _Lists = dict[str, list[Any]]
 
@@ -57,7 +57,8 @@ def _outline(tensors: dict[str, Any], objects: dict[str, Any]) -> dict[str, str]
 
 def _checksum(program: Program) -> int:
     """Of the operations outside updates, without shapes, names or lines of source."""
-    calls = re.findall(r"^ *%.*? = (.*)", str(program), re.MULTILINE)
+    numbered = program._recording.builder.listing([], lambda source, argument: "", False)
+    calls = re.findall(r"^ *%.*? = (.*)", numbered, re.MULTILINE)
     return zlib.crc32(re.sub(r"\b[^\W\d]\w*(?=[,)]|\.shape)", "", "\n".join(calls)).encode())
 
 
@@ -195,19 +196,12 @@ def load(program: Program, path: File, executor: Executor | None = None) -> None
 # ---- Models ----
 
 
-def _instructions(block: Graph) -> Iterator[Graph]:
-    for at in block["code"]:
-        yield at
-        for body in at.get("bodies", ()):
-            yield from _instructions(body)
-
-
 @_recording.acts_at_once
 def _write_model(path: File, graph: Graph, tensors: dict[int, Tensor]) -> None:
     differentiates = False
-    for at in _instructions(graph):
+    for at in instructions(graph):
         line, differentiates = at.pop("line"), differentiates or at["op"] == "gradients"
-        if at["op"] not in SIGNATURES:
+        if at["op"] not in STORED:
             what = f"a gradient through {at['name']}" if "name" in at else f"'{at['op']}'"
             raise NotImplementedError(f"{line}: a saved model cannot hold {what}")
     stored = {}
@@ -228,13 +222,17 @@ def _write_model(path: File, graph: Graph, tensors: dict[int, Tensor]) -> None:
 
 def _model_in(content: Any, place: _C.device | None) -> tuple[Program, list[str], list[Tensor]]:
     graph, tensors = parse_json(content["graph"].decode()), {}
-    on_host = {at["inputs"][0] for at in _instructions(graph) if at["op"] == "random_tick"}
+    allowed = STORED
+    if content["version"] == 1:
+        migrate_model(graph)
+        allowed |= ONLY_IN_VERSION_1
+    on_host = {at["inputs"][0] for at in instructions(graph) if at["op"] == "random_tick"}
     for number, x in content["tensors"].items():
         order = graph["values"][number]["order"]
         placed = x.detach() if place is None or number in on_host else x.detach().to(place)
         tensors[number] = placed.permute([order.index(d) for d in range(x.ndim)]).detach()
         tensors[number].requires_grad_(x.requires_grad)
-    program, fetches = checked_program(graph, tensors)
+    program, fetches = checked_program(graph, tensors, allowed)
     return program, list(graph["feeds"]), fetches
 
 
@@ -267,7 +265,7 @@ def save_inference_model(
             "save_inference_model: fetch_vars has no variable of a program. To save a module or a "
             "function, pass that itself"
         )
-    graph, tensors = describe(program, fetches, as_list(feed_vars))
+    graph, tensors = describe(program, fetches, as_list(feed_vars), lambda op, _: op in STORED)
     with inference_mode(False):
         _write_model(path, graph, tensors)
 

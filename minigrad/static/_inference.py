@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import gc
 import inspect
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from minigrad import _C, _recording, _tree
@@ -23,15 +23,23 @@ from minigrad.static._variables import data
 Graph = dict[str, Any]  # docs/deploying.md specifies it
 Variables = Sequence[Tensor | str]
 Axes = Mapping[str, Iterable[int]]
+Keeps = Callable[[str, str], bool]  # takes the name of an operation, and the dtype of its result
+
+
+def instructions(block: Graph) -> Iterator[Graph]:
+    for at in block["code"]:
+        yield at
+        for body in at.get("bodies", ()):
+            yield from instructions(body)
 
 
 def describe(
-    program: Program | None, fetches: Variables, feeds: Variables | None = None
+    program: Program | None, fetches: Variables, feeds: Variables | None, keeps: Keeps
 ) -> tuple[Graph, dict[int, Tensor]]:
     """What the fetches need of the program's evaluation form, and its outside tensors by value.
 
     Without a `program`, it is the one that has the variables. Without `feeds`, it takes those that
-    it needs.
+    it needs. An operation that can be decomposed is, unless `keeps` wants it whole.
     """
     if program is None:
         ids = [_C._recorder_of(x) for x in (*fetches, *(feeds or ())) if isinstance(x, Tensor)]
@@ -45,7 +53,7 @@ def describe(
     with program_guard(twin):
         found = [_resolve(twin, fetch) for fetch in fetches]
         found = [x if _C._recorder_of(x) else x.detach() for x in found]
-    graph, tensors = twin._builder.make_job(found).describe()
+    graph, tensors = twin._builder.make_job(found).describe(keeps)
     if feeds is None:
         return graph, tensors
 

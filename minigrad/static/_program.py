@@ -13,6 +13,7 @@ from minigrad import _C, _recording, _tensor
 from minigrad._C import Tensor
 from minigrad._recording import Recording
 from minigrad.static._building import MODES, Building
+from minigrad.static._listing import listing
 
 # The explicit ones, by the id of the builder.
 programs: weakref.WeakValueDictionary[int, Program] = weakref.WeakValueDictionary()
@@ -76,11 +77,11 @@ class Program:
 
     def to_dot(self) -> str:
         """The program as a graph, in Graphviz's language."""
-        return self._recording.builder.dot()
+        return listing(self._recording, as_dot=True)
 
     def __str__(self) -> str:
         restores = [f"restore {len(self._restorers)} initial values"] if self._restorers else []
-        return "\n".join(filter(None, [*restores, self._recording.builder.listing()]))
+        return "\n".join(filter(None, [*restores, listing(self._recording, as_dot=False)]))
 
     def __repr__(self) -> str:
         return f"<Program of {len(self._recording.builder)} operations>"

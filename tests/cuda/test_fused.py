@@ -10,21 +10,11 @@ from minigrad import _C
 from minigrad.profiler import profile
 
 # By the number of operands.
-OF_FLOATS = {
-    1: "floor round sqrt exp expm1 log log1p log2 log10 sin cos tan asin acos atan sinh cosh asinh "
-    "acosh atanh erf erfc erfinv lgamma tanh sigmoid gelu gelu_tanh silu square relu6 hardsigmoid "
-    "hardswish ceil trunc frac exp2 rsqrt relu6_in_place",
-    2: "div atan2 huber leaky_relu hardtanh elu softplus logistic_loss relu_backward tanh_backward "
-    "sigmoid_backward gelu_backward gelu_tanh_backward silu_backward square_backward "
-    "relu6_backward hardsigmoid_backward hardswish_backward rsqrt_backward celu gate logaddexp "
-    "weigh excess",
-    3: "clamp lerp leak hardtanh_backward elu_backward softplus_backward logistic_loss_backward "
-    "pow_backward gate_backward celu_backward rescale",
-}
 OF_NUMBERS = {1: "neg abs sign relu", 2: "sub pow"}
 OF_ALL = {2: "add mul maximum minimum eq ne lt le"}
 OF_BITS = {2: "bitwise_and bitwise_or bitwise_xor"}
 DIVISIONS = {2: "floor_divide remainder fmod"}  # which can fail, and so are never fused
+ELSEWHERE = {0: "cast where polygamma fused"}
 GROUP = 6  # results, which leave room for three inputs each
 
 
@@ -42,6 +32,16 @@ def primitive(name, inputs):
 
 def rows(*tables):
     return [(name, n) for table in tables for n, names in table.items() for name in names.split()]
+
+
+def other_rows():
+    """Each elementwise operation that no table names, which makes it one of floats."""
+    named = dict(rows(OF_NUMBERS, OF_ALL, OF_BITS, DIVISIONS, ELSEWHERE))
+    return [
+        (name, record["inputs"])
+        for name, record in _C._operations().items()
+        if record["elementwise"] and name not in named
+    ]
 
 
 def special_values(dtype):
@@ -77,7 +77,7 @@ def fused_steps(function, *inputs):
 def functions_of(dtype):
     if dtype == "bool":
         return rows(OF_ALL, OF_BITS)
-    return rows(OF_ALL, OF_NUMBERS, OF_FLOATS if dtype.startswith("float") else OF_BITS)
+    return rows(OF_ALL, OF_NUMBERS) + (other_rows() if dtype.startswith("float") else rows(OF_BITS))
 
 
 def applied(some, *operands):

@@ -80,8 +80,10 @@ def check_all_cases(row, batches):
 
 
 def test_every_primitive_has_a_rule_or_is_known_to_have_none():
-    others = set(_C._operations()) - {*RULES, *VIEWS, "copy_", "cond", "while_loop"}
+    others = {name for name, record in _C._operations().items() if not record["decomposes"]}
+    others -= {*RULES, *VIEWS, "copy_", "cond", "while_loop"}
     for_gradients = {name for name in others if name.endswith("_backward")}
     for_gradients |= {"gradients", "pullback", "conv2d_weight_grad", "as_strided"}
-    never_recorded = {"fused", "put_", "check", "transfer", "random_fork", "requires_grad_"}
+    never_recorded = {"fused", "put_", "check", "transfer", "random_fork"}
+    never_recorded |= {"requires_grad_", "detach_"}  # without the tape
     assert others - for_gradients - never_recorded == {*REFUSED.values(), "host_call"}

@@ -120,6 +120,7 @@ def test_every_primitive_is_reached_by_a_row(monkeypatch, capfd):
         reached.add("random_fork")  # a loop runs it, so no program lists it
     reached.add("transfer")  # it needs a GPU; the table's run in tests/cuda is full of it
     reached.add("host_call")  # the collectives of tests/distributed
+    reached |= {"identity", "detach_"}  # they compute nothing; see tests/static
     assert set(_C._operations()) - reached == set()
 
 

@@ -1,6 +1,6 @@
 """The models behind the committed fixtures, and ways to take a saved model apart.
 
-`python -m static.saved_models`, run in tests/, wrote the fixtures. They are never written again: a
+`python -m static.saved_models`, run in tests/, wrote the newest. None is ever written again: a
 new version of a format gets files of its own.
 """
 
@@ -133,6 +133,7 @@ def measuring(x):
     return [
         [x.sum(0, dtype=mg.float64), holes.nansum(1), mg.var_mean(x, 0), x.std(1, correction=0.5)],
         [x.norm(3, 1, True), x.half().amax(0), x.half().mean(), F.normalize(x), x.logsumexp(1)],
+        [holes.nanmean(1)],
         [counts.sum(0), counts.prod(1), counts.count_nonzero(1), F.cross_entropy(x, x.softmax(1))],
     ]
 
@@ -229,26 +230,18 @@ class Turns:
         return rows
 
 
-if __name__ == "__main__":
+if __name__ == "__main__":  # writes the fixture of the newest format of models
     mg.manual_seed(0)
     (layers, model), feed = everything(), inputs(3, height=7)
-    examples, axes = list(inputs(2).values()), {"images": [0, 2]}
+
+    def whole(x, labels, images):
+        return model(x, labels, images), with_options(x, labels, images), measuring(x)
+
+    examples, axes = list(feed.values()), {name: [] for name in feed}
     static.save_inference_model(
-        FIXTURES / "model-1.safetensors", examples, model, dynamic_axes=axes
+        FIXTURES / "model-2.safetensors", examples, whole, dynamic_axes=axes
     )
     layers.eval()
     mg.manual_seed(1)
-    expected = {"feed": feed, "results": [x.detach() for x in flat(model(**feed))]}
-    training = Training()
-    training.train(3)
-    static.save(training.main, FIXTURES / "state-1.safetensors")
-    expected["training"], turns = training.train(3), Turns()
-    turns.train(0, 4)
-    static.save(turns.step.program, FIXTURES / "state-1-traced.safetensors")
-    expected["turns"], fixed = turns.train(4, 9), {name: [] for name in feed}
-    path = FIXTURES / "model-1-options.safetensors"
-    static.save_inference_model(path, list(feed.values()), with_options, dynamic_axes=fixed)
-    mg.manual_seed(1)
-    expected["options"] = flat(with_options(**feed))
-    mg.save(expected, FIXTURES / "static-1-expected.safetensors")
-    static.save_inference_model(FIXTURES / "model-1-statistics.safetensors", feed["x"], measuring)
+    results = [x.detach() for x in flat(whole(**feed))]
+    mg.save({"feed": feed, "results": results}, FIXTURES / "model-2-expected.safetensors")

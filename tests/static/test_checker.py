@@ -11,7 +11,7 @@ from static.saved_models import FIXTURES, instructions, opened, rewrite
 
 import minigrad as mg
 from minigrad import nn, static
-from minigrad.static._signatures import SIGNATURES
+from minigrad.static._checker import STORED
 
 
 def saved(model, *examples, **options):
@@ -36,24 +36,31 @@ def power_of_a_sum():
     return ["mul", *[["add", *terms]] * 30]
 
 
+def sliced(**changes):
+    return {"attrs": {"dim": 1, "start": 0, "length": 2, "step": 1} | changes}
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [
         *[({"op": op}, "no such operation") for op in ("emit", "host_call", "sgd", "as_strided")],
-        ({"inputs": []}, "inputs do not fit"),
-        ({"inputs": [None]}, "inputs do not fit"),
+        ({"op": "gate"}, "no such operation"),  # only version 1 may hold it
+        ({"inputs": []}, "expected 1 inputs, got 0"),
+        ({"inputs": [None]}, "'input' is missing"),
         ({"inputs": [1]}, "value 1 is not defined"),
         ({"outputs": [0]}, "defined twice"),
         ({"outputs": []}, "declares 0 values"),
-        ({"ints": [1]}, "attributes"),
-        ({"ints": [2, 0, 2, 1]}, "attributes"),
-        ({"ints": [1, 0, 2, 0]}, "attributes"),
-        ({"ints": [1, 3, 2, 1]}, "do not fit in dimension 1"),
-        ({"ints": [1, 0, 3, 1]}, "is declared as"),
-        ({"ints": [1, 0, ["size", "y", 0], 1]}, "corrupt"),
-        ({"ints": [1, nested(200), 2, 1]}, "nests more than"),
-        ({"ints": [1, power_of_a_sum(), 2, 1]}, "grown beyond"),
-        ({"scalars": [1.0]}, "attributes"),
+        ({"attrs": {"dim": 1}}, "'start' is missing"),
+        (sliced(dim=2), "dim=2 does not fit an input of 2 dimensions"),
+        (sliced(dim=[0, 1]), r"dim cannot be \[0, 1\]"),
+        (sliced(step=0), "expected step between 1 and"),
+        (sliced(step=1.0), "step cannot be 1.0"),
+        (sliced(start=3), "do not fit in dimension 1"),
+        (sliced(length=3), "is declared as"),
+        (sliced(length=["size", "y", 0]), "corrupt"),
+        (sliced(start=nested(200)), "nests more than"),
+        (sliced(start=power_of_a_sum()), "grown beyond"),
+        (sliced(eps=1.0), "unknown attributes"),
     ],
 )
 def test_a_bad_instruction_is_named(change, message):
@@ -78,7 +85,7 @@ def test_control_flow_has_scopes_and_a_deepest_level():
 
 def test_loading_allocates_nothing_for_a_huge_result():
     content, graph = saved(lambda x: mg.zeros(3), mg.ones(1))
-    graph["code"][0]["ints"] = graph["values"][graph["outputs"][0]]["shape"] = [2**60]
+    graph["code"][0]["attrs"]["shape"] = graph["values"][graph["outputs"][0]]["shape"] = [2**60]
     program, _, fetches = reloaded(content, graph)
     with pytest.raises(RuntimeError):
         static.Executor().run(program, {}, fetches)
@@ -93,17 +100,29 @@ DTYPES = ["bool", "uint8", "int32", "int64", "float16", "bfloat16", "float32", "
 def mutate(graph, rng, numbers=NUMBERS):
     """One change that keeps the file readable, so that it gets as far as the checker."""
     at, values = rng.choice(list(instructions(graph))), range(len(graph["values"]))
-    kind = rng.choice(
-        ["op", "dtype", "grad", "value", "scalars", "outputs", *["ints", "inputs"] * 4]
-    )
-    if kind in ("op", "dtype", "grad"):
-        at[kind] = rng.choice(
-            {"op": list(SIGNATURES), "dtype": DTYPES, "grad": [True, False]}[kind]
-        )
-        return
-    items = graph["values"][rng.choice(values)]["shape"] if kind == "value" else at[kind]
+    kind = rng.choice(["op", "dtype", "grad", "value", "outputs", *["attrs", "inputs"] * 4])
     choices = values if kind in ("inputs", "outputs") else numbers + SIZES
     new = [rng.choice(ODD if rng.random() < 0.1 else choices)]
+    if kind == "op":  # one that takes the same attributes gets furthest
+        alike = [x["op"] for x in instructions(graph) if x["attrs"].keys() == at["attrs"].keys()]
+        at["op"] = rng.choice(rng.choice([alike, sorted(STORED)]))
+    elif kind == "grad":
+        at["grad"] = not at["grad"]
+    elif kind == "dtype":
+        at["attrs"]["dtype"] = rng.choice(DTYPES)
+    elif kind == "attrs":
+        name = rng.choice([*at["attrs"]] or ["dim"])
+        if isinstance(at["attrs"].get(name), list):
+            change_one(at["attrs"][name], new, rng)
+        else:
+            (at["attrs"][name],) = new
+    else:
+        change_one(
+            graph["values"][rng.choice(values)]["shape"] if kind == "value" else at[kind], new, rng
+        )
+
+
+def change_one(items, new, rng):
     position, how = rng.randrange(len(items) or 1), rng.random()
     items[position : position + (how > 0.1)] = new * (how < 0.9)
 

@@ -499,7 +499,7 @@ class TestListing:
             "input x: float32(x.shape[0], 3)",
             f"# {line}",
             "%1: float32(x.shape[0], 3) = tanh(x)",
-            "%2: float32(x.shape[0],) = sum(%1) [0, 1]",
+            "%2: float32(x.shape[0],) = sum(%1, dims=(1,), divisor=1)",
         ]
 
     def test_updates_are_marked_and_absent_from_a_test_program(self, net):

@@ -11,7 +11,6 @@ from static.saved_models import (
     flat,
     inputs,
     instructions,
-    measuring,
     opened,
     run,
 )
@@ -19,7 +18,7 @@ from static.saved_models import (
 import minigrad as mg
 from minigrad import _C, nn, optim, static
 from minigrad.nn import functional as F
-from minigrad.static._signatures import SIGNATURES
+from minigrad.static._checker import STORED
 from minigrad.testing import assert_close
 
 
@@ -36,14 +35,50 @@ def test_the_files_of_version_1_give_their_results(name, key):
     assert_close(results, expected[key], rtol=1e-4, atol=1e-5)
 
 
-def test_a_file_with_statistics_gives_its_results():
-    x = inputs(3)["x"]
-    assert_close(run(FIXTURES / "model-1-statistics.safetensors", {"x": x}), flat(measuring(x)))
+def test_the_file_of_version_2_gives_its_results():
+    expected = mg.load(FIXTURES / "model-2-expected.safetensors")
+    mg.manual_seed(1)
+    results = run(FIXTURES / "model-2.safetensors", expected["feed"])
+    assert_close(results, expected["results"], rtol=1e-4, atol=1e-5)
 
 
 def test_every_stored_primitive_exists_and_is_in_a_fixture():
-    stored = {at["op"] for file in FIXTURES.glob("model-*") for at in instructions(opened(file)[1])}
-    assert stored | {"identity"} == SIGNATURES.keys()
+    assert operations(FIXTURES / "model-2.safetensors") | {"identity"} == STORED
+
+
+def operations(file):
+    return {at["op"] for at in instructions(opened(file)[1])}
+
+
+def test_a_file_of_version_1_is_saved_again_without_the_names_that_exist_for_speed(path):
+    old = FIXTURES / "model-1.safetensors"
+    assert operations(old) >= {"relu6_in_place", "leak", "gate"}
+    program, names, fetches = static.load_inference_model(old)
+    static.save_inference_model(path, names, fetches, program=program)
+    assert operations(path) <= STORED and opened(path)[0]["version"] == 2
+    expected = mg.load(FIXTURES / "static-1-expected.safetensors")
+    mg.manual_seed(1)
+    assert_close(run(path, expected["feed"]), expected["results"], rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: F.relu6(x * 2, inplace=True),
+        lambda x: F.leaky_relu(x * 2, 0.1, inplace=True),
+        lambda x: F.glu(x, 0).mul_(2),
+        lambda x: F.huber_loss(x, mg.zeros_like(x), reduction="none"),
+        lambda x: x.square() + x.frac() + (x.abs() + 1).rsqrt(),
+    ],
+)
+def test_a_decomposed_operation_keeps_its_gradient(function, path):
+    def slopes(x):
+        x = x.detach().requires_grad_()
+        return mg.autograd.grad(function(x).sum(), x)[0]
+
+    x = mg.tensor([-100.0, -3, -1, 0, 0.5, 1, 3, 100])
+    static.save_inference_model(path, x, slopes, dynamic_axes={"x": []})
+    assert_close(run(path, {"x": x}), [slopes(x)])
 
 
 def test_every_primitive_survives_saving_and_saving_again(path):

@@ -1,4 +1,4 @@
-// The table of elementwise operations, near the end of this file, has one row for each.
+// The loops of the elementwise operations: a row for each basic one, and those of core/formulas.h.
 
 #ifndef _REENTRANT
 #define _REENTRANT  // macOS declares lgamma_r only then
@@ -70,29 +70,18 @@ constexpr Loop make_loop() {
   }
 }
 
-// Rows of one name add up, so that each category of dtypes can have its own function.
 template <unsigned kFlags, class F>
-constexpr void row(ElementwiseTable& table, const char* name, F) {
-  ElementwiseOp* op = table.ops;
-  while (op->name && __builtin_strcmp(op->name, name) != 0) ++op;
-  op->name = name;
-  op->divides |= (kFlags & kDivides) != 0;
-
+constexpr ElementwiseOp row(const char* name, F) {
   constexpr bool kUnsigned = kFlags & kWraps;
-  const Loop loops[kDTypeCount] = {
-      make_loop<kFlags, F, bool>(),
-      make_loop<kFlags, F, uint8_t>(),
-      make_loop<kFlags, F, typename Choose<kUnsigned, uint8_t, int8_t>::type>(),
-      make_loop<kFlags, F, typename Choose<kUnsigned, uint16_t, int16_t>::type>(),
-      make_loop<kFlags, F, typename Choose<kUnsigned, uint32_t, int32_t>::type>(),
-      make_loop<kFlags, F, typename Choose<kUnsigned, uint64_t, int64_t>::type>(),
-      nullptr,  // the 16-bit floats
-      nullptr,
-      make_loop<kFlags, F, float>(),
-      make_loop<kFlags, F, double>()};
-  for (int i = 0; i < kDTypeCount; ++i) {
-    if (loops[i]) op->loops[i] = loops[i];
-  }
+  return {name,
+          (kFlags & kDivides) != 0,
+          {make_loop<kFlags, F, bool>(), make_loop<kFlags, F, uint8_t>(),
+           make_loop<kFlags, F, typename Choose<kUnsigned, uint8_t, int8_t>::type>(),
+           make_loop<kFlags, F, typename Choose<kUnsigned, uint16_t, int16_t>::type>(),
+           make_loop<kFlags, F, typename Choose<kUnsigned, uint32_t, int32_t>::type>(),
+           make_loop<kFlags, F, typename Choose<kUnsigned, uint64_t, int64_t>::type>(),
+           nullptr,  // the 16-bit floats
+           nullptr, make_loop<kFlags, F, float>(), make_loop<kFlags, F, double>()}};
 }
 
 template <class T>
@@ -155,12 +144,6 @@ template <class V, class T = LaneOf<V>>
   return unless(y, ~((abs(y) > T(1e-4)) & (abs(y) < kInfinity<T>)), exact, x);
 }
 
-template <class V>
-V clamp(V x, V low, V high) {
-  x = ((x < low) | (low != low)) ? low : x;
-  return ((x > high) | (high != high)) ? high : x;
-}
-
 // The normal distribution has exp(-a^2 / 2) * (1/2 + u P(u)) beyond a, where u = a / (a + 4). P is
 // a weighted fit up to a = kReach, past which the tail counts as zero.
 template <class T>
@@ -183,7 +166,7 @@ struct Tail<double> {
 
 // gelu(x) is x times the normal distribution function. This is that function, or gelu's derivative.
 template <bool kSlope, class V, class T = LaneOf<V>>
-V normal_cdf(V x) {
+V normal_tail(V x) {
   const V size = not_tiny(abs(x));
   const auto far = size > Tail<T>::kReach;
   const V a = far ? splat(Tail<T>::kReach) : size, u = a / (a + 4);
@@ -194,17 +177,13 @@ V normal_cdf(V x) {
   return x < 0 ? tail : 1 - tail;
 }
 
-// Its tanh form is x * sigmoid(x * gelu_gate(x * x)).
-template <class V, class T = LaneOf<V>>
-V gelu_gate(V square) {
-  return (square * T(0.044715) + 1) * T(2 * M_2_SQRTPI * M_SQRT1_2);
-}
-
-// The derivative of x * sigmoid(v), given v and x * dv/dx.
 template <class V>
-V gated_slope(V v, V scaled_slope) {
-  const V gate = sigmoid(v);
-  return gate * ((1 - gate) * scaled_slope + 1);
+V normal_cdf(V x) {
+  return normal_tail<false>(x);
+}
+template <class V>
+V gelu_slope(V x) {
+  return normal_tail<true>(x);
 }
 
 // log(1 + exp(-|x|)), which a softplus has beyond its straight lines.
@@ -215,21 +194,31 @@ V logistic_tail(V x) {
   return f > e ? e : Logarithm<T>{halved ? splat(T(1)) : V{}, halved ? (f - 1) / 2 : f}.value();
 }
 
-template <class V, class T = LaneOf<V>>
-V relu6(V x) {
-  x = x <= 0 ? V{} : x;
-  return x > 6 ? splat(T(6)) : x;
+template <class V>
+V pow(V x, V y) {
+  return power(x, y);
 }
 
-template <class V>
-V weigh(V weight, V x) {
-  return weight == 0 ? V{} : weight * x;
+template <class Mask, class V>
+V where(Mask mask, V a, V b) {
+  return mask ? a : b;
+}
+template <class Mask, class V>
+V where(Mask mask, LaneOf<V> a, V b) {
+  return mask ? splat(a) : b;
+}
+template <class Mask, class V>
+V where(Mask mask, V a, LaneOf<V> b) {
+  return mask ? a : splat(b);
 }
 
-template <class V>
-V excess(V a, V b) {
-  return a == b ? V{} : a - b;
-}
+#define PART(name, parameters, ...)       \
+  template <class V, class T = LaneOf<V>> \
+  V name parameters {                     \
+    return __VA_ARGS__;                   \
+  }
+#define FORMULA(name, tags, ...) PART(name, __VA_ARGS__)
+#include "core/formulas.h"
 
 // The 16-bit floats of cpu/half.h, from their bits.
 template <bool kBrain>
@@ -244,162 +233,86 @@ struct FromHalf {
   }
 };
 
-constexpr ElementwiseTable make_table() {
-  ElementwiseTable t = {};
-  // clang-format off
-  row<kNumbers | kWraps>(t, "add", [](auto a, auto b) { return a + b; });
-  row<kNumbers | kWraps>(t, "sub", [](auto a, auto b) { return a - b; });
-  row<kNumbers | kWraps>(t, "mul", [](auto a, auto b) { return a * b; });
-  row<kNumbers | kWraps>(t, "neg", [](auto x) { return -x; });
-  row<kBool>(t, "add", [](auto a, auto b) { return a | b; });
-  row<kBool>(t, "mul", [](auto a, auto b) { return a & b; });
-  row<kFloats>(t, "div", [](auto a, auto b) { return a / b; });
-  row<kFloats>(t, "pow", [](auto a, auto b) { return power(a, b); });
-  row<kIntegers | kScalar>(t, "pow", [](auto a, auto b) { return integer_power(a, b); });
-  row<kDivision>(t, "floor_divide", [](auto a, auto b) { return floor_divide(a, b); });
-  row<kDivision>(t, "remainder", [](auto a, auto b) {
+// clang-format off
+constexpr ElementwiseOp kRows[] = {
+  row<kNumbers | kWraps>("add", [](auto a, auto b) { return a + b; }),
+  row<kNumbers | kWraps>("sub", [](auto a, auto b) { return a - b; }),
+  row<kNumbers | kWraps>("mul", [](auto a, auto b) { return a * b; }),
+  row<kNumbers | kWraps>("neg", [](auto x) { return -x; }),
+  row<kBool>("add", [](auto a, auto b) { return a | b; }),
+  row<kBool>("mul", [](auto a, auto b) { return a & b; }),
+  row<kFloats>("div", [](auto a, auto b) { return a / b; }),
+  row<kFloats>("pow", [](auto a, auto b) { return pow(a, b); }),
+  row<kIntegers | kScalar>("pow", [](auto a, auto b) { return integer_power(a, b); }),
+  row<kDivision>("floor_divide", [](auto a, auto b) { return floor_divide(a, b); }),
+  row<kDivision>("remainder", [](auto a, auto b) {
     return floored(truncated_remainder(a, b), b);
-  });
-  row<kDivision>(t, "fmod", [](auto a, auto b) { return truncated_remainder(a, b); });
-  row<kFloats>(t, "floor_divide", [](auto a, auto b) { return floored_quotient(a, b); });
-  row<kFloats>(t, "remainder", [](auto a, auto b) { return floored(fmod(a, b), b); });
-  row<kFloats>(t, "fmod", [](auto a, auto b) { return fmod(a, b); });
+  }),
+  row<kDivision>("fmod", [](auto a, auto b) { return truncated_remainder(a, b); }),
+  row<kFloats>("floor_divide", [](auto a, auto b) { return floored_quotient(a, b); }),
+  row<kFloats>("remainder", [](auto a, auto b) { return floored(fmod(a, b), b); }),
+  row<kFloats>("fmod", [](auto a, auto b) { return fmod(a, b); }),
 
-  row<kFloats>(t, "abs", [](auto x) { return abs(x); });
-  row<kIntegers | kScalar>(t, "abs", [](auto x) { return x > 0 ? uint64_t(x) : -uint64_t(x); });
-  row<kNumbers>(t, "sign", [](auto x) { return (x < 0) - (x > 0); });
-  row<kNumbers>(t, "relu", [](auto x) { return x < 0 ? decltype(x){} : x; });
-  row<kAll>(t, "maximum", [](auto a, auto b) { return a != a ? a : a >= b ? a : b; });
-  row<kAll>(t, "minimum", [](auto a, auto b) { return a != a ? a : a <= b ? a : b; });
-  row<kFloats>(t, "clamp", [](auto x, auto low, auto high) { return clamp(x, low, high); });
+  row<kFloats>("abs", [](auto x) { return abs(x); }),
+  row<kIntegers | kScalar>("abs", [](auto x) { return x > 0 ? uint64_t(x) : -uint64_t(x); }),
+  row<kNumbers>("sign", [](auto x) { return (x < 0) - (x > 0); }),
+  row<kNumbers>("relu", [](auto x) { return x < 0 ? decltype(x){} : x; }),
+  row<kAll>("maximum", [](auto a, auto b) { return a != a ? a : a >= b ? a : b; }),
+  row<kAll>("minimum", [](auto a, auto b) { return a != a ? a : a <= b ? a : b; }),
 
-  row<kAll | kCompares>(t, "eq", [](auto a, auto b) { return a == b; });
-  row<kAll | kCompares>(t, "ne", [](auto a, auto b) { return a != b; });
-  row<kAll | kCompares>(t, "lt", [](auto a, auto b) { return a < b; });
-  row<kAll | kCompares>(t, "le", [](auto a, auto b) { return a <= b; });
-  row<kAll | kSelects>(t, "where", [](auto c, auto a, auto b) {
+  row<kAll | kCompares>("eq", [](auto a, auto b) { return a == b; }),
+  row<kAll | kCompares>("ne", [](auto a, auto b) { return a != b; }),
+  row<kAll | kCompares>("lt", [](auto a, auto b) { return a < b; }),
+  row<kAll | kCompares>("le", [](auto a, auto b) { return a <= b; }),
+  row<kAll | kSelects>("where", [](auto c, auto a, auto b) {
     return convert<LaneOf<decltype(a == b)>>(c) != 0 ? a : b;
-  });
+  }),
 
-  row<kBool | kIntegers | kWraps>(t, "bitwise_and", [](auto a, auto b) { return a & b; });
-  row<kBool | kIntegers | kWraps>(t, "bitwise_or", [](auto a, auto b) { return a | b; });
-  row<kBool | kIntegers | kWraps>(t, "bitwise_xor", [](auto a, auto b) { return a ^ b; });
+  row<kBool | kIntegers | kWraps>("bitwise_and", [](auto a, auto b) { return a & b; }),
+  row<kBool | kIntegers | kWraps>("bitwise_or", [](auto a, auto b) { return a | b; }),
+  row<kBool | kIntegers | kWraps>("bitwise_xor", [](auto a, auto b) { return a ^ b; }),
 
-  row<kFloats>(t, "exp", [](auto x) { return exp(x); });
-  row<kFloats>(t, "log", [](auto x) { return log(x); });
-  row<kFloats>(t, "sqrt", [](auto x) { return sqrt(x); });
-  row<kFloats>(t, "tanh", [](auto x) { return tanh(x); });
-  row<kFloats>(t, "sigmoid", [](auto x) { return sigmoid(x); });
-  row<kFloats>(t, "erf", [](auto x) { return erf(x); });
-  row<kFloats>(t, "erfc", [](auto x) { return erfc(x); });
-  row<kFloats>(t, "erfinv", [](auto x) { return erfinv(x); });
-  row<kFloats>(t, "lgamma", [](auto x) { return log_gamma(x); });
-  row<kFloats>(t, "polygamma", [](auto n, auto x) { return polygamma(n, x); });
-  row<kFloats>(t, "rsqrt", [](auto x) { return 1 / sqrt(x); });
-  row<kFloats>(t, "exp2", [](auto x) { return exp2(x); });
-  row<kFloats>(t, "log10", [](auto x) { return log10(x); });
-  row<kFloats>(t, "expm1", [](auto x) { return expm1(x); });
-  row<kFloats>(t, "log1p", [](auto x) { return log1p(x); });
-  row<kFloats>(t, "log2", [](auto x) { return log2(x); });
-  row<kFloats>(t, "sin", [](auto x) { return circular<kSine>(x); });
-  row<kFloats>(t, "cos", [](auto x) { return circular<kCosine>(x); });
-  row<kFloats>(t, "tan", [](auto x) { return circular<kTangent>(x); });
-  row<kFloats>(t, "asin", [](auto x) { return atan2(x, other_leg(x)); });
-  row<kFloats>(t, "acos", [](auto x) { return atan2(other_leg(x), x); });
-  row<kFloats>(t, "atan", [](auto x) { return atan2(x, decltype(x){} + 1); });
-  row<kFloats>(t, "atan2", [](auto y, auto x) { return atan2(y, x); });
-  row<kFloats>(t, "sinh", [](auto x) { return hyperbolic<false>(x); });
-  row<kFloats>(t, "cosh", [](auto x) { return hyperbolic<true>(x); });
-  row<kFloats>(t, "atanh", [](auto x) { return atanh(x); });
-  row<kFloats>(t, "floor", [](auto x) { return floor(x); });
-  row<kFloats>(t, "ceil", [](auto x) { return ceil(x); });
-  row<kFloats>(t, "trunc", [](auto x) { return trunc(x); });
-  row<kFloats>(t, "frac", [](auto x) { return x - trunc(x); });
-  row<kFloats>(t, "round", [](auto x) { return round(x); });
-  row<kFloats>(t, "gelu", [](auto x) { return x * normal_cdf<false>(x); });
-  row<kFloats>(t, "gelu_tanh", [](auto x) { return x * sigmoid(x * gelu_gate(x * x)); });
-  row<kFloats>(t, "silu", [](auto x) { return x * sigmoid(x); });
-  row<kFloats>(t, "square", [](auto x) { return x * x; });
-  row<kFloats>(t, "relu6", [](auto x) { return relu6(x); });
-  row<kFloats>(t, "relu6_in_place", [](auto x) { return relu6(x); });
-  row<kFloats>(t, "hardtanh", [](auto x, auto limit) { return clamp(x, -limit, limit); });
-  row<kFloats>(t, "hardsigmoid", [](auto x) { return relu6(x + 3) / 6; });
-  row<kFloats>(t, "hardswish", [](auto x) { return x * (relu6(x + 3) / 6); });
-  row<kFloats>(t, "leak", [](auto g, auto x, auto slope) { return x > 0 ? g : g * slope; });
-  row<kFloats>(t, "leaky_relu", [](auto x, auto slope) { return x > 0 ? x : x * slope; });
-  row<kFloats>(t, "elu", [](auto x, auto alpha) { return x > 0 ? x : expm1(x) * alpha; });
-  row<kFloats>(t, "celu", [](auto x, auto alpha) { return x > 0 ? x : expm1(x / alpha) * alpha; });
-  row<kFloats>(t, "gate", [](auto a, auto b) { return a * sigmoid(b); });
-  row<kFloats>(t, "weigh", [](auto weight, auto x) { return weigh(weight, x); });
-  row<kFloats>(t, "excess", [](auto a, auto b) { return excess(a, b); });
-  row<kFloats>(t, "rescale", [](auto x, auto y, auto a) {
-    return y == 0 ? decltype(a){} : x / y * a;
-  });
-  row<kFloats>(t, "logaddexp", [](auto a, auto b) {
-    return (a > b ? a : b) + logistic_tail(excess(a, b));
-  });
-  row<kFloats>(t, "softplus", [](auto x, auto threshold) {
-    return x > threshold ? x : (x > 0 ? x : decltype(x){}) + logistic_tail(x);
-  });
-  row<kFloats>(t, "logistic_loss", [](auto x, auto target) {
-    return weigh(x < 0 ? -target : 1 - target, x) + logistic_tail(x);
-  });
-  row<kFloats>(t, "huber", [](auto x, auto delta) {
-    const auto near = clamp(x, -delta, delta);
-    return near * (x - near / 2);
-  });
-  row<kFloats>(t, "lerp", [](auto from, auto to, auto weight) {
-    const auto near = weight + weight < 1;  // starting at the nearer end makes 0 and 1 exact
-    return (near ? weight : weight - 1) * (to - from) + (near ? from : to);
-  });
+  row<kFloats>("exp", [](auto x) { return exp(x); }),
+  row<kFloats>("log", [](auto x) { return log(x); }),
+  row<kFloats>("sqrt", [](auto x) { return sqrt(x); }),
+  row<kFloats>("tanh", [](auto x) { return tanh(x); }),
+  row<kFloats>("sigmoid", [](auto x) { return sigmoid(x); }),
+  row<kFloats>("erf", [](auto x) { return erf(x); }),
+  row<kFloats>("erfc", [](auto x) { return erfc(x); }),
+  row<kFloats>("erfinv", [](auto x) { return erfinv(x); }),
+  row<kFloats>("lgamma", [](auto x) { return log_gamma(x); }),
+  row<kFloats>("polygamma", [](auto n, auto x) { return polygamma(n, x); }),
+  row<kFloats>("exp2", [](auto x) { return exp2(x); }),
+  row<kFloats>("log10", [](auto x) { return log10(x); }),
+  row<kFloats>("expm1", [](auto x) { return expm1(x); }),
+  row<kFloats>("log1p", [](auto x) { return log1p(x); }),
+  row<kFloats>("log2", [](auto x) { return log2(x); }),
+  row<kFloats>("sin", [](auto x) { return circular<kSine>(x); }),
+  row<kFloats>("cos", [](auto x) { return circular<kCosine>(x); }),
+  row<kFloats>("tan", [](auto x) { return circular<kTangent>(x); }),
+  row<kFloats>("asin", [](auto x) { return atan2(x, other_leg(x)); }),
+  row<kFloats>("acos", [](auto x) { return atan2(other_leg(x), x); }),
+  row<kFloats>("atan", [](auto x) { return atan2(x, decltype(x){} + 1); }),
+  row<kFloats>("atan2", [](auto y, auto x) { return atan2(y, x); }),
+  row<kFloats>("sinh", [](auto x) { return hyperbolic<false>(x); }),
+  row<kFloats>("cosh", [](auto x) { return hyperbolic<true>(x); }),
+  row<kFloats>("atanh", [](auto x) { return atanh(x); }),
+  row<kFloats>("floor", [](auto x) { return floor(x); }),
+  row<kFloats>("ceil", [](auto x) { return ceil(x); }),
+  row<kFloats>("trunc", [](auto x) { return trunc(x); }),
+  row<kFloats>("round", [](auto x) { return round(x); }),
 
-  row<kRare>(t, "asinh", [](auto x) { return MINIGRAD_LIBM(asinh, x); });
-  row<kRare>(t, "acosh", [](auto x) { return MINIGRAD_LIBM(acosh, x); });
+  row<kRare>("asinh", [](auto x) { return MINIGRAD_LIBM(asinh, x); }),
+  row<kRare>("acosh", [](auto x) { return MINIGRAD_LIBM(acosh, x); }),
 
-  row<kFloats>(t, "tanh_backward", [](auto g, auto y) { return g * (1 - y * y); });
-  row<kFloats>(t, "sigmoid_backward", [](auto g, auto y) { return g * (1 - y) * y; });
-  row<kFloats>(t, "relu_backward", [](auto g, auto y) { return y <= 0 ? decltype(g){} : g; });
-  row<kFloats>(t, "gelu_backward", [](auto g, auto x) { return g * normal_cdf<true>(x); });
-  row<kFloats>(t, "silu_backward", [](auto g, auto x) { return g * gated_slope(x, x); });
-  row<kFloats>(t, "gelu_tanh_backward", [](auto g, auto x) {
-    return g * gated_slope(x * gelu_gate(x * x), x * gelu_gate(3 * x * x));
-  });
-  row<kFloats>(t, "square_backward", [](auto g, auto x) { return g * x * 2; });
-  row<kFloats>(t, "rsqrt_backward", [](auto g, auto y) { return g / -2 * (y * y * y); });
-  row<kFloats>(t, "pow_backward", [](auto g, auto x, auto y) {
-    return y == 0 ? decltype(g){} : g * y * power(x, y - 1);
-  });
-  row<kFloats>(t, "gate_backward", [](auto g, auto a, auto b) {
-    const auto e = exp(-abs(b));
-    return g * (a * (e / ((e + 1) * (e + 1))));
-  });
-  row<kFloats>(t, "celu_backward", [](auto g, auto x, auto alpha) {
-    return x > 0 ? g : g * exp(x / alpha);
-  });
-  row<kFloats>(t, "relu6_backward", [](auto g, auto y) {
-    return y <= 0 ? decltype(g){} : y >= 6 ? decltype(g){} : g;
-  });
-  row<kFloats>(t, "hardtanh_backward", [](auto g, auto y, auto limit) {
-    return abs(y) >= limit ? decltype(g){} : g;
-  });
-  row<kFloats>(t, "hardsigmoid_backward", [](auto g, auto x) {
-    return abs(x) >= 3 ? decltype(g){} : g / 6;
-  });
-  row<kFloats>(t, "hardswish_backward", [](auto g, auto x) {
-    return x <= -3 ? decltype(g){} : x >= 3 ? g : g * ((x + x + 3) / 6);
-  });
-  row<kFloats>(t, "elu_backward", [](auto g, auto x, auto alpha) {
-    return x > 0 ? g : g * alpha * exp(x);
-  });
-  row<kFloats>(t, "softplus_backward", [](auto g, auto x, auto threshold) {
-    return x > threshold ? g : g * sigmoid(x);
-  });
-  row<kFloats>(t, "logistic_loss_backward", [](auto g, auto x, auto target) {
-    const auto tail = sigmoid(-abs(x));
-    return g * (x < 0 ? tail - target : (1 - target) - tail);
-  });
-  // clang-format on
+#define FORMULA(name, tags, parameters, ...) \
+  row<kFloats>(#name, []<class V, class T = LaneOf<V>> parameters { return __VA_ARGS__; }),
+#include "core/formulas.h"
+};
+// clang-format on
 
+constexpr ElementwiseTable make_table() {
+  ElementwiseTable t = {kRows, kRows + sizeof kRows / sizeof *kRows, {}};
   // Masks, images, counts and NumPy's default dtype all arrive by these casts.
   using Same = decltype([](auto x) { return x; });
   const auto cast = [&](DType to, DType from) -> Loop& { return t.casts[int(to)][int(from)]; };

@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 from minigrad import _C
 from minigrad._C import Tensor, sigmoid, tanh, where
-from minigrad._ops.arithmetic import _as_float, _number_like
+from minigrad._ops.arithmetic import _as_float
 from minigrad._ops.definition import is_half
 from minigrad._ops.random import rand
 from minigrad._ops.shapes import differ
@@ -23,24 +23,37 @@ __all__ = [
 _SELU_ALPHA, _SELU_SCALE = 1.6732632423543772, 1.0507009873554805
 
 
-def _activate(
+def _parameter(x: Tensor, number: float) -> Tensor:
+    """In float32 beside a 16-bit tensor, which might not hold it."""
+    return _C._full((), number, _C.promote_types(x.dtype, _C.float32), x.device)
+
+
+def primitive(name: str, x: Tensor, *parameters: Tensor | float) -> Tensor:
+    """Apply an elementwise primitive of floats."""
+    others = (p if isinstance(p, Tensor) else _parameter(x, p) for p in parameters)
+    return _C._apply(name, [x, *others])[0]
+
+
+def _source(input: Tensor, inplace: bool) -> Tensor:
+    """The backward pass needs the elements that are about to be overwritten."""
+    return input.clone() if inplace and input.requires_grad else input
+
+
+def _activate(name: str, input: Tensor, inplace: bool, *parameters: float) -> Tensor:
+    return delivered(primitive(name, _source(input, inplace), *parameters), input, inplace)
+
+
+def _compose(
     name: str, formula: Callable[[Tensor], Tensor], input: Tensor, inplace: bool = False
 ) -> Tensor:
     if not input.dtype.is_floating_point:
         raise NotImplementedError(f"{name}: not defined for {input.dtype} tensors")
-    if is_half(input):
-        result = formula(input.float()).to(input.dtype)
-    else:  # the backward pass needs the elements that are about to be overwritten
-        result = formula(input.clone() if inplace and input.requires_grad else input)
-    return delivered(result, input, inplace)
-
-
-def primitive(name: str, x: Tensor, *parameters: Tensor | float) -> Tensor:
-    """Apply an elementwise primitive. Numbers take the dtype of `x`."""
-    others = (
-        p if isinstance(p, Tensor) else _C._full((), p, x.dtype, x.device) for p in parameters
+    result = (
+        formula(input.float()).to(input.dtype)
+        if is_half(input)
+        else formula(_source(input, inplace))
     )
-    return _C._apply(name, [x, *others])[0]
+    return delivered(result, input, inplace)
 
 
 def relu(input: Tensor, inplace: bool = False) -> Tensor:
@@ -56,7 +69,7 @@ def hardtanh(
     if min_val > max_val:
         raise ValueError(f"hardtanh: min_val={min_val} exceeds max_val={max_val}")
     if input.dtype.is_floating_point and min_val == -max_val:
-        return _activate("hardtanh", lambda x: primitive("hardtanh", x, max_val), input, inplace)
+        return _activate("hardtanh", input, inplace, max_val)
     low, high = (_C._full((), bound, input.dtype, input.device) for bound in (min_val, max_val))
     result = where(input <= low, low, where(input >= high, high, input))
     return delivered(result, input, inplace)
@@ -73,26 +86,22 @@ def relu6(input: Tensor, inplace: bool = False) -> Tensor:
 @function
 def hardsigmoid(input: Tensor, inplace: bool = False) -> Tensor:
     """A straight line from 0 at -3 to 1 at 3, and flat beyond."""
-    return _activate("hardsigmoid", lambda x: primitive("hardsigmoid", x), input, inplace)
+    return _activate("hardsigmoid", input, inplace)
 
 
 @function
 def hardswish(input: Tensor, inplace: bool = False) -> Tensor:
     """`x * hardsigmoid(x)`."""
-    return _activate("hardswish", lambda x: primitive("hardswish", x), input, inplace)
+    return _activate("hardswish", input, inplace)
 
 
 @function
 def leaky_relu(input: Tensor, negative_slope: float = 0.01, inplace: bool = False) -> Tensor:
     """Each element, times `negative_slope` if it is negative."""
-    if inplace and negative_slope > 0 and input.dtype.is_floating_point and not is_half(input):
-        slope = _number_like(input, negative_slope)
-        return delivered(_C._apply("leaky_relu", [input, slope], (1,))[0], input, inplace)
-
-    def formula(x: Tensor) -> Tensor:
-        return primitive("leak", x, x.detach(), negative_slope)
-
-    return _activate("leaky_relu", formula, input, inplace)
+    if inplace and negative_slope > 0 and input.dtype.is_floating_point:
+        _C._overwrite("leaky_relu_in_place", input, _parameter(input, negative_slope))
+        return input
+    return _activate("leaky_relu", input, inplace, negative_slope)
 
 
 @function
@@ -105,13 +114,13 @@ def prelu(input: Tensor, weight: Tensor) -> Tensor:
             f"got {weight.dtype} of shape {tuple(weight.shape)}"
         )
     slopes = weight.reshape((-1, *[1] * (input.ndim - 2)) if shape else ())
-    return primitive("leak", input, input.detach(), slopes)
+    return primitive("leaky_relu", input, slopes)
 
 
 @function
 def elu(input: Tensor, alpha: float = 1.0, inplace: bool = False) -> Tensor:
     """Each element, or `alpha * (exp(x) - 1)` if it is negative."""
-    return _activate("elu", lambda x: primitive("elu", x, alpha), input, inplace)
+    return _activate("elu", input, inplace, alpha)
 
 
 @function
@@ -119,13 +128,13 @@ def celu(input: Tensor, alpha: float = 1.0, inplace: bool = False) -> Tensor:
     """Each element, or `alpha * (exp(x / alpha) - 1)` if it is negative."""
     if alpha == 0:
         raise RuntimeError("celu: alpha cannot be 0")
-    return _activate("celu", lambda x: primitive("celu", x, alpha), input, inplace)
+    return _activate("celu", input, inplace, alpha)
 
 
 @function
 def selu(input: Tensor, inplace: bool = False) -> Tensor:
     """`elu`, scaled so that it keeps a mean of 0 and a variance of 1."""
-    return _activate(
+    return _compose(
         "selu", lambda x: primitive("elu", x, _SELU_ALPHA) * _SELU_SCALE, input, inplace
     )
 
@@ -141,7 +150,7 @@ def gelu(input: Tensor, *, approximate: str = "none") -> Tensor:
 @function
 def silu(input: Tensor, inplace: bool = False) -> Tensor:
     """`x * sigmoid(x)`."""
-    return _activate("silu", lambda x: primitive("silu", x), input, inplace)
+    return _activate("silu", input, inplace)
 
 
 @function
@@ -154,19 +163,19 @@ def softplus(input: Tensor, beta: float = 1.0, threshold: float = 20.0) -> Tenso
         scaled = x * beta
         return where(scaled > threshold, x, primitive("softplus", scaled, threshold) / beta)
 
-    return _activate("softplus", formula, input)
+    return _compose("softplus", formula, input)
 
 
 @function
 def mish(input: Tensor, inplace: bool = False) -> Tensor:
     """`x * tanh(softplus(x))`."""
-    return _activate("mish", lambda x: x * softplus(x).tanh(), input, inplace)
+    return _compose("mish", lambda x: x * softplus(x).tanh(), input, inplace)
 
 
 @function
 def logsigmoid(input: Tensor) -> Tensor:
     """The logarithm of `sigmoid`, computed stably."""
-    return _activate("logsigmoid", lambda x: -primitive("softplus", -x, math.inf), input)
+    return _compose("logsigmoid", lambda x: -primitive("softplus", -x, math.inf), input)
 
 
 @composed

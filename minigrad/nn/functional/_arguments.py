@@ -48,7 +48,9 @@ def delivered(result: Tensor, input: Tensor, inplace: bool) -> Tensor:
     """A result that was computed from `input`, or with `inplace` that tensor, overwritten by it."""
     if not inplace or result is input:
         return result
-    _C._apply("copy_", [input, result], (1,))  # unlike `copy_()`, this sends back no zeros
+    _C._apply(
+        "copy_", [input, result], from_target=True
+    )  # unlike `copy_()`, this sends back no zeros
     return input
 
 

@@ -41,7 +41,7 @@ def _fused(
     if bias is not None:
         bias = bias.to(query.dtype).expand(*batch, query.shape[-2], key.shape[-2])
     if len(batch) == 2:
-        return _C._apply("attention", [*operands, bias], (int(is_causal),), (scale,))[0]
+        return _C._apply("attention", [*operands, bias], is_causal=is_causal, scale=scale)[0]
     query, key, value = (x.unsqueeze(0) for x in operands)
     return _C._as_new(_fused(query, key, value, bias, is_causal, scale)[0].contiguous())
 

@@ -163,7 +163,13 @@ def conv_transpose2d(
     if extra[0] >= stride[0] or extra[1] >= stride[1]:  # then further windows fit in the result
         x = _C._arranged_like(pad(x, (0, extra[1] // stride[1], 0, extra[0] // stride[0])), x)
     (y,) = _C._apply(
-        "conv2d_input_grad", [x, weight], (*stride, *padding, *dilation, groups, *shape)
+        "conv2d_input_grad",
+        [x, weight],
+        stride=stride,
+        padding=padding,
+        dilation=dilation,
+        groups=groups,
+        shape=shape,
     )
     if bias is not None:
         if bias.dtype is not y.dtype or differ(bias.shape, shape[1:2]):

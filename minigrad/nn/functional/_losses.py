@@ -223,8 +223,8 @@ def kl_div(
     else:
         losses = _weigh(target, where(_C.eq(target, 0), 1, target).log() - input)
     if reduction == "batchmean":
-        samples = input.shape[:1] or (1,)  # the divisor of the sum
-        return _C._apply("sum", [losses], (0, *range(losses.ndim)), samples)[0]
+        samples = input.shape[0] if input.ndim else 1
+        return _C._apply("sum", [losses], dims=tuple(range(losses.ndim)), divisor=samples)[0]
     return _reduced(losses, reduction)
 
 

@@ -6,7 +6,7 @@ import math
 
 from minigrad import _C, _recording
 from minigrad._C import Tensor
-from minigrad._ops.definition import is_half, widened
+from minigrad._ops.definition import widened
 from minigrad._ops.shapes import differ
 from minigrad.autograd import no_grad
 from minigrad.nn.functional._arguments import (
@@ -17,16 +17,6 @@ from minigrad.nn.functional._arguments import (
 )
 
 __all__ = ["batch_norm", "group_norm", "instance_norm", "layer_norm", "rms_norm"]
-
-
-def _like_state(input: Tensor, state: Tensor | None) -> Tensor:
-    """A 16-bit input may meet float32 parameters. The caller rounds the result."""
-    wide = state is not None and state.dtype is _C.float32 and is_half(input)
-    return input.float() if wide else input
-
-
-def _rounded(result: Tensor, input: Tensor) -> Tensor:
-    return result if result.dtype is input.dtype else result.to(input.dtype)
 
 
 @function
@@ -56,9 +46,8 @@ def layer_norm(
     eps: float = 1e-5,
 ) -> Tensor:
     """Give the last dimensions, which have this shape, a mean of 0 and a variance of 1."""
-    operands = [_like_state(input, weight), weight, bias]
-    (y,) = _C._apply("layer_norm", operands, (1, *repeated(normalized_shape, 1)), (eps,))
-    return _rounded(y, input)
+    operands, shape = [input, weight, bias], repeated(normalized_shape, 1)
+    return _C._apply("layer_norm", operands, centred=True, normalized_shape=shape, eps=eps)[0]
 
 
 @function
@@ -68,9 +57,8 @@ def rms_norm(
     """As `layer_norm`, without subtracting the mean. `eps` defaults to the rounding unit."""
     if eps is None:
         eps = 2.0**-52 if input.dtype is _C.float64 else 2.0**-23
-    operands = [_like_state(input, weight), weight, None]
-    (y,) = _C._apply("layer_norm", operands, (0, *repeated(normalized_shape, 1)), (eps,))
-    return _rounded(y, input)
+    shape = repeated(normalized_shape, 1)
+    return _C._apply("layer_norm", [input, weight, None], normalized_shape=shape, eps=eps)[0]
 
 
 def _per_channel(name: str, x: Tensor, values: Tensor) -> Tensor:
@@ -107,7 +95,7 @@ def group_norm(
         )
     group = input.shape[1] // num_groups, *input.shape[2:]
     y = layer_norm(widened(input).reshape(input.shape[0], num_groups, *group), group, eps=eps)
-    return _rounded(_scaled("group_norm", _C._as_new(y.view(input.shape)), weight, bias), input)
+    return _scaled("group_norm", _C._as_new(y.view(input.shape)), weight, bias).to(input.dtype)
 
 
 @function
@@ -137,7 +125,7 @@ def instance_norm(
     x, (n, c) = widened(input), input.shape[:2]
     states = [_per_channel("instance_norm", x, t) for t in (running_mean, running_var)]
     operands = [x.reshape(1, n * c, count), None, None, *(t.expand(n, c).flatten() for t in states)]
-    y, means, deviations = _C._apply("batch_norm", operands, (1,), (eps,))
+    y, means, deviations = _C._apply("batch_norm", operands, training=True, eps=eps)
     result = _scaled("instance_norm", _C._as_new(y.view(input.shape)), weight, bias)
     with no_grad(), _recording.updating():
         samples = x.new_full((), n)
@@ -145,4 +133,4 @@ def instance_norm(
         mean = (means.view(n, c) / divisor).sum(0)
         deviation = (deviations.view(n, c) / divisor.sqrt()).norm(2, 0)
     _C._update_running_statistics(running_mean, running_var, mean, deviation, count, share)
-    return _rounded(result, input)
+    return result.to(input.dtype)

@@ -25,7 +25,6 @@ __all__ = [
 ]  # fmt: skip
 
 OutputSize = int | Sequence[int | None]
-_WITHOUT_PADDING, _WITH_PADDING, _ONE = range(3)  # what the `avg_pool` primitive divides by
 
 
 def _step(stride: Sizes | None, kernel_size: Sizes) -> Sizes:
@@ -91,11 +90,12 @@ def max_pool1d(
     return _from_row(max_pool2d(_as_row("max_pool1d", input), *window, ceil_mode, return_indices))
 
 
-def _average(x: Tensor, count: int, window: Sequence[Sizes], ceil: bool, divisor: int) -> Tensor:
+def _average(x: Tensor, count: int, window: Sequence[Sizes], ceil: bool, divisor: str) -> Tensor:
     name = f"avg_pool{count}d"
     settings = (per_dimension(name, setting, count) for setting in window)
-    for along in zip(spatial_dims(name, x, count), *settings, strict=True):
-        (x,) = _C._apply("avg_pool", [x], (*along, int(ceil), divisor))
+    for dim, size, stride, padding in zip(spatial_dims(name, x, count), *settings, strict=True):
+        along = {"dim": dim, "kernel_size": size, "stride": stride, "padding": padding}
+        (x,) = _C._apply("avg_pool", [x], **along, ceil_mode=ceil, divisor=divisor)
     return x
 
 
@@ -110,7 +110,7 @@ def avg_pool1d(
 ) -> Tensor:
     """The mean of each window along the last dimension."""
     window = kernel_size, _step(stride, kernel_size), padding
-    divisor = _WITH_PADDING if count_include_pad else _WITHOUT_PADDING
+    divisor = "with_padding" if count_include_pad else "without_padding"
     return _average(input, 1, window, ceil_mode, divisor)
 
 
@@ -129,8 +129,8 @@ def avg_pool2d(
     if divisor_override == 0:
         raise RuntimeError("avg_pool2d: divisor_override must not be zero")
     if divisor_override is not None:
-        return _average(input, 2, window, ceil_mode, _ONE) / divisor_override
-    divisor = _WITH_PADDING if count_include_pad else _WITHOUT_PADDING
+        return _average(input, 2, window, ceil_mode, "one") / divisor_override
+    divisor = "with_padding" if count_include_pad else "without_padding"
     return _average(input, 2, window, ceil_mode, divisor)
 
 

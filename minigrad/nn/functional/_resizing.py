@@ -24,13 +24,13 @@ __all__ = ["interpolate", "pad", "pixel_shuffle", "pixel_unshuffle", "unfold"]
 
 # For each mode, the method of the `resize` primitive, and the spatial dimensions that it needs.
 _MODES = {
-    "area": (0, None),
-    "nearest": (1, None),
-    "nearest-exact": (2, None),
-    "linear": (3, 1),
-    "bilinear": (3, 2),
-    "trilinear": (3, 3),
-    "bicubic": (4, 2),
+    "area": ("area", None),
+    "nearest": ("nearest", None),
+    "nearest-exact": ("nearest-exact", None),
+    "linear": ("linear", 1),
+    "bilinear": ("linear", 2),
+    "trilinear": ("linear", 3),
+    "bicubic": ("cubic", 2),
 }
 
 
@@ -99,8 +99,8 @@ def resized(
     # The last dimension is the dearest per element, so it goes when there are fewest of them.
     grows = not are_known(sizes[-1], x.shape[-1]) or sizes[-1] > x.shape[-1]
     for d in reversed(order) if grows else order:
-        settings = x.ndim + d, sizes[d], _MODES[mode][0], int(aligned)
-        (x,) = _C._apply("resize", [x], settings, (scales[d] if scales else 0.0,))
+        along = {"dim": x.ndim + d, "size": sizes[d], "scale_factor": scales[d] if scales else 0.0}
+        (x,) = _C._apply("resize", [x], **along, method=_MODES[mode][0], align_corners=aligned)
     return x
 
 

@@ -1,4 +1,0 @@
-#include "core/gpu.h"
-
-// For a build without the back end.
-void mg::cuda::initialize() {}
