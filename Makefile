@@ -12,7 +12,7 @@
 #   make dist-check  install those, the last commit and the C++ package, and use each
 #   make sanitize-core  run the C++ tests under ASan and UBSan
 #   make sanitize  that, the kernels and passes under the same, and the pool under TSan
-#   make lint      check style and types
+#   make lint      check style, types and the layers of imports
 #   make format    fix the style
 #   make bench     compare speed with PyTorch's and JAX's
 #   make           build the module into minigrad/, for use from .venv/bin/python
@@ -48,7 +48,7 @@ macos_packages := ziglang==0.15.2
 cuda_packages := 'nvidia-cuda-nvrtc==13.0.*'
 bench_packages := jax optax matplotlib 'mpi4py>=4' mpich
 # Pinned, because each release formats and warns a little differently.
-lint_packages := ruff==0.17.8 clang-format==23.1.5 mypy==2.5.0
+lint_packages := ruff==0.17.8 clang-format==23.1.5 mypy==2.5.0 import-linter==2.18
 
 .PHONY: module configure mnist core-tests test check parity open-mpi-check cuda-check gpu-check \
     macos-check dist dist-check sanitize-core sanitize lint format bench clean
@@ -158,6 +158,7 @@ lint: .venv/has-build .venv/has-lint
 	@echo clang-format --dry-run -Werror csrc examples
 	@$(BIN)/clang-format --dry-run -Werror $(CXX_FILES)
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache --no-logo
 
 format: .venv/has-lint
 	$(BIN)/ruff check --fix-only .

@@ -9,12 +9,12 @@ import numpy as np
 
 from minigrad import _formats
 from minigrad._formats import memory_format
-from minigrad._interop import Array
 from minigrad._ops.creation import Shape
 from minigrad._ops.random import Generator
 from minigrad._ops.reductions import Range, Selection
+from minigrad._tensor.interop import Array
 from minigrad.autograd import _nodes
-from minigrad.utils.hooks import RemovableHandle
+from minigrad.autograd._handles import RemovableHandle
 
 # Tensor has methods, and this module a dtype, with the names of these built-in types.
 _Bool: TypeAlias = builtins.bool
@@ -736,6 +736,8 @@ def get_num_threads() -> _Int: ...
 def set_num_threads(count: _Int) -> None: ...
 
 # ---- Private: the primitives of functions that are written in Python ----
+
+_callbacks: dict[str, Callable[..., Any]]
 
 def _Operation(
     full: Callable[..., Any],

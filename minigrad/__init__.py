@@ -13,7 +13,7 @@ if _util.find_spec("minigrad._C") is None:
     )
 
 # The native module sizes its thread pool by a variable that this sets.
-from minigrad import _launch as _launch
+from minigrad._system import launch as _launch  # noqa: F401
 
 # isort: split
 # Each module lists its public names in its own __all__.
@@ -21,13 +21,10 @@ from minigrad import autograd as autograd
 from minigrad._C import is_anomaly_enabled as is_anomaly_enabled
 from minigrad._C import is_grad_enabled as is_grad_enabled
 from minigrad._C import is_inference_mode_enabled as is_inference_mode_enabled
-from minigrad._control_flow import cond as cond
-from minigrad._control_flow import while_loop as while_loop
 from minigrad._data import *
+from minigrad._data.limits import *
+from minigrad._data.types import *
 from minigrad._formats import *
-from minigrad._interop import *
-from minigrad._lazy import load_lazily as _load_lazily
-from minigrad._limits import *
 from minigrad._ops.arithmetic import *
 from minigrad._ops.checks import *
 from minigrad._ops.copies import *
@@ -40,11 +37,15 @@ from minigrad._ops.products import *
 from minigrad._ops.random import *
 from minigrad._ops.reductions import *
 from minigrad._ops.shapes import *
-from minigrad._printing import *
-from minigrad._runtime import *
+from minigrad._system import libraries as _libraries  # noqa: F401
+from minigrad._system.lazy import load_lazily as _load_lazily
+from minigrad._system.settings import *
 from minigrad._tensor import *
-from minigrad._typed import *
-from minigrad._types import *
+from minigrad._tensor.control_flow import cond as cond
+from minigrad._tensor.control_flow import while_loop as while_loop
+from minigrad._tensor.interop import *
+from minigrad._tensor.printing import *
+from minigrad._tensor.typed import *
 from minigrad.autograd import enable_grad as enable_grad
 from minigrad.autograd import inference_mode as inference_mode
 from minigrad.autograd import no_grad as no_grad

@@ -1,4 +1,4 @@
-"""The orders in which dimensions can lie in memory."""
+"""The orders in which dimensions can lie in memory. Pickles name this module."""
 
 __all__ = [
     "channels_last", "contiguous_format", "layout", "memory_format", "preserve_format", "strided",

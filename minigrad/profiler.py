@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from minigrad import _C, _recording
-from minigrad._files import write_atomically
+from minigrad._system.files import write_atomically
 
 __all__ = ["Average", "Averages", "Event", "ProfilerActivity", "profile", "record_function"]
 

@@ -10,7 +10,7 @@ import numpy as np
 from minigrad import _C
 from minigrad._C import Tensor
 from minigrad._data import CPU, as_tensor
-from minigrad._interop import Array, as_array, as_numbers, on_host
+from minigrad._tensor.interop import Array, as_array, as_numbers, on_host
 
 __all__ = ["assert_close"]
 

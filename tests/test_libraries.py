@@ -5,7 +5,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from minigrad import _C, _libraries
+from minigrad import _C
+from minigrad._system import libraries
 
 
 @pytest.fixture
@@ -17,7 +18,7 @@ def wheel(tmp_path, monkeypatch):
         (folder / name).touch()
     monkeypatch.setattr(sys, "path", [str(tmp_path)])
     monkeypatch.setattr(_C, "_cuda_version", lambda: 13000)
-    monkeypatch.setattr(_libraries.ctypes, "CDLL", loaded.append)
+    monkeypatch.setattr(libraries.ctypes, "CDLL", loaded.append)
     return folder, loaded
 
 
@@ -32,6 +33,6 @@ def test_pathfinder_comes_before_the_wheels_folder(wheel, monkeypatch, installed
     module = SimpleNamespace(load_nvidia_dynamic_lib=pathfinder) if installed else None
     monkeypatch.setitem(sys.modules, "cuda.pathfinder", module)
     folder, loaded = wheel
-    assert _libraries.find("cublas") == ("/found/libcublas.so.13" if installed else "")
-    assert _libraries.find("nvrtc") == str(folder / "libnvrtc.so.13")
+    assert libraries.find("cublas") == ("/found/libcublas.so.13" if installed else "")
+    assert libraries.find("nvrtc") == str(folder / "libnvrtc.so.13")
     assert loaded == [str(folder / "libnvrtc-builtins.so.13.0")]

@@ -81,6 +81,17 @@ def test_the_stubs_match_the_native_module():
     assert declared == public_members(minigrad.Tensor)
 
 
+def test_no_module_reaches_over_the_layers_through_the_root():
+    """import-linter has to allow the root, which is what it takes `_C` for."""
+    modules = {module.name for module in pkgutil.iter_modules(minigrad.__path__)}
+    for path in set(PACKAGE.rglob("*.py")) - {PACKAGE / "__main__.py"}:
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.Import):
+                assert not any(x.name.startswith("minigrad") for x in node.names), path
+            elif isinstance(node, ast.ImportFrom) and node.module == "minigrad":
+                assert {x.name for x in node.names} <= modules, path
+
+
 def public_modules():
     """Each with what it offers: its `__all__`, or else all that has no underscore."""
     found = [module.name for module in pkgutil.walk_packages(minigrad.__path__, "minigrad.")]

@@ -28,8 +28,9 @@ import safetensors
 import safetensors.numpy
 
 import minigrad
-from minigrad import _files, nn, static
+from minigrad import nn, static
 from minigrad._serialization import can_save
+from minigrad._system import files
 
 # Every later version must open this file and find `everything()`, so neither may change.
 FIXTURE = Path(__file__).parent / "fixtures" / "format-1.safetensors"
@@ -339,7 +340,7 @@ class TestWriting:
         assert sorted(os.listdir(path.parent)) == [path.name, "next"]
 
     def test_a_living_writer_is_left_alone(self, path):
-        with _files.replacing(path) as file:
+        with files.replacing(path) as file:
             minigrad.save("first", path)
             minigrad.save("second", file)
         assert minigrad.load(path) == "second"
@@ -416,17 +417,17 @@ class TestOpenHandles:
 
     def test_a_failure_leaves_the_old_content(self, file):
         minigrad.save("old", file.name)
-        with pytest.raises(KeyError), _files.replacing(file.name) as stream:
+        with pytest.raises(KeyError), files.replacing(file.name) as stream:
             stream.write(b"half")
             raise KeyError
         assert minigrad.load(file) == minigrad.load(file.name) == "old"
 
-    @pytest.mark.parametrize(("moment", "kept"), [("os.link", "old"), ("_files.write_all", "new")])
+    @pytest.mark.parametrize(("moment", "kept"), [("os.link", "old"), ("files.write_all", "new")])
     def test_a_kill_leaves_a_whole_file(self, path, moment, kept):
         minigrad.save("old", path)
         script = (
-            "import os, sys, minigrad; from minigrad import _files\n"
-            "with open(sys.argv[1], 'r+b'), _files.replacing(sys.argv[1]) as file:\n"
+            "import os, sys, minigrad; from minigrad._system import files\n"
+            "with open(sys.argv[1], 'r+b'), files.replacing(sys.argv[1]) as file:\n"
             "    minigrad.save('new', file)\n"
             f"    {moment} = lambda *_: os.kill(os.getpid(), 9)"
         )

@@ -26,6 +26,8 @@ struct TensorObject {
 };
 
 extern PyTypeObject* tensor_type;
+// _C._callbacks, the dict in which the package puts the functions that native code calls.
+inline py::handle callbacks;
 
 inline bool is_tensor(PyObject* object) { return PyObject_TypeCheck(object, tensor_type); }
 // Functions read sizes before apply() lifts their arguments. So in a trace, a tensor that has free

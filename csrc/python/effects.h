@@ -11,7 +11,7 @@ namespace mg::python {
 void count_update(py::handle counts);
 
 // Does the effect of each event, by its id: None, a function of the tensors, or `Counting` in
-// minigrad/_recording.py. A signal that came during the run is raised only after `finish`.
+// minigrad/_recording/__init__.py. A signal that came during the run is raised only after `finish`.
 void deliver(const std::vector<Event>& events, py::handle effects,
              const std::function<void()>& finish = {});
 

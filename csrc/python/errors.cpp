@@ -47,7 +47,7 @@ void raise(const Error& error) {
     exception.attr("__notes__") = notes;
   }
   if (error.kind == ErrorKind::Trace && context().recorder)  // before any `except` can swallow it
-    py::module_::import("minigrad._recording").attr("note_refusal")(exception);
+    callbacks["note_refusal"](exception);
   PyErr_SetObject(type.ptr(), exception.ptr());
 }
 

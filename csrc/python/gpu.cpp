@@ -11,10 +11,10 @@ namespace {
 
 // For hooks, which the core calls with or without the GIL, and which must not fail.
 template <class Use>
-void with_function(const char* module, const char* name, const Use& use) {
+void with_function(const char* name, const Use& use) {
   with_gil([&] {
     try {
-      use(py::module_::import(module).attr(name));
+      use(callbacks[name]);
     } catch (py::error_already_set& error) {
       error.discard_as_unraisable(name);
     }
@@ -23,14 +23,13 @@ void with_function(const char* module, const char* name, const Use& use) {
 
 std::string ask_for_library(std::string_view name) {
   std::string path;
-  with_function("minigrad._libraries", "find",
+  with_function("find_library",
                 [&](const py::object& find) { path = find(name).cast<std::string>(); });
   return path;
 }
 
 void take_back_updates(Device device, int64_t ticket) {
-  with_function("minigrad.optim._tickets", "take_back",
-                [&](const py::object& take_back) { take_back(device, ticket); });
+  with_function("take_back", [&](const py::object& take_back) { take_back(device, ticket); });
 }
 
 }  // namespace

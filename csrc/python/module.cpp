@@ -10,6 +10,7 @@ PYBIND11_MODULE(_C, module) {
 
   initialize();
   module.doc() = "The native core of minigrad. Only the names that minigrad exports are public.";
+  module.attr("_callbacks") = callbacks = py::dict().release();
   define_errors(module);
   define_values(module);
   define_tensor_type(module);

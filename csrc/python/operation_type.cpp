@@ -48,7 +48,7 @@ PyObject* call_operation(PyObject* object, PyObject* const* args, size_t flags, 
   if (is_usual(self, args, count, names))
     return PyObject_Vectorcall(self.usual, args, flags, names);
   return guarded<PyObject*>(nullptr, [&] {
-    const py::object in_full = py::module_::import("minigrad._ops.definition").attr("call_in_full");
+    const py::object in_full = callbacks["call_in_full"];
     std::vector<PyObject*> all = {self.full, self.widen ? Py_True : Py_False};
     all.insert(all.end(), args, args + count + (names ? PyTuple_GET_SIZE(names) : 0));
     return PyObject_Vectorcall(in_full.ptr(), all.data(), count + 2, names);

@@ -6,7 +6,7 @@
 namespace mg::python {
 namespace {
 
-// The fields of `_Parts`, and the `OUTCOMES`, in minigrad/_compile/trace.py.
+// The fields of `_Parts`, and the `OUTCOMES`, in minigrad/_tracing/trace.py.
 enum Field {
   kGuards,
   kBuilder,

@@ -9,7 +9,7 @@
 #include "python/tape_access.h"
 
 // The Tensor type: its lifetime, operators and attributes. Its methods come from functions.cpp and
-// from minigrad/_tensor.py.
+// from minigrad/_tensor/__init__.py.
 namespace mg::python {
 
 PyTypeObject* tensor_type;
@@ -66,9 +66,8 @@ PyObject* slot(const Body& body) noexcept {
 PyObject* construct(PyTypeObject* type, PyObject* args, PyObject* keywords) {
   return slot([&] {
     const py::dict options = keywords ? py::reinterpret_borrow<py::dict>(keywords) : py::dict();
-    return py::module_::import("minigrad._tensor")
-        .attr("construct")(py::handle(reinterpret_cast<PyObject*>(type)), *py::handle(args),
-                           **options);
+    return callbacks["construct"](py::handle(reinterpret_cast<PyObject*>(type)), *py::handle(args),
+                                  **options);
   });
 }
 
@@ -378,7 +377,7 @@ PyTypeObject* make_tensor_type() {
   return reinterpret_cast<PyTypeObject*>(type);
 }
 
-// Native, since `x.shape[0]` is hot. The other methods of Size are in minigrad/_tensor.py.
+// Native, since `x.shape[0]` is hot. The other methods of Size are in minigrad/_tensor/__init__.py.
 PyObject* size_subscript(PyObject* self, PyObject* key) {
   PyObject* const part = PyTuple_Type.tp_as_mapping->mp_subscript(self, key);
   if (!part || !PySlice_Check(key)) return part;

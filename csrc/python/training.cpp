@@ -97,7 +97,7 @@ void zero_grad(const Tensors& parameters, bool set_to_none) {
   }
 }
 
-// Sets the modes of a Switch (minigrad/_interrupts.py), and gives the values that they had.
+// Sets the modes of a Switch (minigrad/_system/interrupts.py), and gives the values that they had.
 py::tuple exchange_modes(py::handle self, const py::tuple& values) {
   static const py::handle name = PyUnicode_InternFromString("_setters");
   const py::tuple setters = self.attr(name);

@@ -13,7 +13,7 @@ constexpr size_t kLongestRange = 1024;  // far above any rank; a range costs its
 
 PyObject* dtype_objects[kDTypeCount];
 PyTypeObject* free_dim_type;
-PyTypeObject* live_number_type;  // minigrad/_live.py
+PyTypeObject* live_number_type;  // minigrad/_recording/live.py
 
 // NumPy is imported before this module.
 struct NumPyTypes {
@@ -109,7 +109,7 @@ void define_free_dim(py::module_& module) {
       return reflected ? function(dim, self.dim) : function(self.dim, dim);
     });
   };
-  // minigrad/_live.py adds those whose result is no size.
+  // minigrad/_recording/live.py adds those whose result is no size.
   const std::pair<const char*, Function> arithmetic[] = {
       {"add", [](Dim a, Dim b) { return from_dim(a + b); }},
       {"sub", [](Dim a, Dim b) { return from_dim(a - b); }},

@@ -9,17 +9,18 @@ import types
 import warnings
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
-from minigrad import _C, _recording, _tree
+from minigrad import _C, _recording
 from minigrad._C import _attempt
-from minigrad._compile.sizes import Sizes
-from minigrad._compile.trace import MISFIT, OUTCOMES, UNDONE, UNFIT, Args, Keywords, Trace
-from minigrad._compile.tracing import Tracing
 from minigrad._observing.refusal import Refusal
+from minigrad._recording import tree
+from minigrad._tracing.sizes import Sizes
+from minigrad._tracing.trace import MISFIT, OUTCOMES, UNDONE, UNFIT, Args, Keywords, Trace
+from minigrad._tracing.tracing import Tracing
 from minigrad.nn import Module
-from minigrad.static import Program
 from minigrad.static._changes import Changes
+from minigrad.static._program import Program
 
 _MAX_TRACES = 32
 # Training and evaluation, each with a short last batch, and accumulation need fewer than this.
@@ -72,7 +73,7 @@ class Compiled:
     @property
     def program(self) -> Program | None:
         """The program of the latest call that was replayed."""
-        return None if self._latest is None else self._latest.program
+        return None if self._latest is None else cast(Program, self._latest.program)
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)
@@ -156,7 +157,6 @@ class Compiled:
         return trace
 
     def _keep(self, trace: Trace) -> None:
-        trace.compiled = weakref.ref(self)
         others = [other for other in self._traces if other is not trace][: _MAX_TRACES - 1]
         self._traces = sorted([trace, *others], key=lambda each: bool(each.free_axes))
 
@@ -182,7 +182,7 @@ class Compiled:
         ]
         for old, shapes in alike:
             self._sizes.compare(old.shapes, shapes)
-        count = len(_tree.flatten_call(args, kwargs)[1])
+        count = len(tree.flatten_call(args, kwargs)[1])
         if self._traces and all(0 < len(old.examples) < count for old in self._traces):
             self._sizes.expect_growth(place for old in self._traces for place in old.shapes)
         trace, axes, obstacle = None, [], None
@@ -200,6 +200,7 @@ class Compiled:
         trace.assemble(self._patience, ignores_tensors=bool(is_known))
         if trace.refusal is not None:
             return trace
+        trace.program = Program(trace, weakref.ref(self))
         self.trace_count += 1
         if obstacle:
             self._sizes.fix(axes, str(obstacle))
@@ -273,6 +274,7 @@ class _Twin:
         """The module's class does not hear of this subclass."""
 
 
+# Pickles name this function, so it keeps its place.
 def _compile_module(module: Module, *options: Any) -> Module:
     """An object of a subclass of the module's own class, with the very same attributes."""
     compiled = Compiled(module, *options)

@@ -19,7 +19,6 @@ from typing import Any
 import numpy as np
 
 from minigrad import _C, _recording
-from minigrad._live import pinned
 from minigrad._observing import callables, places, trust
 from minigrad._observing.attributes import Attributes
 from minigrad._observing.places import (
@@ -36,6 +35,7 @@ from minigrad._observing.places import (
 from minigrad._observing.state import wrapped_by
 from minigrad._observing.trust import names
 from minigrad._observing.values import Args, Keywords
+from minigrad._recording.live import pinned
 
 # They make a tensor of an array, and so need none of its values yet.
 _TAKE_ARRAYS = names("""
@@ -128,7 +128,7 @@ class Calls(Attributes):
         elif module == "importlib":
             self._refuse_call("importlib." + function.__name__)
         elif module not in ("abc", "typing"):
-            converts = module == "minigrad._typed" or function.__name__ in _TAKE_ARRAYS
+            converts = module == "minigrad._tensor.typed" or function.__name__ in _TAKE_ARRAYS
             self._use_all(args, keywords, trust.is_ours(module) and converts)
         return True
 

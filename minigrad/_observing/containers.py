@@ -5,7 +5,6 @@ from __future__ import annotations
 import collections
 from typing import Any
 
-from minigrad._live import pinned
 from minigrad._observing import callables, places
 from minigrad._observing.places import (
     ATTRIBUTE,
@@ -17,6 +16,7 @@ from minigrad._observing.places import (
 )
 from minigrad._observing.trust import names
 from minigrad._observing.values import Args, Keywords, Values
+from minigrad._recording.live import pinned
 
 _BY_KEY = names("__contains__ __delitem__ __getitem__ __setitem__ get pop setdefault")
 

@@ -16,8 +16,8 @@ from typing import Any, NoReturn
 import numpy as np
 
 from minigrad import _C, _recording
-from minigrad._live import LiveNumber, derived, live, reader_of
 from minigrad._observing import trust
+from minigrad._recording.live import LiveNumber, derived, live, reader_of
 
 
 def _followed(size: Any) -> Any:

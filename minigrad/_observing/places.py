@@ -14,7 +14,7 @@ import numpy as np
 
 from minigrad import _C
 from minigrad._C import Tensor
-from minigrad._live import LiveNumber
+from minigrad._recording.live import LiveNumber
 from minigrad.nn.parameter import Parameter
 
 # How a place is found in its holder, as in csrc/python/guards.h. A class's is INHERITED.

@@ -19,17 +19,15 @@ def names(text: str) -> frozenset[str]:
 # code is observed when observed code has called it.
 OBSERVED, LIBRARY, TRUSTED = "observed", "library", "trusted"
 
-_OUR_TRUSTED = names("""
-    _C _compile _control_flow _data _formats _gpu_arrays _interop _interrupts _lazy _limits _live
-    _observing _ops _printing _recording _tensor _tree _typed _types _validation amp autograd
-    distributed linalg lr nn.functional nn.init nn.parameter optim random static train._metrics
-    utils.dlpack
-""")
-_EXCEPTIONS = (
-    "minigrad._observing.entry",
-    "minigrad.distributed._following",
-    "minigrad.distributed._group",
-)
+# By the longest prefix of a module's name. The layers above this one add theirs, by `declare`.
+_OURS = {
+    f"minigrad.{name}": TRUSTED
+    for name in names("""
+        _C _data _formats _observing _ops _recording _system.interrupts _system.lazy
+        _system.validation _tensor amp autograd linalg lr nn.functional nn.init nn.parameter optim
+        random utils.dlpack
+    """)
+}
 # They keep caches, which change no result.
 _THEIR_TRUSTED = "abc", "importlib", "_frozen_importlib", "_frozen_importlib_external", "typing"
 _STANDARD_FOLDER = sysconfig.get_path("stdlib")
@@ -67,6 +65,12 @@ _PURE = {
 _PURE_NAMES = {module: text and names(text) for module, text in _PURE.items()}
 
 
+def declare(module: str, standing: str) -> None:
+    """Call it as that module or package is imported."""
+    _OURS[module] = standing
+    standing_of.cache_clear()
+
+
 def is_ours(module: object) -> bool:
     return isinstance(module, str) and module.partition(".")[0] == "minigrad"
 
@@ -88,10 +92,11 @@ def is_pure(module: object, name: str) -> bool:
 
 @functools.lru_cache(maxsize=4096)
 def standing_of(module: str | None, path: str) -> str:
-    package, _, rest = (module or "").partition(".")
+    package = (prefix := module or "").partition(".")[0]
     if package == "minigrad":
-        is_trusted = any(f"{rest}.".startswith(f"{name}.") for name in _OUR_TRUSTED)
-        return TRUSTED if is_trusted and module not in _EXCEPTIONS else OBSERVED
+        while prefix and prefix not in _OURS:
+            prefix = prefix.rpartition(".")[0]
+        return _OURS.get(prefix, OBSERVED)
     if package == "numpy":
         return TRUSTED
     if package in sys.stdlib_module_names and path.startswith((_STANDARD_FOLDER, "<")):

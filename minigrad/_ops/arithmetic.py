@@ -9,7 +9,7 @@ from typing import Any, TypeVar, cast
 
 from minigrad import _C
 from minigrad._C import Tensor, abs, add, floor, floor_divide, mul, neg, sign, sub
-from minigrad._limits import finfo
+from minigrad._data.limits import finfo
 from minigrad._ops.definition import Operand, operation
 
 __all__ = [

@@ -154,3 +154,6 @@ def call_in_full(function: Callable[..., Any], widen: bool, /, *args: Any, **kwa
                 )
     result = _in_float32(function, args, kwargs) if widen else function(*args, **kwargs)
     return result if out is None else _into(name, result, out)
+
+
+_C._callbacks["call_in_full"] = call_in_full

@@ -6,9 +6,10 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext, suppress
 from typing import IO, Any
 
-from minigrad import _C, _data, _files, _recording
+from minigrad import _C, _data, _recording
 from minigrad._C import Tensor
 from minigrad._serialization import container, pytorch, structure
+from minigrad._system import files
 
 _MapLocation = _data.DeviceLike | Mapping[Any, Any] | Callable[[Tensor, str], Tensor | None]
 _VERSION, _STRUCTURE, _CHECKSUM = "minigrad.version", "minigrad.structure", "minigrad.crc32"
@@ -25,7 +26,7 @@ def can_save(value: object) -> bool:
 @_recording.acts_at_once
 def save(
     obj: object,
-    f: _files.File,
+    f: files.File,
     *,
     pickle_protocol: int = 2,
     _use_new_zipfile_serialization: bool = True,
@@ -35,28 +36,28 @@ def save(
     The file is always safetensors, whatever PyTorch's options for the format say.
     """
     _recording.refuse_in_trace("save a file", "Save it outside the function")
-    path, encoded = _files.path_of(f, "save", "write"), structure.Encoder(obj)
+    path, encoded = files.path_of(f, "save", "write"), structure.Encoder(obj)
     entries, text = encoded.entries, json.dumps(encoded.structure, separators=(",", ":"))
     metadata = {"format": "pt", _VERSION: "1", _STRUCTURE: text}
     file: Any
-    with nullcontext(f) if path is None else _files.replacing(path) as file:
+    with nullcontext(f) if path is None else files.replacing(path) as file:
         # Only a file of our own is sure to go back, so for others the checksum takes a first pass.
         goes_back = path is not None and file.seekable()
         crc = "0" * 8 if goes_back else container.stream(entries, text, lambda *_: None)
-        _files.write_all(file, container.header(entries, metadata | {_CHECKSUM: crc}))
+        files.write_all(file, container.header(entries, metadata | {_CHECKSUM: crc}))
         crc = container.stream(
-            entries, text, lambda _, array: _files.write_all(file, array.ravel().view("u1").data)
+            entries, text, lambda _, array: files.write_all(file, array.ravel().view("u1").data)
         )
         if goes_back:
             file.seek(0)
-            _files.write_all(file, container.header(entries, metadata | {_CHECKSUM: crc}))
+            files.write_all(file, container.header(entries, metadata | {_CHECKSUM: crc}))
         if hasattr(file, "flush"):
             file.flush()
 
 
 @_recording.acts_at_once
 def load(
-    f: _files.File,
+    f: files.File,
     map_location: _MapLocation = None,
     *,
     weights_only: bool | None = True,
@@ -69,7 +70,7 @@ def load(
     is read at once, whatever `mmap` is. A bad file raises ValueError.
     """
     _recording.refuse_in_trace("load a file", "Load it before the call")
-    path = _files.path_of(f, "load", "read")
+    path = files.path_of(f, "load", "read")
     label = path or getattr(f, "name", "the file")
     file: Any
     with nullcontext(f) if path is None else open(path, "rb") as file, _refusing(label):

@@ -15,7 +15,7 @@ from typing import IO, Any
 
 import numpy as np
 
-from minigrad._interop import Array
+from minigrad._tensor.interop import Array
 
 # A dtype's code, a shape, and a function for the elements, so that one array is copied at a time.
 Entries = dict[str, tuple[str, list[int], Callable[[], Array]]]

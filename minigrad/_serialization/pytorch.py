@@ -11,10 +11,10 @@ from typing import IO, Any
 
 from minigrad import _C, _data
 from minigrad._C import Tensor
-from minigrad._interop import Array
 from minigrad._serialization import container
 from minigrad._serialization.structure import TENSOR_DTYPES, Contents
 from minigrad._serialization.unpickling import REFERENCE, Pickle
+from minigrad._tensor.interop import Array
 from minigrad.nn import Parameter
 
 _ZIP, _MAGIC = b"PK\x03\x04", (0x1950A86A20F9469CFC6C).to_bytes(10, "little")

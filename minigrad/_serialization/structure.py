@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 
 from minigrad import _C, _data, _recording
-from minigrad._interop import Array, as_array
 from minigrad._serialization.container import DTYPES, Entries
+from minigrad._tensor.interop import Array, as_array
 from minigrad.nn import Parameter
 
 _MAX_DEPTH, _MAX_COLLISIONS = 100, 1000

@@ -12,7 +12,7 @@ from typing import Any
 
 from minigrad import _C, _recording
 from minigrad._C import Tensor
-from minigrad._interrupts import Switch
+from minigrad._system.interrupts import Switch
 from minigrad.amp._lists import floats_mapped
 
 

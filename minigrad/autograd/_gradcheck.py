@@ -11,7 +11,7 @@ import numpy as np
 from minigrad import _C
 from minigrad._C import Tensor
 from minigrad._data import tensor
-from minigrad._tree import as_list
+from minigrad._recording.tree import as_list
 from minigrad.autograd._gradients import grad
 from minigrad.autograd.function import _is_float
 from minigrad.autograd.functional import _blocks

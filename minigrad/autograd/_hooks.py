@@ -9,7 +9,7 @@ from typing import Any
 from minigrad import _C, _recording
 from minigrad._C import Tensor
 from minigrad._ops.definition import attribute, method
-from minigrad.utils.hooks import RemovableHandle
+from minigrad.autograd._handles import RemovableHandle
 
 _HOOK, _RETAIN, _ACCUMULATED = 1, 2, 3  # Rule::Kind
 

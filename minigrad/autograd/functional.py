@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-import minigrad
+from minigrad import _C
 from minigrad._C import Tensor
 from minigrad.autograd._gradients import grad
 from minigrad.autograd.function import _as_tuple
@@ -23,7 +23,7 @@ def _blocks(output: Tensor, inputs: Any, create_graph: bool = False) -> tuple[Te
         for element in output.reshape(-1)
     ]
     return tuple(
-        minigrad.stack(parts).reshape((*output.shape, *x.shape))
+        _C.stack(parts).reshape((*output.shape, *x.shape))
         for x, parts in zip(inputs, zip(*rows, strict=True), strict=True)
     )
 

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 from minigrad import _C, _recording
-from minigrad._interrupts import Switch
+from minigrad._system.interrupts import Switch
 
 __all__ = [
     "detect_anomaly",

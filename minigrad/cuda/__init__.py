@@ -9,16 +9,18 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, NamedTuple
 
-from minigrad import _C, _data, _lazy, _typed
+from minigrad import _C, _data
 from minigrad._C import OutOfMemoryError, Tensor
 from minigrad._data import DeviceLike
-from minigrad._interrupts import Switch
 from minigrad._ops import random as _random
+from minigrad._system import lazy
+from minigrad._system.interrupts import Switch
+from minigrad._tensor import typed
 
 if TYPE_CHECKING:
     from minigrad.cuda import amp as amp
 
-_lazy.load_lazily(__name__, "amp")
+lazy.load_lazily(__name__, "amp")
 
 __all__ = [
     "BFloat16Tensor", "BoolTensor", "ByteTensor", "CharTensor", "DoubleTensor", "FloatTensor",
@@ -32,11 +34,10 @@ __all__ = [
 ]  # fmt: skip
 
 BoolTensor, ByteTensor, CharTensor, ShortTensor, IntTensor, LongTensor = (
-    _typed.TYPES[dtype, True]
-    for dtype in (_C.bool, _C.uint8, _C.int8, _C.int16, _C.int32, _C.int64)
+    typed.TYPES[dtype, True] for dtype in (_C.bool, _C.uint8, _C.int8, _C.int16, _C.int32, _C.int64)
 )
 HalfTensor, BFloat16Tensor, FloatTensor, DoubleTensor = (
-    _typed.TYPES[dtype, True] for dtype in (_C.float16, _C.bfloat16, _C.float32, _C.float64)
+    typed.TYPES[dtype, True] for dtype in (_C.float16, _C.bfloat16, _C.float32, _C.float64)
 )
 
 # ---- Devices ----

@@ -18,7 +18,7 @@ from typing import Any
 
 from tqdm import tqdm
 
-from minigrad._files import write_atomically
+from minigrad._system.files import write_atomically
 from minigrad.datasets._archives import File, read
 
 _TIMEOUT_SECONDS = 30.0  # for each chunk, not for the whole transfer

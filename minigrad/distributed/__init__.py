@@ -2,7 +2,8 @@
 
 import typing as _typing
 
-from minigrad._lazy import load_lazily as _load_lazily
+from minigrad._observing import trust as _trust
+from minigrad._system.lazy import load_lazily as _load_lazily
 from minigrad.distributed._collectives import (
     ReduceOp,
     Work,
@@ -54,3 +55,6 @@ __all__ = [
 ]
 
 _load_lazily(__name__, "", Replicas="_replicas")
+
+
+_trust.declare(__name__, _trust.TRUSTED)

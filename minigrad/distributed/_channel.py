@@ -21,7 +21,7 @@ from typing import Any
 
 import numpy as np
 
-from minigrad import _launch
+from minigrad._system import launch
 
 INSTALL = (
     "minigrad.distributed needs mpi4py and an MPI library. Run `pip install mpi4py mpich`, or only "
@@ -147,8 +147,8 @@ class Channel:
         """Wait for the others to exit too. After a failure, end them if they do not do so soon."""
         if os.getpid() != self.pid or self.mpi.Is_finalized():
             return
-        status, cause = _launch.exit_status()
-        _launch.flush_output()
+        status, cause = launch.exit_status()
+        launch.flush_output()
         # Nothing can follow a collective that was cut short, not even the news of the exit.
         failed = status or self.pending is not None
         deadline = time.monotonic() + (_GRACE_SECONDS if failed else math.inf)
@@ -190,6 +190,6 @@ def connect() -> Channel:
     channel = Channel(mpi, finalizes=is_ours)
     atexit.register(channel.leave)
     if channel.size > 1:
-        os.environ[_launch.JOINED] = str(channel.pid)
-        _launch.watch_exit()
+        os.environ[launch.JOINED] = str(channel.pid)
+        launch.watch_exit()
     return channel

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from minigrad._observing import trust
 from minigrad.nn import Module
 
 
@@ -14,3 +15,6 @@ def take_settings(module: Module, *copies: Module) -> None:
                 if (name, value) not in taken:
                     own[name] = value
             own["_taken"] = now
+
+
+trust.declare(__name__, trust.OBSERVED)

@@ -8,7 +8,8 @@ import os
 from datetime import timedelta
 from typing import Any, NoReturn
 
-from minigrad import _launch
+from minigrad._observing import trust
+from minigrad._system import launch
 from minigrad.distributed import _channel
 
 _backend: str | None = None  # set while the group exists
@@ -49,13 +50,13 @@ def init_process_group(
         raise ValueError(f"init_process_group: expected 'mpi', 'gloo' or 'nccl', got {backend!r}")
     if timeout is not None and not isinstance(timeout, timedelta):
         raise TypeError(f"init_process_group: expected a timedelta as timeout, got {timeout!r}")
-    if _launch.is_child_of_rank():
+    if launch.is_child_of_rank():
         raise RuntimeError(
             "init_process_group: a process that a rank has started cannot join the job. If this is "
             "a DataLoader's worker, put the script's work under `if __name__ == '__main__':`"
         )
     size = launched_size()
-    if size > 1 and ("TORCHELASTIC_RUN_ID" in os.environ or not _launch.place()):
+    if size > 1 and ("TORCHELASTIC_RUN_ID" in os.environ or not launch.place()):
         raise RuntimeError(
             f"init_process_group: WORLD_SIZE is {size}, but MPI cannot join processes that "
             f"torchrun or a script has started. Use `mpiexec -n {size} python ...`"
@@ -73,14 +74,14 @@ def init_process_group(
                 f"{channel.size}. Ranks are started by `mpiexec -n COUNT python ...`"
             )
     channel.timeout = math.inf if timeout is None else timeout.total_seconds()
-    _backend = name
+    _backend, launch.group = name, (channel.rank, channel.size)
 
 
 def destroy_process_group(group: None = None) -> None:
     """Leave the group. It can be joined again."""
     global _backend
     channel_of(group)
-    _backend = None
+    _backend = launch.group = None
 
 
 def new_group(*args: Any, **kwargs: Any) -> NoReturn:
@@ -97,8 +98,7 @@ class group:
 def channel_of(group: None = None) -> _channel.Channel:
     if group is not None:
         new_group()
-    if _backend is None:
-        raise ValueError("there is no process group; call init_process_group() first")
+    launch.joined()
     return _channel.connect()
 
 
@@ -120,9 +120,9 @@ def get_backend(group: None = None) -> str:
 
 def launched_size() -> int:
     """The number of ranks that a launcher has started, without loading MPI; 1 if there is none."""
-    if _launch.is_child_of_rank():
+    if launch.is_child_of_rank():
         return 1
-    if "TORCHELASTIC_RUN_ID" not in os.environ and (place := _launch.place()):
+    if "TORCHELASTIC_RUN_ID" not in os.environ and (place := launch.place()):
         return place.world_size
     size = os.environ.get("WORLD_SIZE", "")
     return int(size) if size.isdecimal() and "RANK" in os.environ else 1
@@ -130,4 +130,7 @@ def launched_size() -> int:
 
 def local_rank() -> int:
     """This rank's number among those on its machine."""
-    return place.local_rank if (place := _launch.place()) else 0
+    return place.local_rank if (place := launch.place()) else 0
+
+
+trust.declare(__name__, trust.OBSERVED)

@@ -20,7 +20,7 @@ from weakref import WeakKeyDictionary
 from minigrad import _C, _data, _recording
 from minigrad._C import Tensor, _Stamp
 from minigrad._ops.checks import checked
-from minigrad._validation import POSITIVE, Rule, check, one_of
+from minigrad._system.validation import POSITIVE, Rule, check, one_of
 from minigrad.amp._scaler import GradScaler, scaler_of_pass
 from minigrad.autograd import _marks, backward, no_grad
 from minigrad.distributed._attributes import Attributes
@@ -86,7 +86,7 @@ class Replicas:
         weakref.finalize(self, _marks.copies.pop, id(self))
         owner = weakref.ref(self)  # the garbage collector cannot see what a mark holds
         for twin in self._twins:
-            _marks.mark(twin, lambda: (alive := owner()) and alive._reached())  # type: ignore[arg-type,return-value]
+            _marks.mark(twin, lambda: None if (alive := owner()) is None else alive._reached())
 
     def __len__(self) -> int:
         return len(self._copies)

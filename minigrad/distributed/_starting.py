@@ -10,7 +10,7 @@ import sys
 import sysconfig
 from typing import NoReturn
 
-from minigrad import _launch
+from minigrad._system import launch
 from minigrad.distributed import _channel, _group
 
 # A launcher that finds these goes by Slurm's count of tasks, and starts its ranks through srun,
@@ -41,7 +41,7 @@ def start(count: int) -> NoReturn:
     has_source = sys.argv[0] == "-c" or os.path.isfile(getattr(main, "__file__", ""))
     if not has_source or hasattr(sys, "ps1") or sys.flags.interactive or "ipykernel" in sys.modules:
         raise RuntimeError(f"an interactive session cannot start {count} ranks. {remedy}")
-    if _group.is_initialized() or (_launch.place() and not _launch.is_lone_task()):
+    if _group.is_initialized() or (launch.place() and not launch.is_lone_task()):
         raise RuntimeError(f"a process that is part of a job cannot start another. {remedy}")
     command = launcher()
     has_consent = all(os.environ.get(name) == "1" for name in _ROOT_CONSENT)
@@ -50,9 +50,9 @@ def start(count: int) -> NoReturn:
             f"Open MPI does not start {count} ranks as root. Run the script as another user or, "
             f"as in a container, set {'=1 and '.join(_ROOT_CONSENT)}=1"
         )
-    dropped = {*_ALLOCATION, *map(str.upper, _launch.Place._fields)}
+    dropped = {*_ALLOCATION, *map(str.upper, launch.Place._fields)}
     environment = {k: v for k, v in os.environ.items() if k not in dropped and not _STEP.match(k)}
     given_back = [f"{name}={os.environ[name]}" for name in _ALLOCATION if name in os.environ]
     command += ["-n", str(count), *(["env", *given_back] if given_back else [])]
-    _launch.flush_output()
+    launch.flush_output()
     os.execve(command[0], [*command, sys.executable, *sys.orig_argv[1:]], environment)

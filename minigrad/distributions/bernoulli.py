@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import math
 
-import minigrad
+from minigrad import _C
 from minigrad._C import Tensor
 from minigrad._ops.creation import Shape
 from minigrad._ops.definition import Operand
+from minigrad._ops.elementary import logit
+from minigrad._ops.random import bernoulli
 from minigrad.distributions.distribution import (
     Distribution,
     _broadcast,
@@ -42,12 +44,12 @@ class Bernoulli(Distribution):
     @_Derived
     def probs(self) -> Tensor:
         """The probability of a 1."""
-        return minigrad.sigmoid(self.logits)
+        return _C.sigmoid(self.logits)
 
     @_Derived
     def logits(self) -> Tensor:
         """The logarithm of the odds of a 1."""
-        return minigrad.logit(_inside(self.probs))
+        return logit(_inside(self.probs))
 
     @property
     def mean(self) -> Tensor:
@@ -63,7 +65,7 @@ class Bernoulli(Distribution):
         return self.probs * (1 - self.probs)
 
     def sample(self, sample_shape: Shape = ()) -> Tensor:
-        return minigrad.bernoulli(self.probs.detach().expand(self._extended_shape(sample_shape)))
+        return bernoulli(self.probs.detach().expand(self._extended_shape(sample_shape)))
 
     def log_prob(self, value: Tensor) -> Tensor:
         value = self._supported(value, lambda x: (x == 0) | (x == 1), "of 0 or 1")

@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import math
 
-import minigrad
+from minigrad import _C
 from minigrad._C import Tensor
+from minigrad._data.limits import finfo
 from minigrad._ops.creation import Shape
+from minigrad._ops.random import multinomial
+from minigrad._ops.reductions import softmax
 from minigrad.distributions.distribution import (
     Distribution,
     _broadcast,
@@ -43,13 +46,13 @@ class Categorical(Distribution):
             self.probs = self._valid(given / given.sum(-1, True), lambda x: x >= 0, expected)
         else:
             expected = "logits without NaN, and not all -inf"
-            given = given if given.is_floating_point() else given.to(minigrad.get_default_dtype())
+            given = given if given.is_floating_point() else given.to(_C.get_default_dtype())
             self.logits = self._valid(given.log_softmax(-1), _is_number, expected)
 
     @_Derived
     def probs(self) -> Tensor:
         """The probability of each position."""
-        return minigrad.softmax(self.logits, -1)
+        return softmax(self.logits, -1)
 
     @_Derived
     def logits(self) -> Tensor:
@@ -64,11 +67,11 @@ class Categorical(Distribution):
 
     @property
     def mode(self) -> Tensor:
-        return minigrad.argmax(self.probs, -1)
+        return _C.argmax(self.probs, -1)
 
     def sample(self, sample_shape: Shape = ()) -> Tensor:
         rows = self.probs.reshape(math.prod(self.batch_shape), self._num_events)
-        draws = minigrad.multinomial(rows, math.prod(sample_shape), replacement=True)
+        draws = multinomial(rows, math.prod(sample_shape), replacement=True)
         return draws.T.reshape(self._extended_shape(sample_shape))
 
     def log_prob(self, value: Tensor) -> Tensor:
@@ -83,5 +86,5 @@ class Categorical(Distribution):
 
     def entropy(self) -> Tensor:
         logits: Tensor = self.logits
-        ruled_out = logits <= minigrad.finfo(logits.dtype).min
+        ruled_out = logits <= finfo(logits.dtype).min
         return -(logits.masked_fill(ruled_out, 0) * self.probs).sum(-1)

@@ -7,11 +7,15 @@ import numbers
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
-import minigrad
+from minigrad import _C
 from minigrad._C import Size, Tensor
+from minigrad._data import tensor
+from minigrad._data.limits import finfo
 from minigrad._ops.checks import checked
 from minigrad._ops.creation import Shape
 from minigrad._ops.definition import Operand
+from minigrad._ops.shapes import broadcast_tensors
+from minigrad.autograd import no_grad
 
 __all__ = ["Distribution"]
 
@@ -74,7 +78,7 @@ class Distribution:
 
     def sample(self, sample_shape: Shape = ()) -> Tensor:
         """Draws without a history."""
-        with minigrad.no_grad():
+        with no_grad():
             return self.rsample(sample_shape)
 
     def rsample(self, sample_shape: Shape = ()) -> Tensor:
@@ -147,9 +151,9 @@ def _broadcast(*values: Operand) -> tuple[Tensor, ...]:
     if not all(isinstance(x, Tensor | numbers.Real) for x in values):
         raise ValueError(f"expected tensors or numbers as parameters, got {values!r:.60}")
     first = next((x for x in values if isinstance(x, Tensor)), None)
-    kind = (minigrad.get_default_dtype(), None) if first is None else (first.dtype, first.device)
-    tensors = [x if isinstance(x, Tensor) else minigrad.tensor(x, *kind) for x in values]
-    return tuple(minigrad.broadcast_tensors(*tensors))
+    kind = (_C.get_default_dtype(), None) if first is None else (first.dtype, first.device)
+    tensors = [x if isinstance(x, Tensor) else tensor(x, *kind) for x in values]
+    return tuple(broadcast_tensors(*tensors))
 
 
 def _one_of(probs: Any, logits: Any) -> tuple[str, Any]:
@@ -160,7 +164,7 @@ def _one_of(probs: Any, logits: Any) -> tuple[str, Any]:
 
 def _inside(probs: Tensor) -> Tensor:
     """Probabilities that keep off 0 and 1, so that their logits are finite."""
-    eps = minigrad.finfo(probs.dtype).eps
+    eps = finfo(probs.dtype).eps
     return probs.clamp(eps, 1 - eps)
 
 

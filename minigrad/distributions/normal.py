@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import math
 
-import minigrad
 from minigrad._C import Tensor
 from minigrad._ops.creation import Shape
 from minigrad._ops.definition import Operand
+from minigrad._ops.random import randn
 from minigrad.distributions.distribution import Distribution, _broadcast, _is_number
 
 __all__ = ["Normal"]
@@ -42,7 +42,7 @@ class Normal(Distribution):
         return self.scale**2
 
     def rsample(self, sample_shape: Shape = ()) -> Tensor:
-        noise = minigrad.randn(
+        noise = randn(
             self._extended_shape(sample_shape), dtype=self.loc.dtype, device=self.loc.device
         )
         return self.loc + noise * self.scale

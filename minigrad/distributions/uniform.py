@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import math
 
-import minigrad
 from minigrad._C import Tensor
 from minigrad._ops.creation import Shape
 from minigrad._ops.definition import Operand
+from minigrad._ops.random import rand
 from minigrad.distributions.distribution import Distribution, _broadcast
 
 __all__ = ["Uniform"]
@@ -41,7 +41,7 @@ class Uniform(Distribution):
         return (self.high - self.low) / math.sqrt(12)
 
     def rsample(self, sample_shape: Shape = ()) -> Tensor:
-        fractions = minigrad.rand(
+        fractions = rand(
             self._extended_shape(sample_shape), dtype=self.low.dtype, device=self.low.device
         )
         return self.low + fractions * (self.high - self.low)

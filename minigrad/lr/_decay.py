@@ -10,8 +10,8 @@ from typing import Any, NoReturn, TypeVar
 import numpy as np
 
 from minigrad import _recording
-from minigrad._lazy import import_extra
-from minigrad._validation import AT_LEAST_0, COUNT, POSITIVE_COUNT, check, one_of
+from minigrad._system.lazy import import_extra
+from minigrad._system.validation import AT_LEAST_0, COUNT, POSITIVE_COUNT, check, one_of
 from minigrad.lr._deferral import deferred, rate_variable, require_unmoved
 
 _D = TypeVar("_D", bound="LearningRateDecay")

@@ -6,13 +6,14 @@ import functools
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
-from minigrad import _C, _recording, _tree
+from minigrad import _C, _recording
 from minigrad._C import Tensor
-from minigrad._recording import Recording
+from minigrad._recording import Recording, tree
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 
-ANY_RATE = object()  # in `moved_rates`, for a call that does not say which rates it moves
+MOVED_RATES = object()  # a recording's note of the rates that its deferred calls change
+ANY_RATE = object()  # among those, for a call that does not say which it moves
 
 
 def deferred(method: _F) -> _F:
@@ -25,16 +26,16 @@ def deferred(method: _F) -> _F:
             return method(self, *args, **kwargs)
         recording.watch(self)
         tensors: list[Tensor] = []
-        structure = _tree.flatten((args, kwargs), tensors)
-        varies = bool(tensors) or _tree.is_live(structure)
+        structure = tree.flatten((args, kwargs), tensors)
+        varies = bool(tensors) or tree.is_live(structure)
 
         def replay(values: list[Tensor]) -> None:
-            given, named = _tree.unflatten(structure, iter(values)) if varies else (args, kwargs)
+            given, named = tree.unflatten(structure, iter(values)) if varies else (args, kwargs)
             method(self, *given, **named)
 
         with _recording.updating():
             recording.defer(replay, [tensor.detach().clone() for tensor in tensors])
-        recording.moved_rates.update(self._moves())
+        recording.notes[MOVED_RATES].update(self._moves())
         return None
 
     return cast(_F, call)
@@ -42,7 +43,7 @@ def deferred(method: _F) -> _F:
 
 def require_unmoved(recording: Recording, ids: list[int]) -> None:
     """Refuse to use the rate of these groups or schedules after a deferred call has moved it."""
-    if not recording.moved_rates.isdisjoint([ANY_RATE, *ids]):
+    if not recording.notes[MOVED_RATES].isdisjoint([ANY_RATE, *ids]):
         _recording.refuse(
             "this line uses a learning rate that has been moved earlier in the same run, but rates "
             "are set before a run. Call scheduler.step(), epoch() or observe() after the update, "
@@ -53,7 +54,7 @@ def require_unmoved(recording: Recording, ids: list[int]) -> None:
 def rate_variable(recording: Recording, owner: int, read: Callable[[], float]) -> Tensor:
     """The recording's variable for this rate, unless the recorded code has overwritten it."""
     with _recording.using(None):  # the formula may compute with tensors
-        variable = recording.rate_variable(owner, recording.ahead(read))
+        variable = recording.variable(owner, recording.ahead(read))
     if _C._times_written(variable):
         _recording.refuse(
             "this line uses a learning rate whose variable has been changed in place earlier in "

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from minigrad._validation import (
+from minigrad._system.validation import (
     AT_LEAST_0,
     BELOW_1,
     CALLABLE,

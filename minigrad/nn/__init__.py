@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
-from minigrad._lazy import load_lazily as _load_lazily
+from minigrad._system.lazy import load_lazily as _load_lazily
 
 # Each module lists its public names in its own __all__.
 from minigrad.nn import functional as functional

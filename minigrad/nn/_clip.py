@@ -9,7 +9,7 @@ from minigrad._C import Tensor
 from minigrad._data import CPU
 from minigrad._ops.creation import zeros
 from minigrad._ops.reductions import shrunk_norm
-from minigrad._validation import POSITIVE, check
+from minigrad._system.validation import POSITIVE, check
 from minigrad.autograd import no_grad
 
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 from minigrad import _C, _recording
 from minigrad._C import Tensor
 from minigrad.autograd import Function
-from minigrad.utils.hooks import RemovableHandle
+from minigrad.autograd._handles import RemovableHandle
 
 if TYPE_CHECKING:
     from minigrad.nn._module import Module

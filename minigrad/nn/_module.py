@@ -13,6 +13,7 @@ from minigrad._data import DeviceLike, named_gpu
 from minigrad._formats import preserve_format
 from minigrad._recording import acts_at_once
 from minigrad._tensor import parse_to
+from minigrad.autograd._handles import RemovableHandle
 from minigrad.nn import _hooks, _state
 from minigrad.nn._registry import (
     REGISTRIES,
@@ -24,7 +25,6 @@ from minigrad.nn._registry import (
     store,
 )
 from minigrad.nn.parameter import Buffer, Parameter
-from minigrad.utils.hooks import RemovableHandle
 
 __all__ = ["Module"]
 
@@ -252,7 +252,7 @@ class Module:
     def training(self) -> bool:
         """Whether dropout and batch normalization behave as in training."""
         if _recording.active and self._training and (recording := _recording.state.recording):
-            recording.read_training(self)
+            recording.read_flag(self)
         return self._training
 
     @training.setter

@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 
 from minigrad import _C, _recording
 from minigrad._C import Tensor
-from minigrad._control_flow import while_loop
 from minigrad._data import DeviceLike
 from minigrad._ops.creation import empty
 from minigrad._ops.definition import whole
 from minigrad._ops.shapes import differ
+from minigrad._tensor.control_flow import while_loop
 from minigrad.nn import init
 from minigrad.nn._module import Module
 from minigrad.nn.parameter import Parameter

@@ -7,7 +7,7 @@ from typing import Any
 from minigrad import _C, _recording
 from minigrad._C import Tensor
 from minigrad._ops.creation import empty
-from minigrad._printing import describe
+from minigrad._tensor.printing import describe
 
 __all__ = ["Buffer", "Parameter"]
 

@@ -8,8 +8,9 @@ from collections.abc import Collection, Mapping, Sequence
 from contextlib import nullcontext
 from typing import Any
 
-from minigrad import _C, _files, _recording
-from minigrad._lazy import import_extra
+from minigrad import _C, _recording
+from minigrad._system import files
+from minigrad._system.lazy import import_extra
 from minigrad.static import Program
 
 _DEFAULT_OPSET = 18
@@ -39,7 +40,7 @@ def _are_axes(given: object) -> bool:
 def export(
     model: Any,
     args: Any = None,
-    f: _files.File | None = None,
+    f: files.File | None = None,
     *,
     path: str | os.PathLike[str] | None = None,
     fetch_list: Sequence[_C.Tensor | str] | _C.Tensor | str | None = None,
@@ -77,7 +78,7 @@ def export(
     if isinstance(model, Program) and f is None and path is None:
         args, f = None, args
     target: Any = path if f is None else f
-    location = _files.path_of(target, "onnx.export", "write")
+    location = files.path_of(target, "onnx.export", "write")
     for names in input_names, output_names:
         if isinstance(names, str) or not all(isinstance(n, str) and n for n in names or ()):
             raise TypeError(f"onnx.export: expected a list of names, got {names!r:.60}")
@@ -102,7 +103,7 @@ def export(
         proto = _model.build(source, opset, output_names or (), dynamic_axes or {}, *weights)
     if verbose:
         print(_model.listing(proto))
-    with nullcontext(target) if location is None else _files.replacing(location) as file:
-        _files.write_all(file, memoryview(proto.SerializeToString()))
+    with nullcontext(target) if location is None else files.replacing(location) as file:
+        files.write_all(file, memoryview(proto.SerializeToString()))
         if hasattr(file, "flush"):
             file.flush()

@@ -2,7 +2,7 @@
 
 import typing as _typing
 
-from minigrad._lazy import load_lazily as _load_lazily
+from minigrad._system.lazy import load_lazily as _load_lazily
 from minigrad.optim._first_order import SGD, Adadelta, Adagrad, Adam, Adamax, AdamW, RMSprop
 from minigrad.optim.optimizer import Optimizer
 

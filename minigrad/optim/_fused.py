@@ -16,7 +16,7 @@ from typing import Any, ClassVar
 from minigrad import _C, _recording
 from minigrad._C import Tensor
 from minigrad._recording import Count, HostValues, Recording
-from minigrad._validation import AT_LEAST_0, BELOW_1, FRACTION, Rule, check
+from minigrad._system.validation import AT_LEAST_0, BELOW_1, FRACTION, Rule, check
 from minigrad.autograd import enable_grad
 from minigrad.lr._deferral import rate_variable, require_unmoved
 from minigrad.optim import _tickets
@@ -54,7 +54,7 @@ def _list_guards(items: list[Any]) -> list[tuple[Any, ...]]:
     return [(items, ..., len(items)), *((items, *pair) for pair in enumerate(items))]
 
 
-class FusedOptimizer(Optimizer):
+class FusedOptimizer(Optimizer, _records_step=True):
     _built_in = True
     _kernel: ClassVar[str]
     _settings: ClassVar[tuple[str, ...]]  # in the kernel's order
@@ -177,7 +177,7 @@ class FusedOptimizer(Optimizer):
             self._tensors.show_updated()
 
     def _record_update(self, recording: Recording, grads: _Gradients | None) -> None:
-        if self in recording.updated:
+        if self in recording.preparations:
             _recording.refuse(
                 "one optimizer can update only once in a program or a compiled call, since its "
                 "rate is set before the run. Make each update a call of its own"
@@ -204,8 +204,8 @@ class FusedOptimizer(Optimizer):
             )
             rows.append((rate, inputs.settings.tensor, group.data))
         happens = _C._update(self._kernel, rows, self._tensors, grads, self._gate)
-        recording.updated.add(self)
-        first_rate = recording.rates[groups[0]._rate_key].items
+        recording.training_only.add(self)
+        first_rate = recording.variables[groups[0]._rate_key].items
         recording.preparations[self] = self._preparation(first_rate, read_settings)
         if happens is not False:
             with _recording.updating():

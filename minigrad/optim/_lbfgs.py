@@ -10,7 +10,7 @@ from minigrad import _C
 from minigrad._C import Tensor
 from minigrad._ops.creation import zeros_like
 from minigrad._ops.products import dot
-from minigrad._validation import COUNT, POSITIVE_COUNT, check, one_of
+from minigrad._system.validation import COUNT, POSITIVE_COUNT, check, one_of
 from minigrad.autograd import enable_grad, no_grad
 from minigrad.lr import LearningRateDecay
 from minigrad.optim._groups import ParamGroup

@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from minigrad import _recording
-from minigrad._interrupts import uninterrupted
+from minigrad._system.interrupts import uninterrupted
 from minigrad.lr._deferral import ANY_RATE, deferred
 from minigrad.optim._groups import ParamGroup
 from minigrad.optim.optimizer import Optimizer

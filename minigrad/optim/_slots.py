@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 from minigrad import _C, _recording
 from minigrad._C import Tensor
 from minigrad._ops.creation import full_like, zeros_like
-from minigrad._validation import COUNT, check
+from minigrad._system.validation import COUNT, check
 
 if TYPE_CHECKING:
     from minigrad.optim._fused import FusedOptimizer

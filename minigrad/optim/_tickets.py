@@ -72,3 +72,6 @@ def take_back(gpu: _C.device, first_stopped: int) -> None:
         for schedule, clock in zip(optimizer._schedules, before.clocks, strict=False):
             if schedule._clock == clock + schedule._per_update():
                 vars(schedule)["_clock"] = clock
+
+
+_C._callbacks["take_back"] = take_back

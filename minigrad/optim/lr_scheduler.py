@@ -7,9 +7,9 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
-from minigrad import _validation as rules
 from minigrad._C import Tensor
-from minigrad._validation import Rule, check
+from minigrad._system import validation as rules
+from minigrad._system.validation import Rule, check
 from minigrad.lr import _formulas as f
 from minigrad.lr._settings import CYCLIC_RULES, PLATEAU_RULES, check_all
 from minigrad.optim._scheduler_base import LRScheduler

@@ -8,19 +8,16 @@ import inspect
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
 
 from minigrad import _C, _recording
 from minigrad._C import Tensor
-from minigrad._interrupts import uninterrupted
+from minigrad._system.interrupts import uninterrupted
 from minigrad.autograd import _marks
 from minigrad.autograd._gradients import differentiate
 from minigrad.lr._decay import Commit, LearningRateDecay
 from minigrad.lr._settings import checked_rate
 from minigrad.optim._groups import ParamGroup, take_back
-
-if TYPE_CHECKING:
-    from minigrad.static import Program
 
 __all__ = ["Optimizer", "required"]
 
@@ -141,9 +138,9 @@ class Optimizer:
             raise
         _recording.note_created(self)
 
-    def __init_subclass__(cls, **kwargs: Any) -> None:
+    def __init_subclass__(cls, _records_step: bool = False, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
-        if cls.__module__ == "minigrad.optim._fused":
+        if _records_step:
             _managed_steps.add(cls.step)
         elif cls.step not in _managed_steps:
             cls.step = _eager_only(cls.step)  # type: ignore[method-assign]
@@ -266,9 +263,9 @@ class Optimizer:
             flag_of = dict(zip(parameters, flags, strict=True))
             self._update_with({param: (grad, flag_of[param]) for param, grad in pairs})
 
-    def learning_rate_var(self, program: Program) -> Tensor | None:
+    def learning_rate_var(self, program: _recording.Recorded) -> Tensor | None:
         """The variable that holds the first group's rate in `program`, if that has one."""
-        values = program._recording.rates.get(self._groups()[0]._rate_key)
+        values = program._recording.variables.get(self._groups()[0]._rate_key)
         return None if values is None else values.tensor
 
     @_recording.acts_at_once

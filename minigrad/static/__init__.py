@@ -2,7 +2,8 @@
 
 import typing as _typing
 
-from minigrad._lazy import load_lazily as _load_lazily
+from minigrad._observing import trust as _trust
+from minigrad._system.lazy import load_lazily as _load_lazily
 from minigrad.static import nn
 from minigrad.static._executor import Executor
 from minigrad.static._program import (
@@ -41,3 +42,6 @@ __all__ = [
     "save",
     "save_inference_model",
 ]
+
+
+_trust.declare(__name__, _trust.TRUSTED)

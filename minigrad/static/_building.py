@@ -1,29 +1,27 @@
 """The recording of an explicit program, and what its modules may do with Python's state.
 
-Python runs only once there. State that a call leaves for the next one, or a later eval(), would
-silently have no effect, and so is refused.
+Python runs only once there. State that a call leaves for the next one would silently have no
+effect, and so is refused.
 """
 
 from __future__ import annotations
 
 import dis
-import weakref
+import sys
 from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
-from minigrad import _C, _recording, _tree
+from minigrad import _C, _recording
 from minigrad._C import Tensor
 from minigrad._observing import events, places
 from minigrad._observing.bodies import record_body
 from minigrad._observing.observer import Observer
 from minigrad._observing.places import ITEM, ITEMS
 from minigrad._observing.state import State
+from minigrad._recording import tree
 from minigrad.static._labels import add_labels, users_frame
-
-MODES = "modes"  # the key of the preparation that checks them
-# A script that has recorded a module after eval() knows that each program keeps its own mode.
-_evaluated: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+from minigrad.static._modes import Modes
 
 
 class Building(_recording.Recording):
@@ -31,7 +29,7 @@ class Building(_recording.Recording):
 
     def __init__(self, builder: _C._ExplicitBuilder) -> None:
         super().__init__(builder)
-        self._in_training: dict[int, Any] = {}  # the modules whose mode has mattered
+        self._modes = Modes()
         self._reset: set[tuple[int, Any]] = set()  # (id of a dict, key): assigned before any read
         self._carried: list[tuple[str, str, Any, int, Any]] = []  # (line, label, *place)
         self.labels: dict[str, Any] = {}
@@ -53,11 +51,12 @@ class Building(_recording.Recording):
         observer, line = Observer(lenient=True), _C._user_line()
         observer.state.constant(args[0])
         result = observer.run(call, args, kwargs)
-        self._note_modes(observer.state)
+        self._modes.note_call(observer.state)
+        self._keep_modes()
         self._note_carried(observer.state, line)
         return result
 
-    def record_rule(self, code: Callable[..., Any], args: tuple[Any, ...]) -> Any:
+    def record_body(self, code: Callable[..., Any], args: tuple[Any, ...]) -> Any:
         return record_body(code, args)
 
     # ---- State ----
@@ -114,26 +113,32 @@ class Building(_recording.Recording):
 
     # ---- Modes ----
 
-    def read_training(self, module: object) -> None:
-        super().read_training(module)
-        self._in_training[id(module)] = module
-        self.preparations[MODES] = self._check_modes
+    def read_flag(self, owner: object) -> None:
+        self._modes.note_read(owner, sys._getframe(2))
+        self._keep_modes()
 
-    def _note_modes(self, state: State) -> None:
-        for step in state.steps:
-            if step.access == ITEM and type(step.key) is str and step.key == "_training":
-                module = state.values[state.steps[step.holder].holder]
-                (self._in_training if step.expected else _evaluated)[id(module)] = module
-        if self._in_training:
-            self.preparations[MODES] = self._check_modes
+    def take_flag(self) -> None:
+        self._modes.note_argument()
 
-    def _check_modes(self) -> None:
-        for module in self._in_training.values():
-            if not module._training and id(module) not in _evaluated:
-                raise _C.TraceError(
-                    f"this program has a {type(module).__name__} in training mode, which a later "
-                    "eval() cannot change. Run program.clone(for_test=True), or call train() again"
-                )
+    def _keep_modes(self) -> None:
+        if self._modes.in_training:
+            self.preparations[Modes] = self._modes.check
+            self.training_only.add(Modes)
+
+    def clone(self, for_test: bool) -> Building:
+        if for_test:
+            self._modes.require_no_branch()
+        twin = Building(self.builder.clone(for_test))
+        dropped = self.training_only if for_test else set()
+        twin.preparations = {k: v for k, v in self.preparations.items() if k not in dropped}
+        twin.training_only, twin.effects = self.training_only - dropped, list(self.effects)
+        twin.variables, twin.labels = dict(self.variables), dict(self.labels)
+        twin.notes.update({topic: set(items) for topic, items in self.notes.items()})
+        twin._modes.branches = list(self._modes.branches)
+        for owner in self.owners.values():
+            if not for_test or hasattr(owner, "named_parameters"):
+                twin.watch(owner)
+        return twin
 
 
 def _is_variable(value: Any) -> bool:
@@ -142,7 +147,7 @@ def _is_variable(value: Any) -> bool:
 
 def _variables_in(value: Any) -> list[Tensor]:
     tensors: list[Tensor] = []
-    _tree.flatten(value, tensors)
+    tree.flatten(value, tensors)
     return list(filter(_is_variable, tensors))
 
 

@@ -7,17 +7,18 @@ import functools
 import weakref
 from typing import TYPE_CHECKING, Any
 
-from minigrad import _C, _tree
+from minigrad import _C
 from minigrad._C import Tensor
 from minigrad._observing import places
+from minigrad._recording import tree
 from minigrad.static._naming import Named, Place, named_by
 
 if TYPE_CHECKING:
-    from minigrad._compile.trace import Args, Keywords, Trace
+    from minigrad._tracing.trace import Args, Keywords, Trace
 
 
 def tensors_at(place: Place) -> list[Tensor]:
-    _tree.flatten(places.fetch(*place), tensors := list[Tensor]())
+    tree.flatten(places.fetch(*place), tensors := list[Tensor]())
     return tensors
 
 
@@ -38,7 +39,7 @@ class Changes:
                 self._note(function, args, kwargs)
 
     def _note(self, function: Any, args: Args, kwargs: Keywords) -> None:
-        named, stamps = named_by(function, _tree.flatten_call(args, kwargs)[0]), self._stamps
+        named, stamps = named_by(function, tree.flatten_call(args, kwargs)[0]), self._stamps
         for x in [x for _, x in named.values if isinstance(x, Tensor)]:
             alive = weakref.ref(x, functools.partial(stamps.pop, id(x)))
             stamps[id(x)] = alive, _C._Stamp([x])

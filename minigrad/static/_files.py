@@ -14,11 +14,11 @@ from typing import Any
 from minigrad import _C, _recording, _serialization
 from minigrad._C import Tensor
 from minigrad._data import dtype_name
-from minigrad._files import File
 from minigrad._ops.creation import zeros_like
+from minigrad._recording.tree import as_list
 from minigrad._serialization import _refusing
 from minigrad._serialization.container import parse_json
-from minigrad._tree import as_list
+from minigrad._system.files import File
 from minigrad.autograd import inference_mode
 from minigrad.static._changes import Changes
 from minigrad.static._checker import STORED, checked_program

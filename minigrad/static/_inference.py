@@ -8,12 +8,13 @@ import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from minigrad import _C, _recording, _tree
+from minigrad import _C, _recording
 from minigrad._C import Tensor
-from minigrad._compile.trace import Trace
 from minigrad._data import dtype_name
 from minigrad._observing.observer import Observer
 from minigrad._ops.random import Generator, get_rng_state, set_rng_state
+from minigrad._recording import tree
+from minigrad._tracing.trace import Trace
 from minigrad.nn import Module
 from minigrad.static._building import Building
 from minigrad.static._executor import _resolve
@@ -48,7 +49,7 @@ def describe(
             raise ValueError("the Program that these variables belong to no longer exists")
     with _recording.using(None):
         twin = program.clone(for_test=not program._evaluates)
-        for rate in twin._recording.rates:
+        for rate in twin._recording.variables:
             twin._recording.preparations[rate]()
     with program_guard(twin):
         found = [_resolve(twin, fetch) for fetch in fetches]
@@ -98,8 +99,8 @@ class _Evaluation(Building):
             if id(value) not in self._new:
                 self.observer.state.constant(value)
 
-    def read_training(self, module: object) -> None:
-        self.watch(module)
+    def read_flag(self, owner: object) -> None:
+        self.watch(owner)
 
     def restart_stream(self) -> None:
         _recording.refuse(
@@ -129,7 +130,7 @@ def record(
     """
     given = args if isinstance(args, tuple) else () if args is None else (args,)
     with _recording.using(None):
-        structure, tensors = _tree.flatten_call(given, dict(kwargs or {}))
+        structure, tensors = tree.flatten_call(given, dict(kwargs or {}))
     examples = [(x.shape, x.dtype, x.requires_grad) for x in tensors]
     if isinstance(model, Program) and isinstance(trace := model._recording, Trace):
         model = trace.function
@@ -155,11 +156,11 @@ def record(
 
     def call(observer: Observer) -> tuple[list[Tensor], list[Tensor]]:
         feeds = [declare(name, *example) for name, example in zip(names, examples, strict=True)]
-        positional, named = _tree.unflatten(structure, iter(feeds))
+        positional, named = tree.unflatten(structure, iter(feeds))
         results: list[Tensor] = []
         observer.state.constant(model)
         result = observer.run(model, positional, named)
-        _refuse_hidden_tensors(_tree.flatten(result, results), "a result")
+        _refuse_hidden_tensors(tree.flatten(result, results), "a result")
         if not results:
             raise TypeError(f"expected tensors, or tuples, lists or dicts of them, got {result!r}")
         return feeds, results
@@ -171,7 +172,7 @@ def record(
         raise
 
 
-def _refuse_hidden_tensors(structure: _tree.Structure, role: str) -> None:
+def _refuse_hidden_tensors(structure: tree.Structure, role: str) -> None:
     """Those of an argument would become constants, and those of a result would be lost."""
 
     def holds_one(value: object, depth: int = 4) -> bool:
@@ -179,7 +180,7 @@ def _refuse_hidden_tensors(structure: _tree.Structure, role: str) -> None:
             return isinstance(value, Tensor)
         return any(holds_one(part, depth - 1) for part in gc.get_referents(value))
 
-    for leaf in _tree.leaves(structure):
+    for leaf in tree.leaves(structure):
         if holds_one(leaf.value) and not isinstance(leaf.value, Generator):
             raise TypeError(
                 f"{role} has tensors inside a {type(leaf.value).__name__}. Wrap the model in a "
@@ -217,7 +218,7 @@ def _restore_modes(root: Module, modes: dict[Module, bool]) -> None:
             module.train(mode)
 
 
-def _input_names(model: Callable[..., Any], structure: _tree.Structure) -> list[str]:
+def _input_names(model: Callable[..., Any], structure: tree.Structure) -> list[str]:
     (_, _, positional), (_, keywords, named) = structure[2]
     try:
         known = inspect.signature(model.forward if isinstance(model, Module) else model).parameters
@@ -231,5 +232,5 @@ def _input_names(model: Callable[..., Any], structure: _tree.Structure) -> list[
     return names
 
 
-def _count(structure: _tree.Structure) -> int:
+def _count(structure: tree.Structure) -> int:
     return sum(map(_count, structure[2])) if isinstance(structure, tuple) else structure is None

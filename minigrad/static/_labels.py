@@ -24,12 +24,12 @@ _DEPTH, _LONGEST, _MOST = 3, 1000, 20_000
 def users_frame() -> FrameType:
     """The innermost one outside this package."""
     frame = sys._getframe()
-    while frame.f_back and _is_ours(frame):
+    while frame.f_back and is_ours(frame):
         frame = frame.f_back
     return frame
 
 
-def _is_ours(frame: FrameType) -> bool:
+def is_ours(frame: FrameType) -> bool:
     return str(frame.f_globals.get("__name__")).partition(".")[0] in ("minigrad", "contextlib")
 
 

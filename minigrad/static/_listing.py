@@ -8,9 +8,9 @@ from collections.abc import Iterable
 
 from minigrad import _C
 from minigrad._C import Tensor
-from minigrad._compile.trace import Trace
 from minigrad._observing.state import label_of
 from minigrad._recording import Recording
+from minigrad._tracing.trace import Trace
 from minigrad.nn import Module
 from minigrad.optim._fused import FusedOptimizer
 
@@ -38,7 +38,7 @@ def _known_names(recording: Recording) -> dict[int, str]:
             for param, tensors in optimizer._tensors.items():
                 slots = zip(("step", *optimizer._slots), tensors, strict=True)
                 names |= {id(x): f"{names.get(id(param), 'parameter')}.{n}" for n, x in slots}
-    names |= {id(rate.tensor): "lr" for rate in recording.rates.values()}
+    names |= {id(rate.tensor): "lr" for rate in recording.variables.values()}
     return names | {id(_C._default_random_state()): "random_state"}
 
 

@@ -14,23 +14,18 @@ import types
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from minigrad import _tree
 from minigrad._C import Tensor
 from minigrad._observing import places
 from minigrad._observing.state import wrapped_by
+from minigrad._recording import tree
 from minigrad.nn import Module
 from minigrad.nn._registry import REGISTRIES
 
 Place = tuple[Any, int, Any]  # a holder, an access and a key
 
 # Classes of libraries whose attributes are the user's data. By name, which spares importing them.
-_OPEN_TYPES = {
-    ("types", "SimpleNamespace"),
-    ("argparse", "Namespace"),
-    ("minigrad.utils.data.dataloader", "DataLoader"),
-    ("minigrad.utils.data.dataset", "Dataset"),
-    ("minigrad.train.callbacks._base", "Callback"),
-}
+# Ours say so themselves, by `_holds_users_data`.
+_OPEN_TYPES = {("types", "SimpleNamespace"), ("argparse", "Namespace")}
 _CONTAINERS = dict, list, tuple, set, collections.deque
 # Code calls these without naming them.
 _OPERATORS = "add sub mul matmul truediv floordiv mod pow and or xor lshift rshift"
@@ -171,6 +166,7 @@ class _Search:
                 self._pending.append((value.__init__, label))  # type: ignore[misc]
         else:
             is_open = any((base.__module__, base.__name__) in _OPEN_TYPES for base in cls.__mro__)
+            is_open |= hasattr(cls, "_holds_users_data")
             if not (has_attributes := is_open or self._is_users(cls.__module__)):
                 self._pending += [(part, label) for part in _called_by(value)]
         if has_attributes:
@@ -218,9 +214,9 @@ class Named(NamedTuple):
     homes: dict[str, Place]  # the places that the code may assign to
 
 
-def named_by(function: Any, arguments: _tree.Structure) -> Named:
+def named_by(function: Any, arguments: tree.Structure) -> Named:
     search = _Search()
     search.start_at(function, "")
-    search.start_at([leaf.value for leaf in _tree.leaves(arguments)], "~")
+    search.start_at([leaf.value for leaf in tree.leaves(arguments)], "~")
     homes = {label: place for label, place in search.homes.items() if search.may_assign(label)}
     return Named(sorted(search.found, key=lambda pair: pair[0]), homes)

@@ -3,26 +3,28 @@
 from __future__ import annotations
 
 import contextlib
-import copy
 import threading
 import weakref
 from collections.abc import Callable, Iterator
-from typing import Any, NoReturn, cast
+from typing import Any, NoReturn
 
 from minigrad import _C, _recording, _tensor
 from minigrad._C import Tensor
 from minigrad._recording import Recording
-from minigrad.static._building import MODES, Building
+from minigrad.static._building import Building
 from minigrad.static._listing import listing
 
 # The explicit ones, by the id of the builder.
 programs: weakref.WeakValueDictionary[int, Program] = weakref.WeakValueDictionary()
 
 
-class Program:
+class Program(_recording.Recorded):
     """A recorded computation. `print` lists it, and an `Executor` runs it."""
 
-    def __init__(self, _recorded: Recording | None = None) -> None:
+    def __init__(
+        self, _recorded: Recording | None = None, _compiled: Callable[[], Any] = lambda: None
+    ) -> None:
+        self._compiled = _compiled  # a weak reference to the function that has traced it
         self._recording = _recorded or Building(_C._ExplicitBuilder())
         self._feeds: dict[str, Tensor] = {}
         self._globals: dict[str, Tensor] = {}
@@ -37,10 +39,14 @@ class Program:
             programs[self._builder.id] = self
 
     @property
-    def _builder(self) -> _C._ExplicitBuilder:
-        if not isinstance(self._recording.builder, _C._ExplicitBuilder):
+    def _building(self) -> Building:
+        if not isinstance(self._recording, Building):
             raise TypeError("the program of a compiled function runs by calling that function")
-        return self._recording.builder
+        return self._recording
+
+    @property
+    def _builder(self) -> _C._ExplicitBuilder:
+        return self._building.builder
 
     def clone(self, for_test: bool = False) -> Program:
         """A copy over the same parameters, in which this program's variables can be fetched.
@@ -48,24 +54,7 @@ class Program:
         With `for_test` it computes what the model does after `eval()`: it has no updates, changes
         no state, leaves dropout out, and normalizes by the running statistics.
         """
-        if for_test and self._recording.training_reads:
-            raise _C.TraceError(
-                f"{self._recording.training_reads[0][0]}: this line depends on module.training, "
-                "so a test program cannot be derived from the training one. Record the model "
-                "again in another Program, after model.eval()"
-            )
-        recording = Building(self._builder.clone(for_test))
-        for part in "preparations", "effects", "rates", "moved_rates", "updated", "training_reads":
-            setattr(recording, part, copy.copy(getattr(self._recording, part)))
-        recording.parallel_models = set(self._recording.parallel_models)
-        recording.labels = dict(cast(Building, self._recording).labels)
-        if for_test:
-            recording.preparations.pop(MODES, None)
-        while for_test and recording.updated:
-            recording.preparations.pop(recording.updated.pop(), None)
-        for owner in self._recording.owners.values():
-            if not for_test or hasattr(owner, "named_parameters"):
-                recording.watch(owner)
+        recording = self._building.clone(for_test)
         twin = Program(recording)
         twin._evaluates = self._evaluates
         twin._feeds, twin._globals = dict(self._feeds), dict(self._globals)
@@ -129,11 +118,11 @@ def program_guard(main_program: Program, startup_program: Program | None = None)
             main_program._open.release()
     with _recording.using(None):
         if not reentered:
-            cast(Building, main_program._recording).close()
+            main_program._building.close()
         items = {id(item): item for item in created}.values()
         for item in items:
             main_program._recording.watch(item)
-        cast(Building, main_program._recording).note_labels()
+        main_program._building.note_labels()
         startup._restorers += map(_restorer, items)
         startup._restored += [item for item in items if isinstance(item, Tensor)]
 

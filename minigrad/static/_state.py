@@ -5,20 +5,20 @@ from __future__ import annotations
 import re
 from collections import Counter
 from types import SimpleNamespace
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
-from minigrad import _C, _tree
+from minigrad import _C
 from minigrad._C import Tensor
-from minigrad._compile.trace import Trace
 from minigrad._observing import places
 from minigrad._ops.random import Generator
+from minigrad._recording import tree
+from minigrad._tracing.trace import Trace
 from minigrad.amp import GradScaler
 from minigrad.lr import LearningRateDecay
 from minigrad.nn import Module, Parameter
 from minigrad.nn._state import EXTRA, joined, saved_tensors
 from minigrad.optim import Optimizer
 from minigrad.optim._scheduler_base import schedulers
-from minigrad.static._building import Building
 from minigrad.static._changes import Changes, tensors_at
 from minigrad.static._naming import Place, named_by
 from minigrad.static._program import Program
@@ -38,8 +38,7 @@ class State(NamedTuple):
 
 
 def changes_of(program: Program) -> Changes:
-    compiled = program._recording.compiled() if isinstance(program._recording, Trace) else None
-    return Changes() if compiled is None else compiled._changes
+    return Changes() if (compiled := program._compiled()) is None else compiled._changes
 
 
 def _carried(trace: Trace, homes: dict[str, Place]) -> list[Place]:
@@ -61,9 +60,9 @@ def renew_carried(state: State) -> None:
         if not ((x := state.tensors[name]).requires_grad and x.is_leaf):
             state.tensors[name] = x.detach().clone()
     for place, names in state.carried:
-        structure = _tree.flatten(places.fetch(*place), old := list[Tensor]())
+        structure = tree.flatten(places.fetch(*place), old := list[Tensor]())
         new = (state.tensors[name] if name else x for name, x in zip(names, old, strict=True))
-        places.write(*place, _tree.unflatten(structure, new))
+        places.write(*place, tree.unflatten(structure, new))
 
 
 def state_of(program: Program, saved: Changes | None = None) -> State:
@@ -81,11 +80,11 @@ def state_of(program: Program, saved: Changes | None = None) -> State:
         labelled, homes = search = named_by(recording.function, recording.structure)
         named = [value for _, value in labelled]
         if saved is None:
-            traces = compiled._traces if (compiled := recording.compiled()) else []
+            traces = compiled._traces if (compiled := program._compiled()) else []
             changes.update(search, [each for each in traces if not each.refusal])
         assigned = _carried(recording, {x: homes[x] for x in homes if x in changes.assigned})
     else:
-        labelled = list(cast(Building, recording).labels.items())
+        labelled = list(program._building.labels.items())
     found = [*named, *recording.owners.values(), *recording.preparations]
 
     def numbered(kind: str) -> str:
@@ -123,7 +122,7 @@ def state_of(program: Program, saved: Changes | None = None) -> State:
             tensors |= {f"{prefix}.{name}": x for name, x in own.items()}
             objects |= {f"{prefix}.{name}": each for name, each in extras.items()}
 
-    seen = {*tensors.values(), *(rate.tensor for rate in recording.rates.values())}
+    seen = {*tensors.values(), *(rate.tensor for rate in recording.variables.values())}
     carried, known = [], {x: name for name, x in tensors.items()}
     for place in assigned:
         held = [(known.get(x) if x in seen else numbered("carried"), x) for x in tensors_at(place)]

@@ -12,6 +12,7 @@ from minigrad import _C, _recording
 from minigrad._C import Tensor
 from minigrad._data import NUMPY_DTYPES
 from minigrad._ops.creation import full, ones_like
+from minigrad.autograd import _marks
 from minigrad.autograd._gradients import differentiate, tensor_list
 from minigrad.static._program import Program, guarded_programs
 
@@ -97,7 +98,7 @@ def append_backward(
 ) -> list[tuple[Tensor, Tensor]]:
     """Record the gradients of `loss`, as (parameter, gradient) for each that it depends on."""
     program = _main_program("static.append_backward()")
-    if program._recording.parallel_models:
+    if program._recording.notes[_marks.CALLED]:
         _recording.refuse(
             "append_backward() does not average over the ranks, as DistributedDataParallel needs. "
             "Use minimize(), or static.gradients() for this rank's own gradients"

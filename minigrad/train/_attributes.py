@@ -13,9 +13,9 @@ from typing import Any
 
 from minigrad import _C
 from minigrad._serialization import load, save
+from minigrad.autograd._handles import RemovableHandle
 from minigrad.train import _snapshots
 from minigrad.train._snapshots import FILL, LOST, REFILL, SET, Change, Place, Snapshot
-from minigrad.utils.hooks import RemovableHandle
 
 _MOST_BYTES = 1 << 25
 

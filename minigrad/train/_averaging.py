@@ -11,7 +11,7 @@ from typing import Any
 from minigrad import _C, distributed
 from minigrad._C import Tensor
 from minigrad._data import CPU
-from minigrad._interop import as_array
+from minigrad._tensor.interop import as_array
 from minigrad.autograd import _marks, no_grad
 from minigrad.distributed._gradients import average, average_lists
 from minigrad.train._job import Job

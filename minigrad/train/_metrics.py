@@ -9,10 +9,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from minigrad import _C, _recording, _tree
+from minigrad import _C, _recording
 from minigrad._C import Tensor
 from minigrad._data import CPU, tensor
-from minigrad._live import live, reader_of
+from minigrad._observing import trust
+from minigrad._recording import tree
+from minigrad._recording.live import live, reader_of
 from minigrad.train._batches import shape_of, size_of
 from minigrad.train._job import Job
 from minigrad.train._progress import Moment
@@ -121,12 +123,12 @@ class Metrics:
         if not (_recording.active and (recording := _recording.state.recording)):
             return self._add(series, value, batch_size)
         tensors: list[Tensor] = []
-        structure = _tree.flatten((value, batch_size), tensors)
+        structure = tree.flatten((value, batch_size), tensors)
         copies = [each.detach().clone() for each in tensors]  # the step may go on to change them
         if isinstance(value, Tensor) and batch_size is None:
             return recording.defer(lambda now: self._add(series, now[0], None), copies)
         recording.defer(
-            lambda now: self._add(series, *_tree.unflatten(structure, iter(now))), copies
+            lambda now: self._add(series, *tree.unflatten(structure, iter(now))), copies
         )
 
     def await_sizes(self, batch: Any) -> None:
@@ -317,3 +319,6 @@ def _check_size(size: Any) -> Any:
 
 def floats(values: dict[str, _Value]) -> dict[str, float]:
     return {name: float(value) for name, value in values.items()}
+
+
+trust.declare(__name__, trust.TRUSTED)

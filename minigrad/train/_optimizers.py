@@ -6,7 +6,7 @@ import dataclasses
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
-from minigrad._validation import POSITIVE_COUNT, check, one_of
+from minigrad._system.validation import POSITIVE_COUNT, check, one_of
 from minigrad.lr import LearningRateDecay, ReduceOnPlateau
 from minigrad.optim import Optimizer
 from minigrad.optim.lr_scheduler import ReduceLROnPlateau

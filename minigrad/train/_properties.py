@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from minigrad import _recording
 from minigrad._C import Tensor
-from minigrad._live import live
+from minigrad._recording.live import live
 from minigrad.train._fit import Fit
 from minigrad.train._loaders import Source
 from minigrad.train._metrics import Metrics, floats

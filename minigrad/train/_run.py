@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from minigrad import _C, cuda
 from minigrad._C import Tensor
 from minigrad._compile.compiled import Compiled
-from minigrad._live import live
+from minigrad._recording.live import live
 from minigrad.amp import autocast
 from minigrad.autograd import detect_anomaly
 from minigrad.distributed._gradients import broadcast_state

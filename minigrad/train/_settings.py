@@ -7,7 +7,7 @@ from typing import Any
 
 from minigrad import _C, cuda
 from minigrad._data import CPU
-from minigrad._validation import AT_LEAST_0, Rule, check, int_at_least, one_of, optional
+from minigrad._system.validation import AT_LEAST_0, Rule, check, int_at_least, one_of, optional
 from minigrad.distributed import _group
 from minigrad.train._job import Job
 from minigrad.train._run import PRECISIONS

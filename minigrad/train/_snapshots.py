@@ -19,6 +19,7 @@ import numpy as np
 
 from minigrad import _C
 from minigrad._C import Tensor
+from minigrad.autograd._handles import RemovableHandle
 from minigrad.lr import LearningRateDecay
 from minigrad.nn import Module
 from minigrad.nn._registry import REGISTRIES
@@ -29,7 +30,6 @@ from minigrad.train._random import MOST_BRANCHES, STREAMS
 from minigrad.train.callbacks import Callback
 from minigrad.train.loggers import Logger
 from minigrad.utils.data import Dataset, Sampler
-from minigrad.utils.hooks import RemovableHandle
 
 Place = tuple[Any, ...]  # the names and indices that lead to a value
 Change = tuple[Place, str, Any]  # with one of the kinds below, and what that needs

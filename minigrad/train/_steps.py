@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from minigrad import _C
 from minigrad._C import Tensor
-from minigrad._live import live
+from minigrad._recording.live import live
 from minigrad.autograd import enable_grad, no_grad
 from minigrad.distributed._gradients import average
 from minigrad.optim import LBFGS, Optimizer

@@ -12,7 +12,7 @@ from typing import Any
 
 from minigrad import _recording
 from minigrad._serialization import save
-from minigrad._validation import check
+from minigrad._system.validation import check
 from minigrad.amp import GradScaler
 from minigrad.optim import Optimizer
 from minigrad.train import _checkpoints, _finding, _settings

@@ -8,9 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from minigrad import _C, float32, get_default_dtype, iinfo
-from minigrad._C import Tensor
+from minigrad import _C
+from minigrad._C import Tensor, float32, get_default_dtype
 from minigrad._data import as_tensor, from_numpy
+from minigrad._data.limits import iinfo
 from minigrad.nn import Module
 
 

@@ -2,7 +2,7 @@
 
 import typing as _typing
 
-from minigrad._lazy import load_lazily as _load_lazily
+from minigrad._system.lazy import load_lazily as _load_lazily
 
 if _typing.TYPE_CHECKING:
     from minigrad.utils import data, dlpack, hooks

@@ -1,5 +1,5 @@
 """Sharing memory with other libraries through DLPack."""
 
-from minigrad._interop import from_dlpack, to_dlpack
+from minigrad._tensor.interop import from_dlpack, to_dlpack
 
 __all__ = ["from_dlpack", "to_dlpack"]

@@ -12,7 +12,7 @@ from ops.test_static import build, dtype_for, seeded, with_gradients
 
 import minigrad
 from minigrad import static
-from minigrad._gpu_arrays import tensor_over
+from minigrad._data.gpu_arrays import tensor_over
 
 ROWS = [row for row in ALL_ROWS if ".numpy()" not in row.code]  # which is for the host alone
 # Around a warp and a block. A grid has at most 8192 threads on the emulator.

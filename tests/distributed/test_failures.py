@@ -9,7 +9,7 @@ import pytest
 from distributed import jobs
 
 import minigrad.distributed as dist
-from minigrad import _launch
+from minigrad._system import launch
 from minigrad.distributed import _group, _starting
 
 IMPORTS = """
@@ -148,7 +148,7 @@ OPEN_MPI = {"RANK": "3", "SIZE": "4", "LOCAL_RANK": "1", "LOCAL_SIZE": "2"}
 )
 def test_the_innermost_launcher_gives_the_place(environment, variables, place):
     environment.update(variables)
-    assert _launch.place() == place and _group.launched_size() == (place[1] if place else 1)
+    assert launch.place() == place and _group.launched_size() == (place[1] if place else 1)
 
 
 @pytest.mark.parametrize(
@@ -171,7 +171,7 @@ def test_root_is_told_what_open_mpi_needs(environment, monkeypatch):
 
 
 def test_a_child_of_a_rank_is_no_rank(environment):
-    environment.update(STEP | {_launch.JOINED: str(os.getppid())})
+    environment.update(STEP | {launch.JOINED: str(os.getppid())})
     assert _group.launched_size() == 1
     with pytest.raises(RuntimeError, match="that a rank has started"):
         dist.init_process_group()

@@ -14,7 +14,8 @@ from distributed import jobs
 
 import minigrad
 import minigrad.distributed as dist
-from minigrad import _live, lr, nn, optim, static
+from minigrad import lr, nn, optim, static
+from minigrad._recording import live
 from minigrad.distributed import _gradients
 from minigrad.nn.parallel import DistributedDataParallel
 from minigrad.utils.data import DistributedSampler
@@ -249,7 +250,7 @@ def check_the_weights_of_ranks():
     def step(value):
         for parameter in parameters:
             parameter.grad = value.to(parameter.dtype)
-        _gradients.average([*parameters, frozen], _live.live(lambda: weight[0]))
+        _gradients.average([*parameters, frozen], live.live(lambda: weight[0]))
         return [parameter.grad for parameter in parameters]
 
     compiled = minigrad.compile(step)

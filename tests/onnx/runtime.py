@@ -7,7 +7,7 @@ import onnx
 import onnxruntime
 
 import minigrad
-from minigrad import _tree
+from minigrad._recording import tree as _tree
 
 
 def exported(model, args, **options):

@@ -11,7 +11,8 @@ from ops.rows import assert_close, each, laid_out
 from ops.table import ROWS
 
 import minigrad
-from minigrad import _C, _runtime, static
+from minigrad import _C, static
+from minigrad._system import settings
 
 
 def dtype_for(row):
@@ -136,7 +137,7 @@ NOT_OPERATIONS = {
     *("get_default_dtype", "set_default_dtype", "is_anomaly_enabled", "is_inference_mode_enabled"),
     *("register_hook", "register_post_accumulate_grad_hook", "retain_grad", "retains_grad"),
     *("is_autocast_enabled", "get_autocast_dtype", "save", "load"),
-    *("detach_", *_runtime.__all__),
+    *("detach_", *settings.__all__),
 }
 
 

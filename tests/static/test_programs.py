@@ -473,6 +473,38 @@ class TestTestPrograms:
         assert run(program, feed, [y])[0].min() == 0
         assert run(program.clone(for_test=True), feed, [y])[0].min() == 1
 
+    @pytest.mark.parametrize(
+        "call",
+        [
+            lambda m, x: F.dropout(x, 0.5, m.training, False),
+            lambda m, x: F.dropout(training=m.training, p=abs(-1) / 2, input=x.relu()),
+            lambda m, x: F.dropout(x, training=m.training, p=0.5 if x.ndim else 0.1).relu(),
+            lambda m, x: F.dropout(x, training=m.training if x.ndim else False).relu(),
+            lambda m, x: F.dropout(x, training=m.training, **{"p": 0.5}),
+            lambda m, x: F.dropout(F.dropout(x, training=m.training), training=m.training),
+        ],
+    )
+    def test_the_flag_may_stand_anywhere_among_the_arguments(self, program, call):
+        y, feed = call(nn.Module(), static.data("x", [100])), {"x": np.ones(100)}
+        assert run(program, feed, [y])[0].min() == 0
+        assert run(program.clone(for_test=True), feed, [y])[0].min() == 1
+
+    @pytest.mark.parametrize(
+        "call",
+        [
+            lambda m, x: F.dropout(x, 0.5 if m.training else 0.1),
+            lambda m, x: F.dropout(x, 0.5 * m.training + 0.1),
+            lambda m, x: F.dropout(x, training=m.training or x.ndim == 1),
+            lambda m, x: F.dropout(x, training=not m.training),
+            lambda m, x: F.dropout(x, max(m.training, 0.1) / 2),
+            lambda m, x: (lambda x, flag: F.dropout(x, 0.5 if flag else 0.1))(x, m.training),
+        ],
+    )
+    def test_a_flag_that_is_worked_on_within_the_call_is_refused(self, program, call):
+        call(nn.Module(), static.data("x", [100]))
+        with pytest.raises(TraceError, match=r"depends on module\.training"):
+            program.clone(for_test=True)
+
     def test_a_branch_on_the_training_flag_is_refused(self, program):
         module, x = nn.Module(), static.data("x", [1])
         line, _ = here(), x + minigrad.randn(1) if module.training else x

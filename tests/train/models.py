@@ -7,7 +7,7 @@ import pytest
 
 import minigrad
 from minigrad import nn, optim
-from minigrad._compile.tracing import Tracing
+from minigrad._tracing.tracing import Tracing
 from minigrad.train import Callback, Trainer, TrainModule
 from minigrad.utils.data import DataLoader, TensorDataset
 

@@ -227,7 +227,7 @@ class _InstanceNorm(_TrackingNorm):
                 f"{type(self).__name__}: expected {self.num_features} channels, got {input.shape}"
             )
         state = self.running_mean, self.running_var, self.weight, self.bias
-        own_statistics = not self.track_running_stats or self.training
+        own_statistics = not self.track_running_stats or self._training
         result = F.instance_norm(batch, *state, own_statistics, self.momentum or 0.0, self.eps)
         return result if batch is input else _C._as_new(result.squeeze(0))
 

@@ -48,16 +48,12 @@ def delivered(result: Tensor, input: Tensor, inplace: bool) -> Tensor:
     """A result that was computed from `input`, or with `inplace` that tensor, overwritten by it."""
     if not inplace or result is input:
         return result
-    _C._apply(
-        "copy_", [input, result], from_target=True
-    )  # unlike `copy_()`, this sends back no zeros
+    # Unlike `copy_()`, this sends back no zeros.
+    _C._apply("copy_", [input, result], from_target=True)
     return input
 
 
 def takes_training_flag() -> None:
     """`training=self.training` in this very call is no branch: a test program can switch it."""
-    if _recording.active and (recording := _recording.state.recording) and recording.training_reads:
-        place, length = recording.training_reads[-1]
-        (file, _, line), (here, _, start) = place.rpartition(":"), _C._user_line().rpartition(":")
-        if length == len(recording.builder) and file == here and int(line) >= int(start):
-            recording.training_reads.pop()
+    if _recording.active and (recording := _recording.state.recording):
+        recording.take_flag()

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 
 from minigrad import _C
 from minigrad._C import Tensor
-from minigrad._validation import NOT_NEGATIVE, check
+from minigrad._system.validation import NOT_NEGATIVE, check
 from minigrad.autograd import no_grad
 from minigrad.nn._clip import limited, wide_norm
 

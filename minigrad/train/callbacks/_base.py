@@ -17,6 +17,8 @@ class Callback:
     backward and the update are part of the trace.
     """
 
+    _holds_users_data = True  # static.save looks for state in its attributes
+
     # Callbacks of a higher turn act on what the others and the module have logged, and so go last.
     _turn: ClassVar[int] = 0
 

@@ -14,7 +14,7 @@ from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
 from minigrad._C import Tensor
-from minigrad._validation import COUNT, Rule, check, int_at_least, one_of, optional
+from minigrad._system.validation import COUNT, Rule, check, int_at_least, one_of, optional
 from minigrad.train import _finding
 from minigrad.train.callbacks import _monitoring, _shelf
 from minigrad.train.callbacks._base import Callback, leave_out

@@ -7,7 +7,7 @@ import math
 import warnings
 from typing import TYPE_CHECKING, Any
 
-from minigrad._validation import AT_LEAST_0, NOT_NEGATIVE, check, one_of
+from minigrad._system.validation import AT_LEAST_0, NOT_NEGATIVE, check, one_of
 from minigrad.train.callbacks import _monitoring
 from minigrad.train.callbacks._base import Callback
 

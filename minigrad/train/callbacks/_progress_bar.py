@@ -10,7 +10,7 @@ from time import monotonic
 from typing import TYPE_CHECKING, Any
 
 from minigrad._C import Tensor
-from minigrad._validation import COUNT, check
+from minigrad._system.validation import COUNT, check
 from minigrad.train.callbacks._base import Callback, leave_out
 
 if TYPE_CHECKING:

@@ -7,7 +7,7 @@ import dataclasses
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-from minigrad._validation import check, one_of
+from minigrad._system.validation import check, one_of
 from minigrad.train.callbacks._base import Callback
 
 if TYPE_CHECKING:

@@ -13,9 +13,9 @@ from pathlib import Path
 from typing import Any
 
 from minigrad import _recording
-from minigrad._files import write_all, write_atomically
-from minigrad._lazy import import_extra
-from minigrad._validation import POSITIVE_COUNT, check, plain
+from minigrad._system.files import write_all, write_atomically
+from minigrad._system.lazy import import_extra
+from minigrad._system.validation import POSITIVE_COUNT, check, plain
 from minigrad.train.loggers._folder import FolderLogger
 
 # Where a spreadsheet would see a formula begin. In some languages it splits cells at ";" or a tab.

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from minigrad._files import write_atomically
+from minigrad._system.files import write_atomically
 from minigrad.train.loggers._base import Logger, local_path
 
 

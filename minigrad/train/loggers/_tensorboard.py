@@ -7,8 +7,8 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from minigrad import _recording
-from minigrad._lazy import import_extra
-from minigrad._validation import plain
+from minigrad._system.lazy import import_extra
+from minigrad._system.validation import plain
 from minigrad.train.loggers._folder import FolderLogger
 
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import yaml
 
-from minigrad._validation import plain
+from minigrad._system.validation import plain
 
 # Readers disagree on which other bare text is a number, a date or a truth value.
 _WORD = re.compile(r"(?!(?i:y|n|yes|no|on|off|true|false|null)\Z)[A-Za-z_]\w*")

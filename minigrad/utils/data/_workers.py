@@ -22,7 +22,9 @@ from typing import Any
 
 import numpy as np
 
-import minigrad
+from minigrad import _C
+from minigrad._ops.random import manual_seed
+from minigrad._system.settings import set_default_device
 from minigrad.utils.data import dataloader
 
 _GRACE_SECONDS = 5  # to finish the batch in hand, which may be writing a file
@@ -42,7 +44,7 @@ class Pool:
         self.close = Finalize(self, _stop, (self.processes, self.connections), exitpriority=0)
         # A scheduler sends SIGTERM to all processes. A parent that handles it needs its batches.
         outlasts = callable(signal.getsignal(signal.SIGTERM))
-        jobs, count, dtype = [], loader.num_workers, minigrad.get_default_dtype()
+        jobs, count, dtype = [], loader.num_workers, _C.get_default_dtype()
         with self._closed_on_error():
             for i in range(count):
                 info = dataloader.WorkerInfo(i, count, seed + i, loader.dataset)
@@ -204,12 +206,12 @@ def _prepare(
     info: dataloader.WorkerInfo,
     reader: dataloader._Reader,
     init: Callable[[int], None] | None,
-    dtype: minigrad.dtype,
+    dtype: _C.dtype,
 ) -> Callable[[bool, int | None, Any], list[Any]]:
     dataloader._worker_info = info
-    minigrad.set_num_threads(1)
-    minigrad.set_default_device("cpu")  # a forked process cannot use its parent's CUDA
-    minigrad.set_default_dtype(dtype)  # which only a fork would inherit
+    _C.set_num_threads(1)
+    set_default_device("cpu")  # a forked process cannot use its parent's CUDA
+    _C.set_default_dtype(dtype)  # which only a fork would inherit
     _seed(info.seed)
     if init is not None:
         dataloader._never_ending(init, info.id)
@@ -229,7 +231,7 @@ def _prepare(
 
 
 def _seed(seed: int) -> None:
-    minigrad.manual_seed(seed)
+    manual_seed(seed)
     random.seed(seed)
     np.random.seed(divmod(seed, 2**32))
 

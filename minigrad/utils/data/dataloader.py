@@ -129,6 +129,8 @@ class DataLoader(Generic[_T_co]):
         persistent_workers: Whether the workers serve the next pass too.
     """
 
+    _holds_users_data = True  # static.save looks for state in its attributes
+
     # For the Trainer: a resumed run has new workers, which must draw as the old ones would have.
     _seeds_each_pass = False
 

@@ -28,6 +28,8 @@ class Dataset(Generic[_T_co]):
     It may also define `__getitems__(indices)`, which returns the list of a whole batch's items.
     """
 
+    _holds_users_data = True  # static.save looks for state in its attributes
+
     def __getitem__(self, index: Any) -> _T_co:
         raise NotImplementedError(f"{type(self).__name__} must define __getitem__")
 

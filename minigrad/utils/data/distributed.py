@@ -5,9 +5,9 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterator, Sized
 
-import minigrad
 from minigrad._data import CPU
 from minigrad._ops.random import Generator, randperm
+from minigrad._system import launch
 from minigrad.utils.data.sampler import Sampler, _count_batches
 
 __all__ = ["DistributedSampler"]
@@ -28,8 +28,8 @@ class DistributedSampler(Sampler[int]):
         seed: int = 0,
         drop_last: bool = False,
     ) -> None:
-        count = minigrad.distributed.get_world_size() if num_replicas is None else num_replicas
-        rank = minigrad.distributed.get_rank() if rank is None else rank
+        count = launch.joined()[1] if num_replicas is None else num_replicas
+        rank = launch.joined()[0] if rank is None else rank
         if not 0 <= rank < count:
             raise ValueError(f"DistributedSampler: there is no rank {rank} among {count}")
         self.dataset, self.num_replicas, self.rank = dataset, count, rank

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import threading
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NoReturn, ParamSpec, TypeVar
 
@@ -36,19 +37,22 @@ class HostValues:
 
 
 class Recording:
-    """A program under construction, and what the host does before and after each run of it."""
+    """A program under construction, and what the host does before and after each run of it.
+
+    This is all that recorded code sees. The layers above plug in through `preparations`, `defer`,
+    `variable` and `notes`, and tell it what they depend on. A trace and an explicit program each
+    override what matters to them.
+    """
 
     def __init__(self, builder: _C._Builder) -> None:
         self.builder = builder
-        self.preparations: dict[object, Callable[[], None]] = {}
+        self.preparations: dict[object, Callable[[], None]] = {}  # by owner; they precede each run
+        self.training_only: set[object] = set()  # owners whose preparations a test program drops
         self.effects: list[Effect] = []
-        self.rates: dict[object, HostValues] = {}  # by schedule, or by parameter group
-        self.moved_rates: set[object] = set()  # a deferred effect changes these
-        self.updated: set[object] = set()  # optimizers
-        self.parallel_models: set[Any] = set()  # those that an explicit program has called
+        self.variables: dict[object, HostValues] = {}  # by owner
         self.owners: dict[int, Any] = {}  # what it uses that has a `state_dict`, by id
-        # Where user code read `module.training` as True, other than to pass it on to a layer.
-        self.training_reads: list[tuple[str, int]] = []
+        # By topic: what a layer needs to remember of the code so far.
+        self.notes: defaultdict[object, set[Any]] = defaultdict(set)
 
     def defer(self, effect: Effect, tensors: Sequence[Tensor] = ()) -> None:
         """Call `effect` with these tensors after each run that gets as far as this point."""
@@ -57,9 +61,9 @@ class Recording:
         self.builder.emit(len(self.effects), list(tensors))
         self.effects.append(effect)
 
-    def rate_variable(self, owner: object, read: Callable[[], float]) -> Tensor:
-        """This program's one variable for `owner`'s rate, which holds `read()` during a run."""
-        if (values := self.rates.get(owner)) is None:
+    def variable(self, owner: object, read: Callable[[], float]) -> Tensor:
+        """This program's one variable for `owner`, which holds `read()` during a run."""
+        if (values := self.variables.get(owner)) is None:
             values = HostValues()
             values.tensor.persistable = True  # type: ignore[attr-defined]
 
@@ -68,7 +72,7 @@ class Recording:
 
         with using(None):  # each run calls it, so what it reads needs no guard
             write()
-        self.rates[owner], self.preparations[owner] = values, write
+        self.variables[owner], self.preparations[owner] = values, write
         return values.tensor
 
     def ahead(self, read: Callable[[], _R]) -> Callable[[], _R]:
@@ -81,9 +85,11 @@ class Recording:
         if hasattr(type(value), "state_dict"):
             self.owners.setdefault(id(value), value)
 
-    def read_training(self, module: object) -> None:
-        """Note that the recorded code has found this module in training mode."""
-        self.training_reads.append((_C._user_line(), len(self.builder)))
+    def read_flag(self, owner: object) -> None:
+        """Note that the caller's caller has found `owner` in training mode."""
+
+    def take_flag(self) -> None:
+        """Note a call of a function whose mode is an argument, which a test program can switch."""
 
     def restart_stream(self) -> None:
         """Note that the recorded code makes a random generator, or sets the position of one."""
@@ -117,9 +123,13 @@ class Recording:
     def note_refusal(self, error: BaseException, is_here: bool) -> None:
         """Note a TraceError, which the user's code may yet catch."""
 
+    def record_body(self, code: Callable[..., Any], args: tuple[Any, ...]) -> Any:
+        """Record a branch or a loop's body, which may run any number of times."""
+        raise NotImplementedError
+
     def record_rule(self, code: Callable[..., Any], args: tuple[Any, ...]) -> Any:
         """Record a hook or a backward() ahead of the pass that will need it."""
-        raise NotImplementedError
+        return self.record_body(code, args)
 
     def follows(self, array: Any) -> bool:
         """Whether each run will find an array of its own where the code has found this one."""
@@ -144,6 +154,12 @@ class Recording:
         for prepare in self.preparations.values():
             prepare()
         return start(inputs, self.effects)
+
+
+class Recorded:
+    """What the layers below `static.Program` know of one."""
+
+    _recording: Recording
 
 
 class _State(threading.local):
@@ -197,6 +213,9 @@ def note_refusal(error: BaseException, is_here: bool = True) -> None:
     """The binding calls this with each TraceError that it raises under a recorder."""
     if state.recording is not None:
         state.recording.note_refusal(error, is_here)
+
+
+_C._callbacks["note_refusal"] = note_refusal
 
 
 def is_tracing() -> bool:

@@ -45,6 +45,15 @@ def place() -> Place | None:
     return None
 
 
+group: tuple[int, int] | None = None  # this rank and the number of ranks, while it is in a group
+
+
+def joined() -> tuple[int, int]:
+    if group is None:
+        raise ValueError("there is no process group; call init_process_group() first")
+    return group
+
+
 def is_lone_task() -> bool:
     """Whether srun has started this process alone, as it does an interactive shell."""
     is_under_mpiexec = _OPEN_MPI[-1] in os.environ or _MPICH[-1] in os.environ

@@ -11,8 +11,8 @@ import numpy as np
 
 from minigrad import _C, _recording
 from minigrad._C import Tensor
-from minigrad._interop import Array, as_array, as_numbers, on_host
 from minigrad._ops.definition import method
+from minigrad._tensor.interop import Array, as_array, as_numbers, on_host
 
 __all__ = ["set_printoptions"]
 

@@ -6,7 +6,6 @@ import contextlib
 import ctypes
 import importlib
 import sys
-from pathlib import Path
 
 from minigrad import _C
 
@@ -16,6 +15,8 @@ _COMPANIONS = {"cublas": "libcublasLt", "nvrtc": "libnvrtc-builtins"}
 
 def find(name: str) -> str:
     """The path of "cublas" or "nvrtc", or "" to leave the search to the system's loader."""
+    from pathlib import Path  # which `import minigrad` can do without
+
     with contextlib.suppress(ImportError, OSError, RuntimeError):  # the last means "not found"
         pathfinder = importlib.import_module("cuda.pathfinder")
         return str(pathfinder.load_nvidia_dynamic_lib(name).abs_path or "")
@@ -28,3 +29,6 @@ def find(name: str) -> str:
                     ctypes.CDLL(str(companion))
                 return str(library)
     return ""
+
+
+_C._callbacks["find_library"] = find

@@ -13,12 +13,10 @@ from minigrad._observing.places import MISSING
 from minigrad._observing.state import Step, find, label_of
 
 if TYPE_CHECKING:
-    from minigrad._compile.compiled import Compiled
-    from minigrad._compile.recipes import Recipe
-    from minigrad._compile.sizes import Axis, Shape
     from minigrad._observing.refusal import Refusal
-    from minigrad._tree import Structure
-    from minigrad.static import Program
+    from minigrad._recording.tree import Structure
+    from minigrad._tracing.recipes import Recipe
+    from minigrad._tracing.sizes import Axis, Shape
 
 Args = tuple[Any, ...]
 Keywords = dict[str, Any]
@@ -73,8 +71,7 @@ class Trace(_recording.Recording):
     """`Tracing` fills it in. With a `refusal`, the calls that it fits have to run eagerly."""
 
     builder: _C._Trace
-    program: Program
-    compiled: Callable[[], Compiled | None]  # a weak reference to what keeps it
+    program: _recording.Recorded  # what shows it to users
     steps: list[Step]
     guards: _C._Guards
     result: Recipe

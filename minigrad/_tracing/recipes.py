@@ -11,7 +11,6 @@ import numpy as np
 
 from minigrad import _C
 from minigrad._C import Tensor
-from minigrad._live import reader_of
 from minigrad._observing import places, trust
 from minigrad._observing.places import (
     ARRAY,
@@ -23,6 +22,7 @@ from minigrad._observing.places import (
     TENSOR,
 )
 from minigrad._observing.state import State
+from minigrad._recording.live import reader_of
 
 # From the tensors of a run, the outside objects that the guards found, and what is made so far.
 Recipe = Callable[[list[Tensor], list[Any], dict[int, Any]], Any]

@@ -16,9 +16,9 @@ import numpy as np
 from minigrad import _C, _data, _formats, _recording
 from minigrad._C import Size, Tensor, result_type
 from minigrad._formats import channels_last, contiguous_format, memory_format, preserve_format
-from minigrad._interop import Array, as_array, on_host
 from minigrad._ops.definition import attribute, method, operation
-from minigrad._typed import constructed
+from minigrad._tensor.interop import Array, as_array, on_host
+from minigrad._tensor.typed import constructed
 
 __all__ = ["is_complex", "is_floating_point", "is_tensor", "result_type"]
 
@@ -225,6 +225,9 @@ def construct(cls: type[Tensor], *args: Any, **options: Any) -> Tensor:
     given = args and isinstance(args[0], Tensor)
     data = constructed(args[0].dtype if given else _C.get_default_dtype(), *args, **options)
     return data if cls is Tensor else _C._subclass(cls, data)
+
+
+_C._callbacks["construct"] = construct
 
 
 # Pickles name this function, so it keeps its place and its arguments.

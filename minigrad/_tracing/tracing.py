@@ -8,21 +8,22 @@ from typing import Any
 
 import numpy as np
 
-from minigrad import _C, _data, _recording, _tree
+from minigrad import _C, _data, _recording
 from minigrad._C import Tensor
-from minigrad._compile.recipes import Recipes, Unrepeatable
-from minigrad._compile.sizes import Axis, Sizes
-from minigrad._compile.trace import Args, Keywords, Trace
 from minigrad._observing import places, trust
 from minigrad._observing.bodies import record_body
 from minigrad._observing.observer import Observer
 from minigrad._observing.places import CONTAINER, INSTANCE, LENGTH, TENSOR
 from minigrad._observing.refusal import Refusal
 from minigrad._observing.state import IDENTICAL, TYPE, TooLarge
+from minigrad._recording import tree
+from minigrad._tracing.recipes import Recipes, Unrepeatable
+from minigrad._tracing.sizes import Axis, Sizes
+from minigrad._tracing.trace import Args, Keywords, Trace
+from minigrad.lr._deferral import MOVED_RATES
 from minigrad.nn import Module, Parameter
 from minigrad.optim import Optimizer
 from minigrad.optim._groups import is_group
-from minigrad.static import Program
 
 
 def _modes() -> tuple[Any, ...]:
@@ -65,7 +66,7 @@ class Tracing(_recording.Recording):
     def trace(self, args: Args, kwargs: Keywords) -> Trace:
         """An error of the function's own is raised."""
         trace, outer_devices = self._trace, _data.default.outer
-        trace.structure, tensors = _tree.flatten_call(args, kwargs)
+        trace.structure, tensors = tree.flatten_call(args, kwargs)
         trace.examples = [(x.shape, x.dtype, x.requires_grad) for x in tensors]
         try:
             _recording.isolated(self, lambda: self._record(args, kwargs))
@@ -153,13 +154,13 @@ class Tracing(_recording.Recording):
         trace.returns_a_tensor = len(recipes.tensors) == 1 and recipes.tensors[0] is result
         for step, access, key, value in state.differences():
             trace.writes.append((recipes.position_of(step), access, key, recipes.of(value)))
-            if access != LENGTH and _tree.has_tensors(value):
+            if access != LENGTH and tree.has_tensors(value):
                 trace.assigns.append((step, access, key))
         moments = [change.moment for change in state.changes.values()]
         self._undone_from = 0 if self._observer.handles_errors else min(moments, default=None)
         trace.plain, self._reads_numbers = recipes.plain, recipes.reads_numbers
         # The next run overwrites the rates, and each eager call would make its own arrays.
-        reused = {id(x.tensor) for x in self.rates.values()} | set(map(id, self._borrowed))
+        reused = {id(x.tensor) for x in self.variables.values()} | set(map(id, self._borrowed))
         self.defer(lambda _: None, [x.clone() if id(x) in reused else x for x in recipes.tensors])
         self._check_arrays()
         self._observer.run(self.builder.settle)
@@ -189,7 +190,7 @@ class Tracing(_recording.Recording):
             trace.preparations.clear()
             trace.writes.clear()
             return
-        trace.program, trace.free_axes = Program(trace), list(self.free_axes)
+        trace.free_axes = list(self.free_axes)
         changes = trace.writes or self.preparations or self.builder.writes()
         trace.is_pure = len(self.effects) == 1 and not changes and not self._reads_numbers
 
@@ -230,6 +231,9 @@ class Tracing(_recording.Recording):
     def note_refusal(self, error: BaseException, is_here: bool) -> None:
         self._observer.refusal = self._observer.refusal or Refusal.from_error(error, is_here)
 
+    def record_body(self, code: Callable[..., Any], args: tuple[Any, ...]) -> Any:
+        return record_body(code, args)
+
     def record_rule(self, code: Callable[..., Any], args: tuple[Any, ...]) -> Any:
         state, observer = self._state, Observer()
         for ctx in args[:1]:
@@ -255,9 +259,9 @@ class Tracing(_recording.Recording):
         written = [change.holder for change in state.changes.values()]
         named = [x for x in state.steps if x.access == places.ITEM and type(x.key) is str]
         read = [state.values[step.holder] for step in named if step.key != "params"]
-        if (self.updated and any(map(is_group, written))) or (
-            self.moved_rates and any(map(is_group, written + read))
-        ):
+        updates = any(isinstance(owner, Optimizer) for owner in self.preparations)
+        used = written + read if self.notes[MOVED_RATES] else written if updates else []
+        if any(map(is_group, used)):
             self._refuse("it uses the dict of a parameter group. Use that between calls")
         writes = [access for _, access, *_ in self._trace.writes if access != LENGTH]
         assigns = len(writes) > len(self._trace.assigns)

@@ -9,7 +9,7 @@ import numpy as np
 
 from minigrad import _C, _recording
 from minigrad._C import Tensor
-from minigrad._gpu_arrays import adopted
+from minigrad._data.gpu_arrays import adopted
 
 __all__ = ["as_tensor", "from_numpy", "tensor"]
 

@@ -62,7 +62,7 @@ class LiveNumber:
         if self._trace is None or self._trace is not _recording.state.recording:
             return None
         kind = self._decided(type)
-        variable = self._trace.rate_variable(self._read, self._read)
+        variable = self._trace.variable(self._read, self._read)
         return variable if issubclass(kind, float) else variable.to(_C.int64)
 
     def __getattr__(self, name: str) -> Any:

@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from minigrad import _C, _data, _gpu_arrays, _recording
+from minigrad import _C, _data, _recording
 from minigrad._C import Tensor
+from minigrad._data import gpu_arrays
 from minigrad._ops.definition import attribute, method
 
 __all__ = ["from_dlpack"]
@@ -192,7 +193,7 @@ def _capsule_of(array: Any, target: _C.device | None, copy: bool | None) -> Any:
     if target is not None and target.type == "cpu":
         move = {"dl_device": _HOST, "copy": copy}
     elif kind in (_CUDA, _MANAGED):
-        _gpu_arrays.refuse_in_program()
+        gpu_arrays.refuse_in_program()
         stream = {"stream": _C._stream_of(_data.checked_device(int(index)))}
     try:
         return array.__dlpack__(max_version=(1, 0), **stream, **move)
@@ -222,9 +223,9 @@ def from_dlpack(
         ext_tensor = _capsule_of(ext_tensor, target, copy)
     source, dtype, shape, *memory = _C._accept_capsule(ext_tensor)
     if source.type == "cuda":
-        _gpu_arrays.refuse_in_program()
-        regular = _gpu_arrays.is_regular(shape, memory[2])
-        result = _gpu_arrays.tensor_over(source, dtype, shape, *memory)
+        gpu_arrays.refuse_in_program()
+        regular = gpu_arrays.is_regular(shape, memory[2])
+        result = gpu_arrays.tensor_over(source, dtype, shape, *memory)
     else:
         array = _array_over(dtype, shape, *memory)
         regular = _data.is_regular(array)

@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from minigrad import _C, _recording, _tree
+from minigrad import _C, _recording
 from minigrad._C import Tensor
 from minigrad._data import as_tensor
+from minigrad._recording import tree as _tree
 
 
 class _SameStructure:
@@ -40,11 +41,8 @@ def _outline(structure: _tree.Structure) -> Any:
 
 def _call_body(function: Callable[..., Any], *args: Any) -> Any:
     """A body is recorded once, however often it runs, so it must leave Python state as it is."""
-    if not (_recording.active and _recording.state.recording):
-        return function(*args)
-    from minigrad._observing.bodies import record_body  # only a recording needs that package
-
-    return record_body(function, args)
+    recording = _recording.state.recording if _recording.active else None
+    return function(*args) if recording is None else recording.record_body(function, args)
 
 
 def cond(pred: Tensor | bool, true_fn: Callable[[], Any], false_fn: Callable[[], Any]) -> Any:

@@ -10,7 +10,7 @@ import numpy as np
 
 from minigrad import _C, _recording
 from minigrad._C import Tensor
-from minigrad._live import LiveNumber, reader_of
+from minigrad._recording.live import LiveNumber, reader_of
 
 # The structure of a tree: None for a tensor, a Leaf, or (type, keys or None, children).
 Structure = Any

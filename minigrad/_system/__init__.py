@@ -1,0 +1,1 @@
+"""What the package asks of its process: files, signals, imports, libraries and settings."""
