@@ -16,7 +16,7 @@ from minigrad.static._labels import is_ours
 # A script that has recorded a module after eval() knows that each program keeps its own mode.
 _evaluated: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
-# These pack the arguments of a call, for `*args` and `**kwargs` too.
+# These pack the arguments of a call, which may have `**kwargs`.
 _BEFORE_CALL = "PRECALL", "BUILD_MAP", "BUILD_CONST_KEY_MAP", "DICT_MERGE"
 
 
@@ -79,9 +79,9 @@ def _call_that_takes_top(frame: FrameType) -> range:
         elif name.startswith(("POP_", "JUMP_IF")):  # these leave no result
             if above < 0:
                 break
-        elif (name == "COPY" and (at.arg or 0) >= above) or (
-            above < 1 and name not in _BEFORE_CALL
-        ):
+        elif above < 1 and name in _BEFORE_CALL:
+            above = 0
+        elif above < 1 or (name == "COPY" and (at.arg or 0) >= above):
             break
         last = last if name == "PRECALL" else at.offset
     return range(0)
