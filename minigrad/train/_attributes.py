@@ -1,177 +1,172 @@
-"""What a run has changed in the attributes of its module, its callbacks and its data.
+"""What a run has changed in all that its module, its callbacks and its data lead to.
 
-Only changes count, so that a user can still give other settings before resuming. A checkpoint
-holds the plain values. Other objects are made again by the `on_train_epoch_start` that made them.
+One walk finds these objects. Those that the run began with are the *base*, which a resumed run has
+as well: a checkpoint names them by their place, and holds only their changes, so that a user can
+still give other settings. A new object is held whole, and once, however many others refer to it.
 """
 
 from __future__ import annotations
 
+import collections
 import contextlib
-import io
-from collections.abc import Callable, Collection, Iterable, Iterator
+import itertools
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from minigrad import _C
-from minigrad._serialization import load, save
-from minigrad.autograd._handles import RemovableHandle
-from minigrad.train import _snapshots
-from minigrad.train._snapshots import FILL, LOST, REFILL, SET, Change, Place, Snapshot
+from minigrad.train import _changes, _parts
+from minigrad.train._changes import State
+from minigrad.train._parts import ARRAYS, SCALARS, Graph, Node, Parts, same
+from minigrad.utils.data import Dataset, IterableDataset
 
-_MOST_BYTES = 1 << 25
+_MOST_SAMPLES = 1024  # of a data set. Looking through more would take longer than training on them.
+_PROBES = 16
+_MOST_CACHED = 1 << 20  # bytes
 
 
 class Attributes:
-    """`roots` gives the objects by name. Those of the data come first, as they may be replaced."""
+    """`roots` gives the objects by name. What is `held` is in other parts of a checkpoint."""
 
-    def __init__(self, roots: Callable[[], dict[str, Any]], device: _C.device) -> None:
-        self.roots, self._device = roots, device
-        self._base = _snapshots.take(roots(), {})
-        self._held: Snapshot | None = None
-        # What `on_train_epoch_start` has changed: for what no file can hold, in which epoch.
-        self._by_hook: dict[Place, int | None] = {}
+    def __init__(
+        self,
+        roots: Callable[[], dict[str, Any]],
+        held: Callable[[], Iterable[Any]],
+        device: _C.device,
+    ) -> None:
+        self.roots, self.held, self.device = roots, held, device
+        homes = (type(root).__module__.partition(".")[0] for root in roots().values())
+        self.packages = frozenset(homes) - {"builtins", "minigrad", "collections", "itertools"}
+        self._caches: dict[int, tuple[Any, set[str]]] = {}  # by the id of a data set
+        self._frozen: tuple[Graph, State] | None = None
+        self.patience = 0  # the most items to take from an iterator in search of its position
+        self.base: Graph = {}
+        self.base = self.walk()
 
-    def snapshot(self, root: str | None = None) -> Snapshot:
-        roots = self.roots()
-        return _snapshots.take(roots if root is None else {root: roots[root]}, self._base)
+    def walk(self, only: str | None = None, known: Graph | None = None) -> Graph:
+        """Breadth first, from all roots or `only` one. Objects that are `known` stay as then."""
+        roots, held, graph = self.roots(), set(map(id, self.held())), Graph()
+        ends = {id(root) for name, root in roots.items() if only not in (None, name)}
+        waiting = collections.deque[Any]((v, None, k) for k, v in roots.items())
+        while waiting:
+            value, owner, key = waiting.popleft()
+            if type(value) in SCALARS or id(value) in graph or id(value) in ends:
+                continue
+            node = Node(value, owner, key, Parts(None, {}))
+            graph[id(value)], is_root = node, owner is None
+            node.is_data = key.startswith(("train", "val", "data")) if is_root else owner.is_data
+            if old := known and known.get(id(value)):
+                node.parts, node.digest = old.parts, old.digest
+            elif id(value) not in held:
+                node.parts = self.parts_of(value)
+                if isinstance(value, ARRAYS) and node.parts.recipe:
+                    node.digest = _parts.digest(value, node.is_data)
+            # A width of 0 stands for all outside a data set.
+            in_dataset = key == ".dataset" or isinstance(value, Dataset)
+            is_batches = is_root and node.is_data and isinstance(value, list | tuple)
+            node.width = (0 if is_root else owner.width) or int(in_dataset or is_batches)
+            if isinstance(value, list | tuple | dict):
+                node.width *= len(value) or 1
+            members: Iterable[tuple[Any, Any]] = node.parts.members()
+            if node.width > _MOST_SAMPLES and isinstance(value, list | tuple | dict):
+                if (old := self.base.get(id(value))) and old.probes is not None:
+                    members = node.probes = old.probes
+                else:
+                    step = len(value) // _PROBES | 1  # odd, as a dict has keys and values in turn
+                    members = node.probes = list(itertools.islice(members, 0, None, step))
+            waiting += ((v, node, k) for k, v in members if type(v) not in SCALARS)
+        return graph
 
-    def rebase(self, is_data: Callable[[str], bool]) -> None:
-        """Loaders that were asked for again are no change, but for the parts that they share."""
-        old, new = self._base, _snapshots.take(self.roots(), {})
+    def parts_of(self, value: Any) -> Parts:
+        parts = _parts.parts_of(value, self.packages)
+        if id(value) in self._caches:
+            names = self._caches[id(value)][1]
+            if sum(_size(parts.named.get(name)) for name in names) > _MOST_CACHED:
+                return parts._replace(
+                    named={k: v for k, v in parts.named.items() if k not in names}
+                )
+        return parts
 
-        def stays(place: Place) -> bool:
-            a, b = old.get(place[:-1]), new.get(place[:-1])
-            return not is_data(place[0]) or bool(a and b and a.value is b.value)
+    # ---- What is no change ----
 
-        self._base = {place: entry for place, entry in new.items() if not stays(place)}
-        self._base |= {place: entry for place, entry in old.items() if stays(place)}
+    @contextlib.contextmanager
+    def noting_caches(self, datasets: Iterable[Any]) -> Iterator[None]:
+        """The block loads samples. What data sets fill meanwhile is a cache, once it is large."""
+
+        def marks(dataset: Any) -> set[tuple[str, int, int]]:
+            return {
+                (f".{name}", id(each), _mark(each))
+                for name, each in getattr(dataset, "__dict__", {}).items()
+            }
+
+        fresh = [each for each in datasets if id(each) not in self._caches]
+        before = [(each, marks(each)) for each in fresh if not isinstance(each, IterableDataset)]
+        yield
+        for dataset, old in before:
+            self._caches[id(dataset)] = dataset, {name for name, *_ in marks(dataset) - old}
+
+    @contextlib.contextmanager
+    def giving_settings(self) -> Iterator[None]:
+        """A resumed run has the block too, so the numbers and texts that it sets are its own."""
+        before = self.walk()
+        yield
+        for key in before.keys() & self.base.keys():
+            old, named = before[key].parts.named, self.parts_of(before[key].value).named
+            for name, new in named.items() if before[key].parts.recipe else ():
+                if type(new) in SCALARS and name[0] != "#" and not same(old.get(name, ()), new):
+                    self.base[key].parts.named[name] = new
+
+    @contextlib.contextmanager
+    def reloading(self) -> Iterator[None]:
+        """The loaders that the block makes join the base, since a resumed run makes them too."""
+        before = self.walk()
+        yield
+        walked = self.walk(known=self.base).items()
+        self.base = {key: node for key, node in walked if key in self.base or key not in before}
 
     def hold(self) -> None:
         """Ignore what follows, since a resumed run will do that itself."""
-        self._held = self._held or self.snapshot()
+        if self._frozen is None:
+            self._frozen = (graph := self.walk()), self.state_dict(graph=graph)
 
     def release(self) -> None:
-        self._held = None
+        self._frozen = None
 
-    # ---- The hook ----
-
-    def note_hook(self, before: Snapshot, epoch: int) -> tuple[bytes, bool, bool]:
-        """Note what it has just done.
-
-        Gives the way back, whether it has made anything opaque, and whether it has added to objects
-        that its previous call had made.
-        """
-        after, is_opaque, follows = self.snapshot(), False, False
-        for place, kind, _ in self._changes(before, after):
-            if kind == LOST and self._by_hook.get(place) == epoch - 1 and place in before:
-                follows |= before[place].value is after[place].value and bool(before[place].items)
-            self._by_hook[place] = epoch if kind == LOST else None
-            is_opaque |= kind == LOST and after[place].kind != "owner"
-        return _packed(self._changes(after, before)), is_opaque, follows
-
-    def epochs_that_made_objects(self) -> set[int]:
-        return {epoch for epoch in self._by_hook.values() if epoch is not None}
-
-    def remove_spent_hooks(self, before: Snapshot, epoch: int) -> None:
-        """Those that a repeated call has registered, but that the run had removed again."""
-        known = {id(entry.value) for entry in before.values()}
-        for place, entry in self.snapshot().items():
-            is_new = isinstance(entry.value, RemovableHandle) and id(entry.value) not in known
-            if is_new and self._by_hook.get(place) != epoch:
-                entry.value.remove()
+    def present(self) -> Graph:
+        return self._frozen[0] if self._frozen else self.walk()
 
     # ---- Saving and loading ----
 
-    def state_dict(self, open_epoch: int | None) -> dict[str, Any]:
-        """The hook is called again only for objects that are still in use."""
-        now = self._held or self.snapshot()
-        changes = self._changes(self._base, now)
-        changes = [
-            c for c in changes if not (c[1] == LOST and _snapshots.is_spent(now[c[0]].value))
-        ]
-        unsaved = {place for place, kind, _ in changes if kind == LOST}
+    def state_dict(self, only: str | None = None, graph: Graph | None = None) -> State:
+        if self._frozen and only is None:
+            return self._frozen[1]
+        return _changes.Writer(self, dict(graph or self.walk(only))).state()
 
-        def repeats(place: Place, epoch: int | None) -> bool:
-            if epoch == open_epoch:
-                return True
-            return place in unsaved and not _snapshots.overwrites(now[place].value)
+    def way_back(self, earlier: Graph, only: str) -> State:
+        """What has changed since, as it was then: a loader may serve the resumed run as well."""
+        now = self.walk(only)
+        keys = {k for k in earlier.keys() & now.keys() if _changes.differs(earlier[k], now[k])}
+        known = {key for key in keys if not isinstance(earlier[key].digest, int)}
+        return _changes.Writer(self, dict(earlier)).state(known)
 
-        by_hook = {place: n if repeats(place, n) else None for place, n in self._by_hook.items()}
-        lost = {place for place in unsaved if by_hook.get(place) is None}
-        return {
-            "changes": _packed(self._consistent(changes, lost)),
-            "by_hook": by_hook,
-            "lost": sorted((place for place in lost if not _is_in(place[:-1], lost)), key=str),
-        }
+    def load(self, state: State, start: Graph | None = None, only: str | None = None) -> list[str]:
+        """Go to this state, and give the places that could not be brought there.
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._by_hook = dict(state["by_hook"])
-        self.load(state["changes"])
-
-    def way_back(self, earlier: Snapshot, root: str) -> bytes:
-        """What leads to this snapshot of one root, from its first state or from its present one."""
-        base = {place: entry for place, entry in self._base.items() if place[0] == root}
-        changes = self._changes(base, earlier)
-        lost = self._lost(changes)
-        places = {place for place, _, _ in changes}
-        later = self._changes(self.snapshot(root), earlier)
-        return _packed(
-            [*self._consistent(changes, lost), *(c for c in later if c[0] not in places)]
-        )
-
-    def load(self, packed: bytes) -> None:
-        if packed:
-            device = self._device
-            self._apply(load(io.BytesIO(packed), lambda x, at: x if at == "cpu" else x.to(device)))
-
-    @contextlib.contextmanager
-    def untouched(self, root: str | None = None, but: Iterable[Place] = ()) -> Iterator[None]:
-        """Put back the plain values that the block changes. The objects that it makes stay."""
-        before = self.snapshot(root)
-        yield
-        after = self.snapshot(root)
-        made = {place for place, kind, _ in self._changes(before, after) if kind == LOST}
-        spared = set(but)
-        back = [each for each in self._changes(after, before) if not _is_in(each[0], spared)]
-        self._apply(self._consistent(back, made))
-
-    def _apply(self, changes: list[Change]) -> None:
-        roots = self.roots()
-        for change in changes:
-            _snapshots.apply(roots, change, self._base)
-
-    def _changes(self, old: Snapshot, new: Snapshot) -> list[Change]:
-        """The largest count as lost, if all together would swell a checkpoint."""
-        changes = list(_snapshots.changes(old, new, self._base))
-        sizes, total = list(map(_snapshots.size_of, changes)), 0
-        for index in sorted(range(len(changes)), key=sizes.__getitem__):
-            has_content = changes[index][1] in (SET, FILL, REFILL)
-            if has_content and (total := total + sizes[index]) > _MOST_BYTES:
-                changes[index] = changes[index][0], LOST, None
-        return changes
-
-    def _lost(self, changes: list[Change]) -> set[Place]:
-        """What neither a file nor the hook brings back."""
-        unsaved = [place for place, kind, _ in changes if kind == LOST]
-        return {place for place in unsaved if self._by_hook.get(place) is None}
-
-    def _consistent(self, changes: list[Change], lost: set[Place]) -> list[Change]:
-        """Without what may speak of something that is lost, as a flag that a file is open does."""
-        owners = {place[:-1] for place in lost}
-        return [
-            (place, kind, content)
-            for place, kind, content in changes
-            if not _is_in(place, lost)
-            and (place[:-1] not in owners or place in self._by_hook or type(content) is float)
-        ]
+        What the state leaves alone becomes as in `start`, by default the base.
+        """
+        return _changes.Reader(self, state, start or self.base).read(self.walk(only))
 
 
-def _is_in(place: Place, others: Collection[Place]) -> bool:
-    return any(place[:length] in others for length in range(1, len(place) + 1))
+def _mark(value: Any) -> int:
+    """It changes when a container gets other items."""
+    if isinstance(value, list | dict):
+        return len(value) + sum(map(id, value.values() if isinstance(value, dict) else value))
+    return 0
 
 
-def _packed(changes: Iterable[Change]) -> bytes:
-    """As a file of its own, since long lists would fill the header of a checkpoint."""
-    kept, file = [change for change in changes if change[1] != LOST], io.BytesIO()
-    if kept:
-        save(kept, file)
-    return file.getvalue()
+def _size(value: Any, depth: int = 4) -> int:
+    """In bytes, by the first few items."""
+    if not (depth and isinstance(value, list | tuple | dict)):
+        return int(value.nbytes) if isinstance(value, ARRAYS) else 8
+    items = (x for x in (value.values() if isinstance(value, dict) else value) if x is not None)
+    sizes = [_size(each, depth - 1) for each in itertools.islice(items, 4)]
+    return len(value) * max(sizes, default=0)

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
+import io
 import os
 import time
 from typing import TYPE_CHECKING, Any
 
 from minigrad._C import Tensor
-from minigrad._serialization import load
-from minigrad.train import _groups, _hyperparameters, _position
+from minigrad._serialization import load, save
+from minigrad.train import _epoch_start, _groups, _hyperparameters, _position
 from minigrad.train._batches import map_tensors
-from minigrad.train._snapshots import copied, equal
 
 if TYPE_CHECKING:
     from minigrad.train import Trainer
@@ -19,7 +20,7 @@ if TYPE_CHECKING:
     from minigrad.train._run import Run
 
 VERSION = 1
-_OF_EACH_RANK = "gradients", "progress", "random", "data", "metrics", "attributes", "epoch_starts"
+_OF_EACH_RANK = "gradients", "progress", "random", "data", "metrics", "changes", "epoch_starts"
 Checkpoint = dict[str, Any]
 
 
@@ -54,6 +55,8 @@ def make(run: Run, fit: Fit | None) -> Checkpoint:
         **({} if fit is None else training_state(fit)),
     }
     if fit is not None:
+        checkpoint["changes"] = fit.attributes.state_dict() if fit.has_started else None
+        checkpoint["epoch_starts"] = _epoch_start.due(fit)
         # An `EarlyStopping` remembers for itself, since more patience lets a run go on.
         stops = trainer.should_stop and not any(c._has_stopped for c in trainer._early_stoppings())
         checkpoint["stopped_within"] = fit.limits() if any(run.job.gathered(stops)) else None
@@ -82,7 +85,7 @@ def settings(fit: Fit) -> dict[Any, Any]:
     found |= {key: each.state_dict() for key, each in callbacks(fit.trainer).items()}
     for index, optimizer in enumerate(fit.optimizers):
         found["groups", index] = optimizer.state_dict().get("param_groups")
-    return {key: copied(value) for key, value in found.items()}
+    return copy.deepcopy(found)
 
 
 def _schedulers(fit: Fit) -> list[Any]:
@@ -92,8 +95,13 @@ def _schedulers(fit: Fit) -> list[Any]:
 def _unreported(fit: Fit, key: Any, state: Any) -> Any:
     """An epoch that was cut short gets its hook again at its end, so the first does not count."""
     before, after = fit.reported
-    is_as_left = key in before and equal(copied(state), after.get(key))
+    is_as_left = key in before and _as_bytes(state) == _as_bytes(after.get(key))
     return before[key] if is_as_left and len(before[key]) == len(state) else state
+
+
+def _as_bytes(state: Any) -> bytes:
+    save(copy.deepcopy(state), file := io.BytesIO())
+    return file.getvalue()
 
 
 def training_state(fit: Fit, with_gradients: bool = False) -> Checkpoint:
@@ -108,7 +116,6 @@ def training_state(fit: Fit, with_gradients: bool = False) -> Checkpoint:
         if fit.reported[0].get(("groups", index)):
             state["param_groups"] = _unreported(fit, ("groups", index), state["param_groups"])
     groups, progress = _groups.names(fit), fit.progress
-    open_epoch = progress.epoch if progress.epoch_started and not progress.epoch_ended else None
     return {
         "optimizer_states": optimizers,
         "lr_schedulers": [
@@ -130,8 +137,6 @@ def training_state(fit: Fit, with_gradients: bool = False) -> Checkpoint:
         "metrics": run.metrics.state_dict(),
         "callbacks": {key: state for key, state in states.items() if state},
         "groups": None if groups == fit.configured_groups else [fit.configured_groups, groups],
-        "attributes": fit.attributes.state_dict(open_epoch) if fit.has_started else None,
-        "epoch_starts": dict(fit.epoch_starts),
         "nonfinite": fit.nonfinite,
     }
 

@@ -2,90 +2,144 @@
 
 from __future__ import annotations
 
+import builtins
+import contextlib
+import io
+import os
+import threading
+from collections.abc import Collection, Iterator
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from minigrad._C import Tensor
-from minigrad.train import _groups
+from minigrad.autograd._handles import RemovableHandle
 from minigrad.train._metrics import floats
-from minigrad.train._snapshots import Place
+from minigrad.train._parts import Graph
 
 if TYPE_CHECKING:
     from minigrad.train._fit import Fit
 
 HOOK = "on_train_epoch_start"
-# By epoch: "step", "attributes" and "random" as the hook found them, whether it "regroups", and
-# whether it "follows" on from the previous call. If what it made may hold something of the model,
-# as a closure may, then also the "weights" and "metrics".
-Calls = dict[int, dict[str, Any]]
+# By epoch: what the hook found, and the opaque objects that it made.
+Calls = dict[int, tuple[dict[str, Any], list[Any]]]
 
 
 def call(fit: Fit) -> None:
-    """Keep a record of the latest call, and of those whose objects or groups are still in use."""
-    hooks, attributes, epoch = fit.run.hooks, fit.attributes, fit.progress.epoch
+    hooks, attributes = fit.run.hooks, fit.attributes
     if not hooks.has_own(HOOK):
         hooks.call(HOOK)
         return
-    before, groups, streams = attributes.snapshot(), _groups.names(fit), fit.streams().state_dict()
-    # The first rank's weights serve all.
-    weights = fit.run.module.state_dict() if fit.run.job.rank == 0 else {}
+    before, weights = attributes.walk(), fit.run.module.state_dict()
     tensors = {name: x for name, x in weights.items() if isinstance(x, Tensor)}
-    seen = {
-        "weights": {name: x.to("cpu", copy=True) for name, x in tensors.items()},
+    found = {
+        "step": fit.progress.global_step,
+        "changes": attributes.state_dict(graph=before),
+        "random": fit.streams().state_dict(),
         "metrics": floats(fit.run.metrics.for_callbacks),
+        # The first rank's weights serve all.
+        "weights": {n: x.to("cpu", copy=True) for n, x in tensors.items() if not fit.run.job.rank},
     }
     hooks.call(HOOK)
-    way_back, is_opaque, follows = attributes.note_hook(before, epoch)
-    latest = {
-        **(seen if is_opaque else {}),
-        "step": fit.progress.global_step,
-        "attributes": way_back,
-        "random": streams,
-        "follows": follows,
-        "regroups": _groups.names(fit) != groups,
-    }
-    needed = attributes.epochs_that_made_objects()
-    fit.epoch_starts = _chosen({**fit.epoch_starts, epoch: latest}, needed | {epoch})
+    after = attributes.walk()
+    if not (made := _opaque(fit, before, after)):
+        found["weights"] = {}
+    fit.epoch_starts = {**_in_use(fit, after), fit.progress.epoch: (found, made)}
 
 
-def _chosen(calls: Calls, needed: set[int]) -> Calls:
-    for epoch in sorted(calls, reverse=True):
-        if epoch in needed and calls[epoch]["follows"]:
-            needed.add(epoch - 1)
-    return {n: call for n, call in calls.items() if n in needed or call["regroups"]}
+def _opaque(fit: Fit, before: Graph, after: Graph) -> list[Any]:
+    new = (node.value for key, node in after.items() if key not in before and not node.parts.recipe)
+    return [each for each in new if not fit.attributes.parts_of(each).recipe]
 
 
-def _show(fit: Fit, found: dict[str, Any]) -> None:
-    """Give the hook the weights and metrics that it saw, as far as the module has them yet."""
-    for name, own in fit.run.module.state_dict().items():
-        if (old := found.get("weights", {}).get(name)) is not None and old.shape == own.shape:
-            own.copy_(old)
-    if "metrics" in found:
-        fit.run.metrics.for_callbacks.clear()
-        fit.run.metrics.for_callbacks.update(found["metrics"])
+def _in_use(fit: Fit, graph: Graph) -> Calls:
+    """A file that is closed by now, or a hook that is removed, has a recipe."""
+    opaque = {key for key, node in graph.items() if not node.parts.recipe}
+    return {n: each for n, each in fit.epoch_starts.items() if opaque & set(map(id, each[1]))}
 
 
-def due(fit: Fit) -> Calls:
-    """The calls that a resumed run repeats."""
-    needed = fit.attributes.epochs_that_made_objects()
-    if fit.progress.epoch_started:
-        needed.add(fit.progress.epoch)  # it may also have set something that is no attribute
-    return _chosen(fit.epoch_starts, needed)
+def due(fit: Fit) -> dict[int, dict[str, Any]]:
+    """The calls that a resumed run repeats. That of an open epoch may have set a global too."""
+    calls, progress = fit.epoch_starts, fit.progress
+    needed = set(_in_use(fit, fit.attributes.present())) if calls else set()
+    if progress.epoch_started and not progress.epoch_ended:
+        needed.add(progress.epoch)
+    return {epoch: found for epoch, (found, _) in calls.items() if epoch in needed}
 
 
-def repeat(fit: Fit, calls: Calls, lost: list[Place]) -> None:
-    """What the checkpoint has `lost` stays as they set it. The caller puts back the tensors."""
-    progress, trainer = fit.progress, fit.trainer
+def all_so_far(fit: Fit) -> dict[int, dict[str, Any]]:
+    """Calls for a checkpoint that has no record of them."""
+    progress = fit.progress
+    count, metrics = progress.epoch + progress.epoch_started, fit.run.metrics.for_callbacks
+    per_epoch = progress.step_at_epoch_start // max(progress.epoch, 1)
+    found = {"changes": None, "random": {}, "metrics": metrics, "weights": {}}
+    return {epoch: {**found, "step": epoch * per_epoch} for epoch in range(count)}
+
+
+def repeat(fit: Fit, calls: dict[int, dict[str, Any]], start: Graph) -> list[Any]:
+    """Give the opaque objects that they make. The caller puts back all else that they change."""
+    progress, trainer, metrics = fit.progress, fit.trainer, fit.run.metrics
     place, should_stop = dict(vars(progress)), trainer.should_stop
     try:
-        with fit.attributes.untouched(but=lost):
-            for epoch, found in sorted(calls.items()):
-                progress.epoch, progress.global_step, progress.batch = epoch, found["step"], 0
-                fit.attributes.load(found["attributes"])
-                fit.streams().load_state_dict(found["random"])
-                _show(fit, found)
-                before = fit.attributes.snapshot()
+        for epoch, found in sorted(calls.items()):
+            progress.epoch, progress.global_step, progress.batch = epoch, found["step"], 0
+            if found["changes"]:
+                fit.attributes.load(found["changes"], start)
+            fit.streams().load_state_dict(found["random"])
+            metrics.for_callbacks = dict(found["metrics"])
+            for name, own in fit.run.module.state_dict().items():
+                if (old := found["weights"].get(name)) is not None and old.shape == own.shape:
+                    own.copy_(old)
+            before = fit.attributes.walk()
+            with files_kept():
                 fit.run.hooks.call_own(HOOK)
-                fit.attributes.remove_spent_hooks(before, epoch)
+            fit.epoch_starts[epoch] = found, _opaque(fit, before, fit.attributes.walk())
     finally:
         vars(progress).update(place)
         trainer.should_stop = should_stop
+    return [each for epoch in calls for each in fit.epoch_starts[epoch][1]]
+
+
+def remove_spent_hooks(fit: Fit, made: list[Any]) -> None:
+    """Those that a repeated call has registered, but that the run had removed again."""
+    handles = [each for each in made if isinstance(each, RemovableHandle)]
+    graph = fit.attributes.walk() if handles else {}
+    for handle in (each for each in handles if id(each) not in graph):
+        handle.remove()
+
+
+@contextlib.contextmanager
+def files_kept(names: Collection[str] | None = None) -> Iterator[None]:
+    """The run has written to these files, or to any, since the block first opened them.
+
+    So now they are opened at their end, and what the block writes once more is cut off again.
+    """
+    real, thread = io.open, threading.get_ident()
+    opened: list[tuple[Any, str, int]] = []
+
+    def at_the_end(file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
+        path = os.fspath(file) if isinstance(file, str | Path) else ""
+        is_kept = (names is None or path in names) and threading.get_ident() == thread
+        if not (is_kept and set(mode) & set("wxa") and os.path.isfile(path)):
+            return real(file, mode, *args, **kwargs)
+        made = real(file, mode.replace("w", "a").replace("x", "a"), *args, **kwargs)
+        if names is None or "a" not in mode:
+            opened.append((made, os.path.abspath(path), os.path.getsize(path)))
+        return made
+
+    def method(path: Path, *args: Any, **kwargs: Any) -> Any:
+        return at_the_end(path, *args, **kwargs)
+
+    owners: list[Any] = [builtins, io, Path]
+    originals = [(owner, owner.open) for owner in owners]
+    try:
+        for owner, _ in originals if names is None or names else ():
+            owner.open = method if owner is Path else at_the_end
+        yield
+    finally:
+        for owner, original in originals:
+            owner.open = original
+        for file, path, size in reversed(opened):
+            if not file.closed:
+                file.flush()
+            if os.path.isfile(path):
+                os.truncate(path, size)

@@ -12,7 +12,7 @@ from minigrad._C import Tensor
 from minigrad.autograd import inference_mode, no_grad
 from minigrad.train import _loaders
 from minigrad.train._batches import map_tensors
-from minigrad.train._position import set_epoch
+from minigrad.train._position import datasets_of, set_epoch
 from minigrad.train._run import Run
 
 
@@ -74,7 +74,11 @@ class Evaluation:
         start, end = f"on_{self._stage}_batch_start", f"on_{self._stage}_batch_end"
         limit, kept = min(source.limit, most), []
         set_epoch(source.loader, run.trainer.current_epoch)
+        batches: Iterator[Any]
         batches = itertools.islice(source.loader, None if limit == math.inf else int(limit))
+        if (fit := run.trainer._fit) is not None:
+            with fit.attributes.noting_caches(datasets_of(source.loader)):
+                batches = itertools.chain(list(itertools.islice(batches, 1)), batches)
         for self._index, batch in enumerate(batches):
             run.signals.check()
             batch = run.placed(batch, loader_index)

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from minigrad._C import Tensor
+from minigrad._ops.random import default_generator
 from minigrad.autograd import enable_grad
 from minigrad.optim import Optimizer
 from minigrad.train import _epoch_start, _finding, _groups, _loaders, _optimizers
@@ -25,6 +26,7 @@ from minigrad.train._divergence import nonfinite
 from minigrad.train._evaluation import Evaluation
 from minigrad.train._hooks import overrides
 from minigrad.train._module import TrainModule
+from minigrad.train._parts import held_by
 from minigrad.train._position import Pass, parts_of, set_epoch
 from minigrad.train._random import Streams
 from minigrad.train._resuming import resuming
@@ -36,12 +38,8 @@ from minigrad.train._switches import Switches
 _UPDATES = operator.attrgetter("_num_updates")
 
 
-def _is_data(root: str) -> bool:
-    return root.partition(".")[0] in ("train", "val")
-
-
 class Fit:
-    attributes: Attributes  # once it `has_started`
+    attributes: Attributes  # once it is configured
 
     def __init__(self, run: Run, train_loaders: Any, val_loaders: Any) -> None:
         self.run, self.trainer, self.progress = run, run.trainer, run.trainer._progress
@@ -109,6 +107,7 @@ class Fit:
         self.steps = Steps(self.run, self.progress, self.optimizers)
         self.configured_groups = _groups.names(self)
         self._clocks = self._new_clocks()
+        self.attributes = Attributes(self._roots, self._held, trainer._device)
 
     def _new_clocks(self) -> _optimizers.Clocks:
         module, metrics = self.run.module, self.run.metrics
@@ -119,11 +118,15 @@ class Fit:
     def go_on_from(self, earlier: Fit) -> None:
         """Its changes to the module belong in this run's checkpoints too."""
         if earlier.has_started:
-            self.has_started, self.attributes = True, earlier.attributes
+            self.has_started, self.saved_at = True, earlier.saved_at
             self.epoch_starts, self.nonfinite = earlier.epoch_starts, earlier.nonfinite
-            self.saved_at, self.attributes.roots = earlier.saved_at, self._roots
-            self.attributes.rebase(_is_data)
-            self.attributes.release()
+
+    def keep_base_of(self, earlier: Fit) -> None:
+        """The module is as that run has left it, and not as a new process would make it."""
+        self.attributes = earlier.attributes
+        self.attributes.release()
+        with self.attributes.reloading():
+            self.attributes.roots, self.attributes.held = self._roots, self._held
 
     def _roots(self) -> dict[str, Any]:
         """All that may keep a part of the run's state in its attributes."""
@@ -131,15 +134,36 @@ class Fit:
         for index, source in enumerate(self.validation.sources if self.validation else []):
             roots[f"val.{index}"] = source.loader
         roots |= {"module": self.run.module, "datamodule": self.run.datamodule}
-        own = {key: each for key, each in callbacks(self.trainer).items() if not each._turn}
-        return {**roots, "trainer": self.trainer, **{f"callback.{k}": c for k, c in own.items()}}
+        roots |= {f"callback.{key}": each for key, each in callbacks(self.trainer).items()}
+        return {**roots, "trainer": self.trainer, **self._saved_apart()}
+
+    def _saved_apart(self) -> dict[str, Any]:
+        trainer = self.trainer
+        built_in = {k: each for k, each in callbacks(trainer).items() if each._turn}
+        kinds = {
+            "optimizer": [*self.optimizers, *self.steps.stepped],
+            "scheduler": [config.scheduler for config in self.configs],
+            "schedule": _optimizers.schedules(self.optimizers),
+            "logger": trainer.loggers,
+            "other": [trainer.scaler, trainer.strategy, default_generator],
+        }
+        found = {f"{kind}.{i}": x for kind, each in kinds.items() for i, x in enumerate(each)}
+        return found | {f"callback.{key}": each for key, each in built_in.items()}
+
+    def _held(self) -> list[Any]:
+        """What other entries of a checkpoint have."""
+        trained = (p for each in self.optimizers for p in each._parameters())
+        return [*held_by(self.run.module), *trained, *self._saved_apart().values()]
 
     def streams(self) -> Streams:
         holders = [*self.run.module.named_modules(prefix="module")]
         holders += parts_of("train", self.source.loader)
         for index, source in enumerate(self.validation.sources if self.validation else []):
             holders += parts_of(f"val.{index}", source.loader)
-        return Streams([*holders, *self._roots().items()])
+        apart = self._saved_apart()
+        return Streams(
+            [*holders, *(each for each in self._roots().items() if each[0] not in apart)]
+        )
 
     def limits(self) -> tuple[int, int]:
         """The most epochs and steps, or -1."""
@@ -166,9 +190,9 @@ class Fit:
     # ---- The run ----
 
     def start(self, checkpoint: Checkpoint | None) -> None:
-        hooks, trainer, is_resumed = self.run.hooks, self.trainer, checkpoint is not None
+        trainer, is_resumed = self.trainer, checkpoint is not None
         with contextlib.nullcontext() if checkpoint is None else resuming(self, checkpoint):
-            hooks.call("on_fit_start")
+            self._call_at_start("on_fit_start")
             # A checkpoint may lack some parameters, but it has each rank's own buffers.
             owned = (p for each in self.optimizers for p in each._parameters())
             self.run.share_state(with_parameters=True, with_buffers=not is_resumed, others=owned)
@@ -177,16 +201,20 @@ class Fit:
             trainer._stage, self.run.metrics.now = "train", self.progress.moment()
             if not self.progress.epoch_started:
                 self.run.metrics.start_epoch(training=True)
-            hooks.call("on_train_start")
+            self._call_at_start("on_train_start")
             if not self.progress.epoch_started:
                 self.run.write(self.run.metrics.publish_epoch(training=True))
-            if not self.has_started:
-                self.attributes, self.has_started = Attributes(self._roots, trainer._device), True
+        self.has_started = True
         if self.nonfinite is None:
             self.nonfinite = nonfinite(self.run.module)
         if checkpoint and trainer.should_stop and checkpoint.get("stopped_within"):
             message = "This run was told to stop. To go on, raise max_epochs or max_steps"
             trainer.print(message, file=sys.stderr)
+
+    def _call_at_start(self, name: str) -> None:
+        is_own = self.run.hooks.has_own(name)
+        with self.attributes.giving_settings() if is_own else contextlib.nullcontext():
+            self.run.hooks.call(name)
 
     def train(self) -> None:
         hooks = self.run.hooks
@@ -283,20 +311,25 @@ class Fit:
         self._pass = self.saved_pass = None
         self.progress.epoch_started = True
 
-    def reload(self, streams: dict[str, Any] | None = None) -> None:
+    def reload(self) -> None:
         """Ask for the loaders, as of the latest epoch in which that was due."""
-        Streams([]).load_state_dict(streams or {})
         progress, every = self.progress, self.trainer.reload_dataloaders_every_n_epochs
         epoch, self.run.draws["reload"] = progress.epoch, Streams([]).state_dict()
+        self.run.draws["changes"] = self.attributes.state_dict()
         progress.epoch -= epoch % every if every else 0
         try:
-            self.load_training_data()
-            if self.validation:
-                self.validation.load()
+            with self.attributes.reloading():
+                self.load_training_data()
+                if self.validation:
+                    self.validation.load()
         finally:
             progress.epoch = epoch
-        if self.has_started:
-            self.attributes.rebase(_is_data)
+
+    def open_pass(self) -> Pass:
+        if self._pass is None:
+            set_epoch(self.source.loader, self.progress.epoch)
+            self._pass = Pass(self.source, self.attributes, self.saved_pass)
+        return self._pass
 
     def _batches(self) -> bool:
         """Go through the rest of the epoch, and say whether it got to the end."""
@@ -314,10 +347,8 @@ class Fit:
                 return True
             if self._must_stop():
                 return False
-            if self._pass is None:
-                set_epoch(self.source.loader, progress.epoch)
-                self._pass = Pass(self.source, self.attributes, self.saved_pass)
-            found: Any = self._pass.peek()
+            data = self.open_pass()
+            found: Any = data.peek()
             if job.size > 1:
                 found = take_turn(found, self.source.loader, progress.batch, job)
             if found is None:
@@ -325,7 +356,7 @@ class Fit:
                     f"fit: the training data has no batches in epoch {progress.epoch}. An iterator "
                     "serves only once; pass a loader or a list"
                 )
-            self._batch(self._pass, *found)
+            self._batch(data, *found)
 
     def _batch(
         self,

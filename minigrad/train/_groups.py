@@ -53,6 +53,34 @@ def form(fit: Fit, wanted: Names, states: list[dict[str, Any]]) -> None:
             optimizer.add_param_group({**settings, "params": [tensors[n] for n in groups[index]]})
 
 
+def lacks_tensors(fit: Fit, checkpoint: dict[str, Any]) -> bool:
+    states = checkpoint["optimizer_states"]
+    saved = sum(len(group["params"]) for each in states for group in each.get("param_groups", ()))
+    return saved > sum(len(each._parameters()) for each in fit.optimizers)
+
+
+def add_the_rest(fit: Fit, checkpoint: dict[str, Any]) -> None:
+    """If a file has one more group and no names, it can only be all else that learns."""
+    if not lacks_tensors(fit, checkpoint):
+        return
+    fit.switches.load_state_dict(checkpoint["switches"])
+    wanted, states = names(fit), checkpoint["optimizer_states"]
+    taken = {name for groups in wanted for group in groups for name in group}
+    rest = [name for name, p in trained(fit)[0].items() if p.requires_grad and name not in taken]
+    missing = [
+        (groups, len(saved["params"]))
+        for groups, state in zip(wanted, states, strict=False)
+        for saved in state["param_groups"][len(groups) :]
+    ]
+    if [count for _, count in missing] != [len(rest)]:
+        raise ValueError(
+            "fit: the checkpoint's optimizers have more parameters, and it does not say which. "
+            "Add their groups in on_train_start, in the order in which the run did"
+        )
+    missing[0][0].append(rest)
+    form(fit, wanted, states)
+
+
 @contextlib.contextmanager
 def added_once(optimizers: list[Optimizer]) -> Iterator[None]:
     """A hook that runs again may add a group that the checkpoint has already brought back."""

@@ -2,13 +2,19 @@
 
 from __future__ import annotations
 
+import collections
+import itertools
 import math
 from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
+from minigrad._data import CPU, tensor
+from minigrad._ops.random import default_generator
 from minigrad.train._hyperparameters import HasHyperparameters
 from minigrad.train._module_hooks import DataHooks
-from minigrad.utils.data import DataLoader
+from minigrad.train._random import Streams
+from minigrad.utils.data import BatchSampler, DataLoader
+from minigrad.utils.data.dataloader import _Pass
 
 if TYPE_CHECKING:
     from minigrad.train import Trainer
@@ -84,6 +90,39 @@ def are_several(loaders: Any) -> bool:
         return False
     items = loaders.values() if isinstance(loaders, Mapping) else loaders
     return all(isinstance(item, DataLoader) for item in items)
+
+
+def has_exact_length(loader: Any) -> bool:
+    if type(loader) is DataLoader and type(loader.batch_sampler) is BatchSampler:
+        return type(loader.sampler).__module__.startswith("minigrad.")
+    return type(loader) in (list, tuple)
+
+
+def place_in_loader(batches: Any) -> tuple[Any, ...] | None:
+    """For a pass over a loader that has only one generator, the arguments of `pass_at`."""
+    if type(batches) is not _Pass or not has_exact_length(loader := batches._loader):
+        return None
+    if getattr(loader.sampler, "generator", loader.generator) is not loader.generator:
+        return None
+    return loader, batches._count, *(n for state in batches._draws for n in state.tolist())
+
+
+def pass_at(loader: DataLoader[Any], count: int, *draws: int) -> _Pass:
+    """A pass in the same order. It drops `count` batches once it is asked for another."""
+    start, first = tensor(draws, device=CPU).view(2, -1)
+
+    def rest() -> Iterator[Any]:
+        state = (loader.generator or default_generator)._state
+        with Streams([("loader", loader)]).untouched():
+            state.copy_(start)
+            batches = iter(loader)
+            state.copy_(first)
+            collections.deque(itertools.islice(batches, count), maxlen=0)
+        yield from batches
+
+    made = _Pass(loader, rest(), start)
+    made._count, made._draws = count, (start, first)
+    return made
 
 
 def listed(loaders: Any) -> list[Any]:

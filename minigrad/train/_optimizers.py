@@ -40,7 +40,7 @@ def configure(module: TrainModule) -> tuple[list[Optimizer], list[SchedulerConfi
     configs = [_config(each) for each in listed]
     for scheduler in (config.scheduler for config in configs):
         if isinstance(scheduler, LearningRateDecay):
-            if not any(each is scheduler for each in _schedules(optimizers)):
+            if not any(each is scheduler for each in schedules(optimizers)):
                 raise ValueError(
                     f"{_WHO}: a {type(scheduler).__name__} drives none of these optimizers; pass "
                     "it to one as its lr"
@@ -72,7 +72,7 @@ def _split(given: Any) -> tuple[list[Any], list[Any]]:
             is_config = isinstance(scheduler, Mapping)
             listed.append({**monitor, **(scheduler if is_config else {"scheduler": scheduler})})
         elif monitor:
-            plateaus = [s for s in _schedules(optimizers[-1:]) if isinstance(s, ReduceOnPlateau)]
+            plateaus = [s for s in schedules(optimizers[-1:]) if isinstance(s, ReduceOnPlateau)]
             listed += [{"scheduler": each, **monitor} for each in plateaus]
     return optimizers, listed
 
@@ -99,7 +99,7 @@ def _config(given: Any) -> SchedulerConfig:
     return config
 
 
-def _schedules(optimizers: list[Optimizer]) -> list[LearningRateDecay]:
+def schedules(optimizers: list[Optimizer]) -> list[LearningRateDecay]:
     return [each for optimizer in optimizers for each in getattr(optimizer, "_schedules", ())]
 
 
@@ -116,7 +116,7 @@ class Clocks:
     ) -> None:
         self._module, self._metrics, self._awaits_validation = module, metrics, awaits_validation
         listed = {id(config.scheduler) for config in configs}
-        unlisted = [_config(each) for each in _schedules(optimizers) if id(each) not in listed]
+        unlisted = [_config(each) for each in schedules(optimizers) if id(each) not in listed]
         configs = [*configs, *unlisted] if module.automatic_optimization else []
         for config in configs:
             if config.reduce_on_plateau and config.monitor is None:

@@ -13,9 +13,9 @@ from typing import Any
 
 from minigrad._ops.random import default_generator
 from minigrad.train._attributes import Attributes
-from minigrad.train._loaders import Source
+from minigrad.train._loaders import Source, has_exact_length
 from minigrad.train._random import Streams
-from minigrad.utils.data import BatchSampler, DataLoader
+from minigrad.utils.data import DataLoader
 
 _PARTS = ("sampler", "batch_sampler", "dataset", "datasets", "loaders")
 
@@ -57,10 +57,8 @@ def load_loader_state(loader: object, states: dict[str, Any]) -> None:
             part.load_state_dict(copy.deepcopy(states[path]))
 
 
-def _has_exact_length(loader: Any) -> bool:
-    if type(loader) is DataLoader and type(loader.batch_sampler) is BatchSampler:
-        return type(loader.sampler).__module__.startswith("minigrad.")
-    return type(loader) in (list, tuple)
+def datasets_of(loader: object) -> list[Any]:
+    return [part for path, part in parts_of("", loader) if ".dataset" in path]
 
 
 class Pass:
@@ -69,9 +67,10 @@ class Pass:
     def __init__(
         self, source: Source, attributes: Attributes, saved: dict[str, Any] | None
     ) -> None:
-        loader, self._attributes = source.loader, attributes
-        self._limit = min(len(loader), source.limit) if _has_exact_length(loader) else source.limit
-        self._looks_ahead = not _has_exact_length(loader)
+        loader = source.loader
+        self._first_fetch = attributes.noting_caches(datasets_of(loader))
+        self._limit = min(len(loader), source.limit) if has_exact_length(loader) else source.limit
+        self._looks_ahead = not has_exact_length(loader)
         self._random = default_generator._state.numpy().data  # the seed and the count of draws
         self._waiting: collections.deque[Any] = collections.deque()
         self._fetched = 0
@@ -84,19 +83,23 @@ class Pass:
         for _, part in parts_of("train", loader):
             if isinstance(part, DataLoader):
                 part._seeds_each_pass = part.persistent_workers
+        self._attributes, self._first = attributes, attributes.walk("train")
+        now = attributes.state_dict("train", self._first)
         if saved is None:
             self._start = {"random": streams.state_dict(), "loader": loader_state(loader)}
-            self._first = attributes.snapshot("train")
-            self._batches = iter(loader)
+            self._start["changes"], self._batches = now, iter(loader)
             return
         self._start, self._draws = saved["start"], dict(saved["draws"])
-        with streams.untouched(), attributes.untouched("train"):
-            attributes.load(saved.get("attributes", b""))
-            self._first = attributes.snapshot("train")
+        with streams.untouched():
+            attributes.load(self._start.setdefault("changes", now), only="train")
+            if "way_back" in saved:
+                attributes.load(saved["way_back"], attributes.walk("train"), "train")
+            self._first = attributes.walk("train")
             streams.load_state_dict(self._start["random"])
             load_loader_state(loader, self._start["loader"])
             self._batches = iter(loader)
             self._catch_up(saved["fetched"], saved["waiting"])
+            attributes.load(now, only="train")
 
     def _catch_up(self, fetched: int, waiting: int) -> None:
         while self._fetched < fetched:
@@ -122,7 +125,11 @@ class Pass:
         random = self._random
         before = random[0], random[1]
         try:
-            self._waiting.append(next(self._batches))
+            if self._fetched:
+                self._waiting.append(next(self._batches))
+            else:
+                with self._first_fetch:
+                    self._waiting.append(next(self._batches))
         except StopIteration:
             self._limit = self._fetched
             return False
@@ -150,8 +157,5 @@ class Pass:
 
     def state_dict(self) -> dict[str, Any]:
         counts = {"fetched": self._fetched, "waiting": len(self._waiting)}
-        start = {
-            "start": self._start,
-            "attributes": self._attributes.way_back(self._first, "train"),
-        }
-        return {**start, "draws": dict(self._draws), **counts}
+        way_back = self._attributes.way_back(self._first, "train")
+        return {"start": self._start, "way_back": way_back, "draws": dict(self._draws), **counts}

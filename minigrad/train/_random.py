@@ -20,7 +20,7 @@ from minigrad.nn._registry import REGISTRIES
 STREAMS = Generator, random.Random, np.random.RandomState, np.random.Generator
 _SCALARS = {type(None), bool, int, float, str}
 _MOST_ITEMS, _MOST_DEPTH = 256, 8  # a longer list is data
-MOST_BRANCHES = 1024  # and so are containers in containers, if their lengths multiply to more
+_MOST_BRANCHES = 1024  # and so are containers in containers, if their lengths multiply to more
 
 
 def seed_everything(seed: int | None = None, workers: bool = False, verbose: bool = True) -> int:
@@ -54,16 +54,16 @@ class Streams:
                 elif id(value) not in seen:
                     seen[id(value)] = value
                     branches *= len(value) if isinstance(value, list | tuple | dict) else 1
-                    if branches <= MOST_BRANCHES:
+                    if branches <= _MOST_BRANCHES:
                         level.append((path, value, branches))
 
     def state_dict(self) -> dict[str, Any]:
-        return {name: _state(stream) for name, stream in self._streams.items()}
+        return {name: state_of(stream) for name, stream in self._streams.items()}
 
     def load_state_dict(self, states: dict[str, Any]) -> None:
         for name, stream in self._streams.items():
             if name in states:
-                _set_state(stream, states[name])
+                set_state(stream, states[name])
 
     @contextlib.contextmanager
     def untouched(self) -> Iterator[None]:
@@ -110,13 +110,13 @@ def _streams_in(names: Mapping[str, Any]) -> list[tuple[Any, Any]]:
     return [(name, value) for name, value in list(names.items()) if type(value) in STREAMS]
 
 
-def _state(stream: Any) -> Any:
+def state_of(stream: Any) -> Any:
     if isinstance(stream, np.random.Generator):
         return stream.bit_generator.state
     return stream.getstate() if hasattr(stream, "getstate") else stream.get_state()
 
 
-def _set_state(stream: Any, state: Any) -> None:
+def set_state(stream: Any, state: Any) -> None:
     if isinstance(stream, np.random.Generator):
         stream.bit_generator.state = state
     else:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import copy
 import math
-import sys
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
@@ -34,17 +33,22 @@ def resuming(fit: Fit, checkpoint: Checkpoint) -> Iterator[None]:
             "from load_from_checkpoint(path)"
         )
     checkpoint, before = _for_this_rank(checkpoint, fit), _present(fit)
+    before["changes"] = fit.attributes.state_dict()
     try:
-        fit.run.hooks.call("on_load_checkpoint", checkpoint)
+        with fit.attributes.giving_settings():
+            fit.run.hooks.call("on_load_checkpoint", checkpoint)
         _load_place(fit, checkpoint)
         is_loaded = _load_if_it_fits(fit, checkpoint, before)
         _load_stop(fit, checkpoint)
         fit.streams().load_state_dict(checkpoint["random"])
         with _groups.added_once(fit.optimizers):
-            yield
-            _load_attributes(fit, checkpoint, is_loaded)
+            with _epoch_start.files_kept((checkpoint.get("changes") or {}).get("files", [])):
+                yield
+            _load_changes(fit, checkpoint, is_loaded)
         fit.streams().load_state_dict(checkpoint["random"])
     except BaseException:
+        fit._pass = None
+        fit.attributes.load(before["changes"])
         _load_place(fit, before)
         _load_learned(fit, before, strict=False)
         fit.streams().load_state_dict(before["random"] | fit.run.found_streams)
@@ -103,26 +107,25 @@ def _load_place(fit: Fit, checkpoint: Checkpoint) -> None:
     # Before its first reload, a run has the loaders that this one has been given already.
     has_reloaded = "draws" not in data or "reload" in data["draws"]
     if (trainer.reload_dataloaders_every_n_epochs and has_reloaded) or data["datamodule"]:
-        fit.reload(data.get("draws", {}).get("reload"))
+        if changes := data.get("draws", {}).get("changes"):  # the hooks may read attributes
+            fit.attributes.load(changes, fit.attributes.walk())
+        Streams([]).load_state_dict(data.get("draws", {}).get("reload", {}))
+        fit.reload()
     if data["pass"] is not None and data["batches"] != fit.source.count:
         raise ValueError(
             f"fit: the checkpoint is from the middle of an epoch of {data['batches']} batches, "
             f"but an epoch now has {fit.source.count}. Use the same data and batch size"
         )
     fit.saved_pass, fit.nonfinite = data["pass"], checkpoint.get("nonfinite")
-    fit.epoch_starts = dict(checkpoint.get("epoch_starts", {}))
+    fit.epoch_starts, fit.attributes.patience = {}, 1000 + 100 * fit.progress.total_batches
     fit.saved_at = checkpoint.get("saved_at", 0)
 
 
 def _load_if_it_fits(fit: Fit, checkpoint: Checkpoint, before: Checkpoint) -> bool:
-    """It need not fit yet, if `on_train_epoch_start` has made layers or groups."""
+    """It need not fit yet, since the run may have made layers or groups."""
     try:
         _load_learned(fit, checkpoint, fit.run.module.strict_loading)
     except (ValueError, RuntimeError):
-        by_hook = (checkpoint.get("attributes") or {}).get("by_hook", {})
-        regroups = any(call["regroups"] for call in fit.epoch_starts.values())
-        if not regroups and all(epoch is None for epoch in by_hook.values()):
-            raise
         seen = {key: checkpoint[key] for key in ("metrics", "callbacks")}
         _load_learned(fit, {**before, **seen}, strict=False)
         return False
@@ -173,22 +176,31 @@ def _load_stop(fit: Fit, checkpoint: Checkpoint) -> None:
         fit.trainer.should_stop = all(a >= b for a, b in zip(old, new, strict=True))
 
 
-def _load_attributes(fit: Fit, checkpoint: Checkpoint, is_loaded: bool) -> None:
-    if not (state := checkpoint.get("attributes")):
-        return
-    fit.attributes.load_state_dict(state)
-    if calls := _epoch_start.due(fit):
-        learned = _present(fit) if is_loaded else checkpoint
-        _epoch_start.repeat(fit, calls, state["lost"])
-        if not is_loaded:
-            fit.run.share_state(with_parameters=True, with_buffers=False)
-        # The built-in callbacks have sat this out, and have moved on from what they loaded.
-        own = {k for k, each in _checkpoints.callbacks(fit.trainer).items() if not each._turn}
-        callbacks = {key: each for key, each in learned["callbacks"].items() if key in own}
-        _load_learned(fit, {**learned, "callbacks": callbacks}, fit.run.module.strict_loading)
-        fit.attributes.load_state_dict(state)  # now also in the objects that were made
-    elif not is_loaded:
-        _load_learned(fit, checkpoint, fit.run.module.strict_loading)
-    if lost := [".".join(map(str, place)) for place in state["lost"]]:
-        names = ", ".join(lost[:5]) + (", ..." if lost[5:] else "")
-        fit.trainer.print(f"No checkpoint holds the run's changes to {names}", file=sys.stderr)
+def _load_changes(fit: Fit, checkpoint: Checkpoint, is_loaded: bool) -> None:
+    """Go through what the run did, in its order: the hook, the epoch's batches, and the rest."""
+    attributes, strict = fit.attributes, fit.run.module.strict_loading
+    learned, start = _present(fit) if is_loaded else checkpoint, attributes.walk()
+    calls = checkpoint.get("epoch_starts", {})
+    if "groups" not in checkpoint and _groups.lacks_tensors(fit, checkpoint):
+        calls = _epoch_start.all_so_far(fit)  # a file that does not name its groups
+    made = _epoch_start.repeat(fit, calls, start)
+    if "groups" not in checkpoint:
+        _groups.add_the_rest(fit, checkpoint)
+    if changes := checkpoint.get("changes"):
+        if fit.progress.is_within_data and fit.saved_pass is not None:
+            fit.open_pass()
+        attributes.load(changes, start)  # with the layers that the weights need
+    if not is_loaded:
+        fit.run.share_state(with_parameters=True, with_buffers=False)
+    # The built-in callbacks have sat this out, and have moved on from what they loaded.
+    own = {k for k, each in _checkpoints.callbacks(fit.trainer).items() if not each._turn}
+    callbacks = {key: each for key, each in learned["callbacks"].items() if key in own}
+    _load_learned(fit, {**learned, "callbacks": callbacks}, strict)
+    lost = attributes.load(changes, start) if changes else []
+    _epoch_start.remove_spent_hooks(fit, made)
+    if (lost := [place for each in fit.run.job.gathered(lost) for place in each]) and strict:
+        raise ValueError(
+            f"fit: no checkpoint can hold what the run has put in {', '.join(lost[:5])}. Make it "
+            "again in on_load_checkpoint or on_train_start, or set the module's strict_loading to "
+            "False to go on without it"
+        )

@@ -25,7 +25,7 @@ class _Shard:
     at once, so there a rank without a part of its own loads a copy of another's.
     """
 
-    _run_attributes = ("sampler",)
+    _wraps_sampler = True
 
     def __init__(self, sampler: Any, job: Job) -> None:
         if not isinstance(sampler, Sized):

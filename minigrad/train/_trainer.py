@@ -184,6 +184,7 @@ class Trainer(TrainerProperties):
         for name in "training_step", "configure_optimizers":
             self._require(model, name, "fit")
         previous = model._trainer
+        earlier = previous._fit if previous else None
         checkpoint: dict[str, Any] | None = None
 
         def read_checkpoint() -> None:
@@ -195,6 +196,9 @@ class Trainer(TrainerProperties):
             self.should_stop = False
             fit = Fit(run, train_dataloaders, val_dataloaders)
             fit.configure(previous.optimizers if previous else [])
+            if earlier and earlier.run.module is model and (previous is self or checkpoint):
+                fit.keep_base_of(earlier)
+            earlier = None
             self._take_over(fit, checkpoint is not None)
             if checkpoint and ckpt_path == "last":
                 self.print(f"Resuming from {self.ckpt_path}", file=sys.stderr)

@@ -246,11 +246,10 @@ def saving_epochs(folder):
 
 
 @pytest.mark.parametrize("kind", [Watches, WatchesAndMakes])
-def test_a_hook_that_an_epoch_has_removed_stays_removed(tmp_path, capsys, kind):
+def test_a_hook_that_an_epoch_has_removed_stays_removed(tmp_path, kind):
     whole = fit(kind, callbacks=saving_epochs(tmp_path), max_epochs=3)[0]
     resumed = fit(kind, start=tmp_path / "epoch=1.ckpt", max_epochs=3)[0]
     assert resumed.w.item() == whole.w.item()
-    assert "No checkpoint holds" not in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("closes", [True, False])
@@ -335,7 +334,7 @@ def test_an_epoch_that_was_cut_short_ends_only_once(tmp_path):
     resumes_exactly(tmp_path, Steps)
 
 
-def test_a_list_that_no_file_can_hold_starts_as_the_hook_makes_it(tmp_path, capsys):
+def test_a_list_of_bare_objects(tmp_path):
     class Collects(Compounds):
         def on_train_epoch_start(self):
             super().on_train_epoch_start()
@@ -343,9 +342,9 @@ def test_a_list_that_no_file_can_hold_starts_as_the_hook_makes_it(tmp_path, caps
 
         def on_train_batch_end(self, *_):
             self.outputs.append(object())
+            self.beta *= 1 - len(self.outputs) / 99
 
     resumes_exactly(tmp_path, Collects)
-    assert "changes to module.outputs\n" in capsys.readouterr().err
 
 
 def test_what_a_callback_keeps(tmp_path):
@@ -553,7 +552,7 @@ def test_a_generator_of_the_collate_function(tmp_path):
     resumes_exactly(tmp_path, Ordered, data=data)
 
 
-def test_a_cache_is_left_out_with_the_flag_that_says_it_is_filled(tmp_path, capsys):
+def test_a_cache_is_left_out_with_the_flag_that_says_it_is_filled(tmp_path):
     class Lazy(Dataset):
         is_loaded = False
 
@@ -567,7 +566,6 @@ def test_a_cache_is_left_out_with_the_flag_that_says_it_is_filled(tmp_path, caps
 
     resumes_exactly(tmp_path, Ordered, data=lambda: DataLoader(Lazy()))
     assert (tmp_path / "a").stat().st_size < 100_000
-    assert "changes to train.dataset.rows" in capsys.readouterr().err
 
 
 def test_checkpoints_do_not_grow_within_a_stream_that_draws(tmp_path):

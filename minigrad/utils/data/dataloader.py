@@ -8,8 +8,9 @@ from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
 from typing import Any, Generic, NamedTuple, TypeVar, cast
 
 from minigrad import _recording
+from minigrad._C import Tensor
 from minigrad._data import CPU
-from minigrad._ops.random import Generator, randint
+from minigrad._ops.random import Generator, default_generator, randint
 from minigrad.utils.data._collate import default_collate, default_convert
 from minigrad.utils.data.dataset import Dataset, IterableDataset, _read_items
 from minigrad.utils.data.sampler import (
@@ -90,11 +91,16 @@ class _Reader(NamedTuple):
 class _Pass(Iterator[Any]):
     """One pass over a loader, whose length it has from start to end."""
 
-    def __init__(self, loader: Sized, batches: Iterator[Any]) -> None:
+    def __init__(self, loader: DataLoader[Any], batches: Iterator[Any], start: Tensor) -> None:
         self._loader, self._batches = loader, batches
+        # For the Trainer's checkpoints: the generator's state at the start and at the first batch.
+        self._count, self._draws = 0, (start, start)
 
     def __next__(self) -> Any:
         try:
+            if not self._count:
+                self._draws = self._draws[0], self._loader._random_state()
+            self._count += 1
             return next(self._batches)
         finally:
             del self  # or a kept traceback would keep the workers
@@ -221,6 +227,7 @@ class DataLoader(Generic[_T_co]):
         self._constructed = True
 
     def __iter__(self) -> Iterator[Any]:
+        start = self._random_state()
         # Every pass draws it, so that later draws do not depend on the number of workers.
         with _recording.using(None):
             seed = int(randint(2**62, (), generator=self.generator, device=CPU))
@@ -229,7 +236,7 @@ class DataLoader(Generic[_T_co]):
             if self.timeout:  # the exception type is PyTorch's
                 raise AssertionError("DataLoader: timeout needs num_workers > 0")
             reader = self._reader()
-            return _Pass(self, reader.stream() if keys is None else map(reader.load, keys))
+            return _Pass(self, reader.stream() if keys is None else map(reader.load, keys), start)
 
         from minigrad.utils.data._workers import unwrap
 
@@ -238,7 +245,7 @@ class DataLoader(Generic[_T_co]):
         answers = self._answers(itertools.repeat(None) if keys is None else iter(keys), seed)
         with _recording.using(None):
             next(answers)  # starts the workers
-        return _Pass(self, map(unwrap, answers))
+        return _Pass(self, map(unwrap, answers), start)
 
     def __len__(self) -> int:
         if self.batch_sampler is not None:
@@ -254,6 +261,10 @@ class DataLoader(Generic[_T_co]):
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_idle_pools": []}
+
+    def _random_state(self) -> Tensor:
+        with _recording.using(None):
+            return (self.generator or default_generator)._state.clone()
 
     def _reader(self) -> _Reader:
         is_stream, batched = self.sampler is None, self.batch_sampler is not None

@@ -1,0 +1,280 @@
+"""A resumed run has the first one's objects, each once, or says which it cannot have."""
+
+import copy
+import dataclasses
+import functools
+import itertools
+import json
+import threading
+
+import numpy as np
+import pytest
+from train.models import both_modes
+from train.test_resumed_state import Ordered, Scale, fit, numbers, resumes_exactly
+
+import minigrad
+from minigrad import nn, optim
+from minigrad.train import Callback
+from minigrad.utils.data import DataLoader, Dataset
+
+
+def with_hooks(**methods):
+    return type("Hooked", (Ordered,), methods)
+
+
+class KeyedByParameters(Ordered):
+    def __init__(self):
+        super().__init__()
+        self.sums, self.seen = {}, set()
+
+    def on_train_batch_end(self, *_):
+        self.sums[self.w] = self.sums.get(self.w, 0) + self.w.detach().abs()
+        self.beta = 1 / (1 + float(self.sums[self.w]) / 9) + (self.w in self.seen)
+        self.seen.add(self.w)
+
+
+class SharesAList(Ordered):
+    def on_train_batch_end(self, *_):
+        if self.global_step % 5 == 1:
+            self.written = self.read = []
+            self.written.append(self.read)
+        self.written.append(None)
+        self.beta = 1 / len(self.read)
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Key:
+    step: int
+
+
+class MakesObjectsInOtherHooks(Ordered):
+    def on_train_batch_end(self, *_):
+        if self.global_step % 7 == 2:
+            total, self.count = self.w.item(), 0
+
+            def grown():
+                nonlocal total
+                total += 0.25
+                return total
+
+            self.grown, self.table = grown, {Key(1): Scale(np.float32(0.5))}
+            self.rng, self.act = np.random.default_rng(self.global_step), minigrad.tanh
+            self.part = functools.partial(self.mixed, by=nn.Linear(1, 1))
+        if hasattr(self, "count"):
+            self.count += 1
+            self.beta = (self.table[Key(1)].by + self.rng.random() + self.part()) / self.count
+
+    def mixed(self, by):
+        return self.act(by(minigrad.ones(1)) * self.grown()).abs().item()
+
+
+class HasALargeState(Ordered):
+    def on_train_batch_end(self, *_):
+        self.bank = getattr(self, "bank", minigrad.zeros(600_000)) + self.w.item()
+        self.beta = 1 / (1 + self.bank[-1].abs().item() / 9)
+
+
+class RemembersItsStart(Ordered):
+    def on_train_start(self):
+        self.anchor = self.w.detach() + 1
+
+    def factor(self):
+        return 1 / (1 + self.anchor.abs())
+
+
+class HasAnOptimizerOfItsOwn(Ordered):
+    def __init__(self):
+        super().__init__()
+        self.probe = minigrad.ones((), requires_grad=True)
+        self.inner = optim.Adam([self.probe], lr=0.1)
+
+    def on_train_batch_end(self, *_):
+        self.inner.minimize((self.probe - self.w.item()).square())
+        self.beta = self.probe.abs().item()
+
+
+@pytest.mark.parametrize(
+    "kind",
+    [
+        KeyedByParameters,
+        SharesAList,
+        MakesObjectsInOtherHooks,
+        HasALargeState,
+        RemembersItsStart,
+        HasAnOptimizerOfItsOwn,
+    ],
+)
+def test_the_objects_of_a_run(tmp_path, kind):
+    resumes_exactly(tmp_path, kind)
+
+
+@both_modes
+@pytest.mark.parametrize("hook", ["setup", "on_fit_start", "on_train_batch_start"])
+def test_an_average_of_the_model_that_a_callback_keeps(tmp_path, hook, mode):
+    class Averages(Callback):
+        average = None
+
+        def start(self, trainer, module, *_):
+            self.average = self.average or copy.deepcopy(module).requires_grad_(False)
+
+        def on_train_batch_end(self, trainer, module, *_):
+            self.average.w.lerp_(module.w.detach(), 0.25)
+            module.w.data.lerp_(self.average.w, 0.5)
+
+    setattr(Averages, hook, Averages.start)
+    resumes_exactly(tmp_path, Ordered, callbacks=lambda: [Averages()], mode=mode)
+
+
+def shuffled():
+    return DataLoader(minigrad.arange(5.0), shuffle=True)
+
+
+def again_and_again(items):
+    while True:
+        yield from items
+
+
+def draws(self, *_):
+    if (item := next(self.items, None)) is None:
+        item = next(items := self.make())
+        self.items = items
+    self.beta = (float(item) + minigrad.rand(()).item()) / 9
+
+
+@pytest.mark.parametrize("hook", ["on_train_epoch_start", "on_train_start", "setup"])
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: iter([3, 1, 4]),
+        lambda: iter(shuffled()),
+        lambda: (n % 7 for n in range(99)),
+        lambda: itertools.cycle([3, 1, 4]),
+        lambda: again_and_again(numbers()),
+    ],
+)
+def test_an_iterator_goes_on(tmp_path, hook, make):
+    def start(self, *_):
+        self.items = make()
+
+    methods = {hook: start, "on_train_batch_start": draws, "make": staticmethod(make)}
+    resumes_exactly(tmp_path, with_hooks(**methods))
+
+
+@pytest.mark.parametrize("mode", ["w", "a"])
+@pytest.mark.parametrize("hook", ["on_train_epoch_start", "on_train_start"])
+def test_a_file_that_a_hook_opens_keeps_its_lines(tmp_path, hook, mode):
+    def start(self):
+        self.file = open(tmp_path / "log", mode)  # noqa: SIM115
+
+    def first_line(self):
+        with (tmp_path / "other").open(mode) as file:
+            print("start", file=file)
+
+    def write(self, *_):
+        print(self.global_step, file=self.file, flush=True)
+        with (tmp_path / "other").open("a") as file:
+            print(self.global_step, file=file)
+
+    def both(self):
+        start(self), first_line(self)
+
+    methods = {"on_train_epoch_start": first_line, "on_train_batch_end": write}
+    kind = with_hooks(**methods | {hook: start if hook == "on_train_start" else both})
+    model, trainer = fit(kind, max_steps=2)
+    trainer.save_checkpoint(tmp_path / "a")
+    model.file.close()
+    fit(kind, max_steps=4, start=tmp_path / "a")[0].file.close()
+    assert (tmp_path / "log").read_text() == "1\n2\n3\n4\n"
+    assert (tmp_path / "other").read_text() == "start\n1\n2\n3\n4\n"
+
+
+@pytest.mark.parametrize("make", [threading.Lock, lambda: again_and_again(shuffled())])
+def test_what_no_checkpoint_holds_is_an_error_unless_the_user_sees_to_it(tmp_path, make):
+    class Keeps(Ordered):
+        count = 0
+
+        def on_train_batch_end(self, *_):
+            self.count, self.kept = self.count + 1, make()
+
+    class MakesItAgain(Keeps):
+        def on_load_checkpoint(self, checkpoint):
+            self.kept = make()
+
+    class DoesWithout(Keeps):
+        strict_loading = False
+
+    fit(Keeps, max_steps=3)[1].save_checkpoint(tmp_path / "a")
+    model = Keeps()
+    with pytest.raises(ValueError, match=r"has put in module\.kept\. Make it again"):
+        fit(lambda: model, max_steps=5, start=tmp_path / "a")
+    assert (model.w.item(), model.count) == (0, 0)
+    for kind in MakesItAgain, DoesWithout:
+        assert fit(kind, max_steps=5, start=tmp_path / "a")[0].count == 5
+
+
+@pytest.mark.parametrize("name", [["os", "system"], ["builtins", "eval"], ["minigrad", "save"]])
+def test_a_checkpoint_cannot_name_a_function_that_acts(tmp_path, name):
+    kind = with_hooks(on_train_batch_end=lambda self, *_: setattr(self, "function", abs))
+    fit(kind, max_steps=1)[1].save_checkpoint(tmp_path / "a")
+    checkpoint = minigrad.load(tmp_path / "a")
+    records = json.loads(checkpoint["changes"]["records"])
+    (record,) = (each for each in records if each.get("recipe") == ["name", "builtins", "abs"])
+    record["recipe"][1:] = name
+    checkpoint["changes"]["records"] = json.dumps(records).encode()
+    minigrad.save(checkpoint, tmp_path / "a")
+    with pytest.raises(ValueError, match=r"module\.function"):
+        fit(kind, max_steps=2, start=tmp_path / "a")
+
+
+def test_loaders_that_are_asked_for_again_see_the_attributes_of_that_time(tmp_path):
+    class Shifts(Ordered):
+        shift = 0
+
+        def train_dataloader(self):
+            return DataLoader(minigrad.arange(8.0) + self.shift)
+
+        def on_train_batch_end(self, *_):
+            self.shift += 0.125
+
+    resumes_exactly(tmp_path, Shifts, data=lambda: None, reload_dataloaders_every_n_epochs=1)
+
+
+@pytest.mark.parametrize("count", [8, 2000])
+def test_labels_that_a_hook_gives_a_data_set(tmp_path, count):
+    class Labelled(Dataset):
+        def __init__(self):
+            self.labels, self.samples = None, [Scale(1.0) for _ in range(count)]
+
+        def __len__(self):
+            return 8
+
+        def __getitem__(self, index):
+            label = minigrad.zeros(()) if self.labels is None else self.labels[index]
+            return label + self.samples[index].by
+
+    def relabel(self):
+        dataset = self.trainer.train_dataloader.dataset
+        dataset.labels = minigrad.rand(400_000)
+        for sample in dataset.samples:
+            sample.by += 1
+
+    resumes_exactly(
+        tmp_path, with_hooks(on_train_epoch_end=relabel), data=lambda: DataLoader(Labelled())
+    )
+
+
+def test_a_setting_from_the_start_of_a_run_follows_the_new_limit(tmp_path):
+    kind = with_hooks(on_train_start=lambda self: setattr(self, "total", self.trainer.max_steps))
+    fit(kind, max_steps=3)[1].save_checkpoint(tmp_path / "a")
+    assert fit(kind, max_steps=5, start=tmp_path / "a")[0].total == 5
+
+
+def test_the_same_module_resumes_in_the_same_process(tmp_path):
+    class Locks(SharesAList):
+        def on_train_batch_start(self, *_):
+            self.lock = getattr(self, "lock", None) or threading.Lock()
+
+    model, trainer = fit(Locks, max_steps=3)
+    trainer.save_checkpoint(tmp_path / "a")
+    fit(lambda: model, max_steps=9, start=tmp_path / "a")
+    assert model.w.item() == fit(Locks, max_steps=9)[0].w.item()
