@@ -15,7 +15,7 @@
 #   make lint      check style, types and the layers of imports
 #   make format    fix the style
 #   make bench     compare speed with PyTorch's and JAX's
-#   make           build the module into minigrad/, for use from .venv/bin/python
+#   make           build the module and its stub into minigrad/, for use from .venv/bin/python
 #   make clean     remove what was built, but keep .venv
 
 PYTHON ?= python3
@@ -57,6 +57,7 @@ lint_packages := ruff==0.17.8 clang-format==23.1.5 mypy==2.5.0 import-linter==2.
 
 module: configure
 	$(BIN)/cmake --build $(BUILD) --target _C
+	$(BIN)/python cmake/stub.py minigrad
 
 configure: .venv/has-build
 	$(CONFIGURE) -B $(BUILD) -DMINIGRAD_WERROR=$(WERROR) -DMINIGRAD_CUDA=$(CUDA) \
@@ -152,7 +153,7 @@ sanitize: sanitize-core .venv/has-test
 	    LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 	    "$(CURDIR)/$(BIN)/python" -m pytest --capture=sys tests/ops tests/static/test_random_programs.py
 
-lint: .venv/has-build .venv/has-lint
+lint: module .venv/has-lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	@echo clang-format --dry-run -Werror csrc examples
@@ -176,7 +177,7 @@ bench: module .venv/has-torch .venv/has-bench
 	$(BIN)/python benchmarks/cliffs.py
 
 clean:
-	rm -rf build dist minigrad.egg-info minigrad/_C.*so
+	rm -rf build dist minigrad.egg-info minigrad/_C.*so minigrad/_C.pyi
 
 # The .pth file makes this checkout importable from any folder.
 .venv/created:

@@ -1,4 +1,4 @@
-"""Build the native module with CMake. The package's metadata is in pyproject.toml."""
+"""Build the native module with CMake, and its stub. The package's metadata is in pyproject.toml."""
 
 import os
 import shutil
@@ -9,12 +9,20 @@ from pathlib import Path
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 
+ROOT = Path(__file__).resolve().parent
+
 
 class CMakeBuild(build_ext):
+    def run(self) -> None:
+        super().run()
+        # Only now does the module lie in its package, for an editable installation too.
+        package = Path(self.get_ext_fullpath("minigrad._C")).parent
+        subprocess.run([sys.executable, "-B", ROOT / "cmake/stub.py", package], check=True)
+
     def build_extension(self, ext: Extension) -> None:
         module_dir = Path(self.get_ext_fullpath(ext.name)).resolve().parent
         configure = [
-            f"-S{Path(__file__).resolve().parent}",
+            f"-S{ROOT}",
             f"-B{self.build_temp}",
             # An earlier cache names tools in a build environment that pip has since deleted.
             "--fresh",

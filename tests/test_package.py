@@ -5,7 +5,6 @@ import importlib
 import inspect
 import os
 import pkgutil
-import re
 import shutil
 import subprocess
 import sys
@@ -60,25 +59,6 @@ def test_a_bad_setting_is_named_at_import(variable):
 def public_members(owner):
     names = dir(owner) if inspect.ismodule(owner) else vars(owner)
     return {name for name in names if not name.startswith("_")}
-
-
-def names_in(statements):
-    return {
-        re.match(r"\w+", getattr(node, "name", None) or ast.unparse(node))[0]
-        for node in statements
-        if isinstance(node, ast.Assign | ast.AnnAssign | ast.FunctionDef | ast.ClassDef)
-    }
-
-
-def test_the_stubs_match_the_native_module():
-    stubs = ast.parse((PACKAGE / "_C.pyi").read_text()).body
-    for node in [node for node in stubs if isinstance(node, ast.If)]:
-        stubs += node.body if eval(ast.unparse(node.test)) else []
-    assert {name for name in vars(_C) if not name.startswith("__")} <= names_in(stubs)
-    assert {n.name for n in stubs if isinstance(n, ast.FunctionDef)} <= vars(_C).keys()
-    (tensor,) = (node for node in stubs if getattr(node, "name", "") == "Tensor")
-    declared = {name for name in names_in(tensor.body) if not name.startswith("_")}
-    assert declared == public_members(minigrad.Tensor)
 
 
 def test_no_module_reaches_over_the_layers_through_the_root():

@@ -88,7 +88,9 @@ Tensor share_gpu_memory(uintptr_t address, DType dtype, const Dims& shape, const
 }
 
 // What an array interface needs, and a tensor that keeps the memory alive. It may be a GPU's.
-py::tuple describe_memory(const Tensor& x, const std::string& reader, bool lends) {
+Typed<"tuple[int, bool, tuple[int, ...], Tensor]"> describe_memory(const Tensor& x,
+                                                                   const std::string& reader,
+                                                                   bool lends) {
   require_values(x, reader);
   x->storage->lent |= lends;
   py::tuple strides(x->rank());

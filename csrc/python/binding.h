@@ -1,6 +1,7 @@
 #pragma once
 
 #include <pybind11/pybind11.h>
+#include <pybind11/typing.h>
 
 #include "autograd/engine.h"
 #include "ops/ops.h"
@@ -15,6 +16,22 @@ struct Job;
 namespace mg::python {
 
 namespace py = pybind11;
+
+template <size_t size>
+struct Hint {
+  constexpr Hint(const char (&given)[size]) { std::copy_n(given, size, text); }
+  char text[size];
+};
+
+// Any object, unchecked, with the type that its signature shows. cmake/stub.py reads those.
+template <Hint hint>
+struct Typed : py::object {
+  using py::object::object;
+  Typed(py::object value) : py::object(std::move(value)) {}
+  static bool check_(py::handle) { return true; }
+};
+template <Hint item>
+using ListOf = py::typing::List<Typed<item>>;
 
 // Tensor is a native type rather than a py::class_, which would make small operations several
 // times slower.
@@ -48,7 +65,7 @@ struct FreeDim {
 
 py::object from_dim(Dim dim);
 py::object from_dtype(DType dtype);
-py::tuple from_gradients(const Gradients& grads);
+Typed<"tuple[list[Tensor | None], list[Tensor | None]]"> from_gradients(const Gradients& grads);
 bool is_numpy_scalar(py::handle object);
 // These return false for an object of another kind.
 bool load_dim(py::handle object, Dim& dim);
@@ -114,6 +131,11 @@ py::object item(const Tensor& x, std::string_view reader);
 
 namespace pybind11::detail {
 
+template <mg::python::Hint hint>
+struct handle_type_name<mg::python::Typed<hint>> {
+  static constexpr auto name = const_name(hint.text);
+};
+
 template <>
 struct type_caster<mg::Tensor> {
   static constexpr auto name = const_name("Tensor");
@@ -144,12 +166,13 @@ struct type_caster<mg::python::MaybeTensor> {
 template <class List>
   requires std::derived_from<List, mg::Tensors>
 struct type_caster<List> {
-  PYBIND11_TYPE_CASTER(List, const_name("list[Tensor]"));
+  static constexpr bool kHasGaps = std::same_as<List, mg::python::MaybeTensors>;
+  PYBIND11_TYPE_CASTER(List, const_name<kHasGaps>("list[Tensor | None]", "list[Tensor]"));
   bool load(handle source, bool) {
     if (!PyList_Check(source.ptr()) && !PyTuple_Check(source.ptr())) return false;
     for (Py_ssize_t i = 0; i < PySequence_Fast_GET_SIZE(source.ptr()); ++i) {
       PyObject* item = PySequence_Fast_GET_ITEM(source.ptr(), i);
-      const bool absent = item == Py_None && std::same_as<List, mg::python::MaybeTensors>;
+      const bool absent = item == Py_None && kHasGaps;
       if (!absent && !mg::python::is_tensor(item)) return false;
       value.push_back(absent ? mg::Tensor() : mg::python::unwrap(item));
     }
@@ -175,7 +198,7 @@ struct type_caster<mg::Dim> {
 
 template <>
 struct type_caster<mg::Dims> {
-  PYBIND11_TYPE_CASTER(mg::Dims, const_name("Sequence[int]"));
+  PYBIND11_TYPE_CASTER(mg::Dims, const_name("int | Sequence[int]"));
   bool load(handle source, bool) { return mg::python::load_dims(source, value); }
 };
 
@@ -193,7 +216,7 @@ struct type_caster<mg::Ints> {
 
 template <>
 struct type_caster<mg::Pair> {
-  PYBIND11_TYPE_CASTER(mg::Pair, const_name("int | tuple[int, int]"));
+  PYBIND11_TYPE_CASTER(mg::Pair, const_name("int | Sequence[int]"));
   bool load(handle source, bool) {
     mg::Dims dims;
     if (!mg::python::load_dims(source, dims) || dims.empty() || dims.size() > 2) return false;

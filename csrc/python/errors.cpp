@@ -69,6 +69,8 @@ void raise_current_exception() {
   }
 }
 
+Typed<"NoReturn"> refuse(const std::string& reason) { fail<ErrorKind::Trace>(reason); }
+
 }  // namespace
 
 PyObject* exception_type(ErrorKind kind) {
@@ -114,7 +116,7 @@ void define_errors(py::module_& module) {
     if (PyErr_CheckSignals() != 0) throw py::error_already_set();
   };
   module.def("_user_line", find_user_line);
-  module.def("_refuse", [](const std::string& reason) { fail<ErrorKind::Trace>(reason); });
+  module.def("_refuse", refuse);
 }
 
 }  // namespace mg::python

@@ -128,7 +128,7 @@ void define_views(Definer& define, py::module_& module) {
   define.both("unsqueeze", unsqueeze, "dim"_a, "A view with a new dimension of size 1.");
   define.both(
       "squeeze",
-      [](const Tensor& x, py::handle dim) {
+      [](const Tensor& x, const Typed<"int | Sequence[int] | None">& dim) {
         Ints dims = dim.is_none() ? Ints() : dims_in("squeeze", py::make_tuple(dim));
         for (int d = 0; dim.is_none() && d < x->rank(); ++d) dims.push_back(d);
         return squeeze(x, dims);

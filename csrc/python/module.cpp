@@ -31,14 +31,14 @@ PYBIND11_MODULE(_C, module) {
              "Set the number of threads that operations may use. Results do not depend on it.");
   module.def("_active_isa", cpu::active_isa_name);
   module.def("_supported_isas", [] {
-    py::list names;
+    ListOf<"str"> names;
     for (const std::string& name : cpu::supported_isas()) names.append(name);
     return names;
   });
   module.def("_profile_clock", profile_clock);
   module.def("_start_profile", start_profile);
   module.def("_stop_profile", [] {
-    py::list runs;
+    ListOf<"tuple[str, str, float, int, int, int]"> runs;
     for (const KernelRun& r : stop_profile())
       runs.append(py::make_tuple(r.name, r.operands, r.flops, r.start, r.duration, r.thread));
     return runs;

@@ -51,7 +51,7 @@ void define_explicit(py::module_& module) {
   py::class_<Job>(module, "_Job")
       .def("feeds",
            [](const Job& job) {
-             py::list names;
+             ListOf<"str"> names;
              const Program& program = job.executable->program;
              for (size_t i = 0; i < job.sources.size(); ++i) {
                if (!job.sources[i]) names.append(program.values[program.inputs[i]].name);
@@ -87,7 +87,10 @@ void define_explicit(py::module_& module) {
       .def("note_parameter",
            [](ExplicitBuilder& self, const Tensor& x) { self.new_parameters.push_back(x); })
       .def("add_feed", &ExplicitBuilder::add_feed)
-      .def("find", &ExplicitBuilder::find)
+      .def("find",
+           [](ExplicitBuilder& self, const std::string& name) {
+             return Typed<"Tensor | None">(wrap(self.find(name)));
+           })
       .def("name_of", &ExplicitBuilder::name_of)
       .def("set_name", &ExplicitBuilder::set_name)
       .def("parameters_behind", &ExplicitBuilder::parameters_behind)
@@ -112,7 +115,7 @@ void define_trace(py::module_& module) {
       .def("pinned_at",
            [](const Trace& self, int symbol) {
              const auto* fact = self.free_sizes.pinning(Dim::symbol(concat("n", symbol)));
-             return fact ? py::cast(fact->line) : py::none();
+             return Typed<"str | None">(fact ? py::cast(fact->line) : py::none());
            })
       .def("declare", &Trace::declare)
       .def("is_live", &Trace::is_live)
@@ -159,7 +162,7 @@ void define_programs(py::module_& module) {
       .def("__len__", [](const Builder& self) { return self.recorded().code.size(); })
       .def("sources",
            [](const Builder& self, const MaybeTensors& arguments) {
-             py::list pairs;
+             ListOf<"tuple[Tensor, bool]"> pairs;
              const std::vector<bool> written = written_inputs(self.recorded());
              for (size_t i = 0; i < self.sources.size(); ++i) {
                if (const Tensor source = self.source(i, arguments))
@@ -174,14 +177,15 @@ void define_programs(py::module_& module) {
 
   // Sets this thread's recorder, or none, and returns what _restore_recorder() needs. Python keeps
   // a builder alive for as long as it is in use.
-  module.def("_set_recorder", [](Builder* builder) {
+  module.def("_set_recorder", [](Typed<"_Builder | None"> given) {
+    auto* const builder = given.cast<Builder*>();
     Context& now = context();
     return py::make_tuple(reinterpret_cast<uintptr_t>(std::exchange(now.recorder, builder)),
                           std::exchange(now.body, 0),
                           reinterpret_cast<uintptr_t>(std::exchange(now.random_state, nullptr)));
   });
   // Calls the function under a recorder, and then puts back every mode, however it has ended.
-  module.def("_isolated", [](Builder& builder, py::handle function) {
+  module.def("_isolated", [](Builder& builder, Typed<"Callable[[], _R]"> function) {
     const Scoped whole(context(), context());
     const Scoped dtypes(autocast_dtypes, autocast_dtypes);
     const Scoped gpu(current_gpu, current_gpu);
@@ -191,7 +195,7 @@ void define_programs(py::module_& module) {
     context().free_sizes = trace ? &trace->free_sizes : nullptr;
     const std::unique_ptr<int, decltype([](int* count) { --*count; })> counted(
         trace ? &++free_traces : nullptr);
-    return function();
+    return Typed<"_R">(function());
   });
   module.def("_restore_recorder", [](uintptr_t recorder, uint64_t body, uintptr_t random_state) {
     context().recorder = reinterpret_cast<Recorder*>(recorder);

@@ -116,11 +116,12 @@ void define_tape_access(py::module_& module) {
            [](const Edge& edge) {
              const Node* const node = edge.node.get();
              const void* const target = node ? static_cast<const void*>(node) : edge.leaf.get();
-             return py::make_tuple(reinterpret_cast<uintptr_t>(target), node ? name_of(*node) : "",
-                                   node && &node->op == &function_op, edge.leaf, edge.index);
+             return Typed<"tuple[int, str, bool, Tensor | None, int]">(
+                 py::make_tuple(reinterpret_cast<uintptr_t>(target), node ? name_of(*node) : "",
+                                node && &node->op == &function_op, edge.leaf, edge.index));
            })
       .def("next", [](const Edge& edge) {
-        py::list edges;
+        ListOf<"_Edge | None"> edges;
         if (!edge.node) return edges;
         std::span<const Edge> inputs = edge.node->edges;
         if (&edge.node->op == &function_op) {

@@ -427,14 +427,14 @@ void define_tensor_type(py::module_& module) {
   module.attr("Size") = py::handle(reinterpret_cast<PyObject*>(size_type));
 
   // A new leaf of this class over the same elements.
-  module.def("_subclass", [](py::type type, const Tensor& data) {
+  module.def("_subclass", [](Typed<"type[_T]"> type, const Tensor& data) {
     auto* const subclass = reinterpret_cast<PyTypeObject*>(type.ptr());
-    if (!PyType_IsSubtype(subclass, tensor_type))
+    if (!PyType_Check(type.ptr()) || !PyType_IsSubtype(subclass, tensor_type))
       fail<ErrorKind::Type>("expected a subclass of Tensor");
     Tensor leaf = alias(data);
     leaf->silent = false;
     leaf->storage->on_write = {};
-    return make_object(subclass, std::move(leaf));
+    return Typed<"_T">(make_object(subclass, std::move(leaf)));
   });
 }
 

@@ -9,7 +9,7 @@
 // Gradients and updates. A gradient crosses the binding as two lists: values and `present` flags.
 namespace mg::python {
 
-py::tuple from_gradients(const Gradients& grads) {
+Typed<"tuple[list[Tensor | None], list[Tensor | None]]"> from_gradients(const Gradients& grads) {
   Tensors values, flags;
   for (const Gradient& grad : grads) {
     values.push_back(grad.value);

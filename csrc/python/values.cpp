@@ -57,7 +57,7 @@ void define_dtypes(py::module_& module) {
 void define_device(py::module_& module) {
   py::class_<Device> type(module, "device", "Where a tensor lives: 'cpu', 'cuda' or 'cuda:N'.");
   type.attr("__module__") = "minigrad";
-  type.def(py::init([](py::handle name, py::handle index) {
+  type.def(py::init([](Typed<"str | device"> name, Typed<"int | None"> index) {
              const std::string text = py::str(name);
              return Device::parse(index.is_none() ? text
                                                   : concat(text, ":", std::string(py::str(index))));
@@ -77,8 +77,8 @@ void define_device(py::module_& module) {
     return py::make_tuple(py::type::of(self), py::make_tuple(py::str(self)));
   });
   type.def_property_readonly("type", [](const Device& self) { return to_text(Device{self.type}); });
-  type.def_property_readonly("index", [](const Device& self) -> py::object {
-    return self.index < 0 ? py::none() : from_dim(self.index);
+  type.def_property_readonly("index", [](const Device& self) {
+    return Typed<"int | None">(self.index < 0 ? py::none() : from_dim(self.index));
   });
   module.def("_resolved", resolved);
 }

@@ -122,6 +122,8 @@ def scatter(
         raise RuntimeError(f"scatter: expected reduce='add' or 'multiply', got {reduce!r}")
     if not isinstance(src, Tensor):
         number = value if src is None else src
+        if number is None:
+            raise TypeError("scatter: expected `src` or `value`")
         src = _C._full((), number, input.dtype, input.device).expand(index.shape)
     return _C._scatter(input, dim, index, src, reduce == "add")
 

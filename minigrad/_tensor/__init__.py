@@ -91,14 +91,31 @@ def nbytes(self: Tensor) -> int:
     return self.numel() * self.dtype.itemsize
 
 
-for _name, _member in dict(
-    ndimension=dim,
-    itemsize=property(element_size),
-    layout=property(lambda self: _formats.strided, doc="`strided`, since every tensor is dense."),
-    is_sparse=property(lambda self: False, doc="False, since every tensor is dense."),
-    is_cpu=property(lambda self: self.device.type == "cpu", doc="Whether it is on the host."),
-    is_cuda=property(lambda self: self.device.type == "cuda", doc="Whether it is on a GPU."),
-).items():
+@attribute
+def layout(self: Tensor) -> _formats.layout:
+    """`strided`, since every tensor is dense."""
+    return _formats.strided
+
+
+@attribute
+def is_sparse(self: Tensor) -> bool:
+    """False, since every tensor is dense."""
+    return False
+
+
+@attribute
+def is_cpu(self: Tensor) -> bool:
+    """Whether it is on the host."""
+    return self.device.type == "cpu"
+
+
+@attribute
+def is_cuda(self: Tensor) -> bool:
+    """Whether it is on a GPU."""
+    return self.device.type == "cuda"
+
+
+for _name, _member in dict(ndimension=dim, itemsize=property(element_size)).items():
     setattr(Tensor, _name, _member)
 
 
@@ -113,7 +130,7 @@ def __iter__(self: Tensor) -> Iterator[Tensor]:
 
 
 @method
-def __contains__(self: Tensor, value: Any) -> bool:
+def __contains__(self: Tensor, value: Tensor | float) -> bool:
     return bool(_C.eq(self, value).any())
 
 
@@ -320,11 +337,14 @@ def _set_name(self: Tensor, name: str) -> None:
         named[name] = self
 
 
+def _stops_gradient(self: Tensor) -> bool:
+    """PaddlePaddle's name for `not requires_grad`."""
+    return not self.requires_grad
+
+
 Tensor.name = property(_get_name, _set_name)  # type: ignore[assignment]
 Tensor.stop_gradient = property(  # type: ignore[assignment]
-    lambda self: not self.requires_grad,
-    lambda self, stop: self.requires_grad_(not stop),
-    doc="PaddlePaddle's name for `not requires_grad`.",
+    _stops_gradient, lambda self, stop: self.requires_grad_(not stop)
 )
 
 # ---- Size ----

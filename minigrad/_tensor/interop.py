@@ -118,7 +118,7 @@ def __array_ufunc__(self: Tensor, ufunc: Any, use: str, *inputs: Any, **options:
     result = getattr(ufunc, use)(*arrays, **options)
     if "out" in options or use in ("at", "outer") or hasattr(result, "mask"):
         return result
-    wrap = self.__array_wrap__  # type: ignore[attr-defined]
+    wrap = self.__array_wrap__
     return tuple(map(wrap, result)) if isinstance(result, tuple) else wrap(np.asarray(result))
 
 

@@ -30,6 +30,13 @@ loss.backward()
 optimizer.step()
 rank: str = loss.dim()
 minigrad.nn.Linear("four", 2)
+columns: int = (2 * loss + 1).clamp_(min=0).flatten(end_dim=-1).squeeze((0,)).size(0)
+minigrad.cat((loss, loss), dim=0).to(minigrad.device("cuda", 0))
+loss.flatten(1.5)
+loss.clamp_(least=0)
+loss.exp_(1)
+loss + "one"
+minigrad.device(1.5)
 """
 
 
@@ -52,7 +59,8 @@ def test_it_holds_the_package_one_native_module_and_the_licences(root, wheel):
         held = set(archive.namelist())
     files = (path for path in root.glob("minigrad/**/*") if path.is_file())
     sources = {str(path.relative_to(root)) for path in files if path.suffix not in (".pyc", ".so")}
-    assert {"minigrad/py.typed", "minigrad/_C.pyi"} <= sources <= held
+    sources.add("minigrad/_C.pyi")  # which the checkout has only after a build
+    assert {"minigrad/py.typed"} <= sources <= held
     (module,) = (name for name in held - sources if ".dist-info/" not in name)
     assert re.fullmatch(r"minigrad/_C\.[\w-]+\.so", module)
     licences = {name.partition(".dist-info/licenses/")[2] for name in held} - {""}
@@ -78,12 +86,20 @@ def test_the_sample_of_mnist_loads(installed):
     assert installed.run(installed.python, "-c", code) == "1000\n"
 
 
-def test_mypy_finds_the_two_mistakes_in_a_users_file_and_no_others(installed):
+def test_mypy_finds_the_mistakes_in_a_users_file_and_no_others(installed):
     (installed.folder / "user.py").write_text(USER_FILE)
     mypy = sys.executable, "-m", "mypy", "--strict", "--python-executable", installed.python
     report = installed.run(*mypy, "user.py", status=1)
     found = re.findall(r"^(\S+): error: .*\[(\S+)\]$", report, re.MULTILINE)
-    assert found == [("user.py:19", "assignment"), ("user.py:20", "arg-type")], report
+    assert found == [
+        ("user.py:19", "assignment"),
+        ("user.py:20", "arg-type"),
+        ("user.py:23", "arg-type"),
+        ("user.py:24", "call-arg"),
+        ("user.py:25", "call-arg"),
+        ("user.py:26", "operator"),
+        ("user.py:27", "arg-type"),
+    ], report
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads an ELF file")
