@@ -305,7 +305,7 @@ void define_functions(py::module_& module) {
     }
     py::tuple strides(x->rank());
     for (int d = 0; d < x->rank(); ++d) strides[d] = x->strides[d];
-    return py::make_tuple(strides, x->is_contiguous(), x->is_channels_last());
+    return std::tuple(strides, x->is_contiguous(), x->is_channels_last());
   });
 }
 
