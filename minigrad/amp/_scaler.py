@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from minigrad import _C, _recording
 from minigrad._C import Tensor
 from minigrad._data import CPU, DeviceLike
+from minigrad._system.interrupts import uninterrupted
 from minigrad.autograd import _marks, no_grad
 
 if TYPE_CHECKING:
@@ -37,6 +38,11 @@ class _Check:
         with _recording.using(None):
             self.finite = _C._full((), True, _C.bool, device)
         self.stepped, self.outdated = object(), object()
+        self.handles: list[Any] = []  # of hooks that wait for more scaled gradients
+
+    def stop_waiting(self) -> None:
+        while self.handles:
+            self.handles.pop().remove()
 
 
 _MISSED = object()  # in the same list: an update() has been left out
@@ -116,6 +122,7 @@ class GradScaler:
         scaled = map(self.scale, outputs)
         return type(outputs)(scaled) if isinstance(outputs, list | tuple) else scaled
 
+    @uninterrupted
     @no_grad()
     def unscale_(self, optimizer: Optimizer) -> None:
         """Divide the optimizer's gradients by the scale, say to clip them. At most once a step."""
@@ -138,6 +145,7 @@ class GradScaler:
         if grads:
             self._run_check(check, grads)
 
+    @uninterrupted
     def step(self, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
         """Unscale if that has not been done, and step unless a gradient is infinite or NaN."""
         if not self._enabled:
@@ -153,6 +161,7 @@ class GradScaler:
             raise AssertionError("No inf checks were recorded: the optimizer has no gradients")
         return self._gated_step(check, optimizer, args, kwargs)
 
+    @uninterrupted
     @no_grad()
     def update(self, new_scale: float | Tensor | None = None) -> None:
         """Adjust the scale, or set it, once all optimizers have stepped."""
@@ -256,9 +265,25 @@ class GradScaler:
                 if check.outdated not in self._progress():
                     self._set_progress([*self._progress(), check.outdated])
                 continue
-            grads = _C._existing_grads(_parameters(check.optimizer))
-            if not (grads if _recording.is_tracing() else any(grad.any() for grad in grads)):
+            params = _parameters(check.optimizer)
+            if not _C._existing_grads(params):
                 self._set_progress([each for each in self._progress() if each is not check])
+            elif not _recording.is_tracing():
+                check.stop_waiting()
+                hook = functools.partial(self._scale_again, check)
+                check.handles += (p.register_hook(hook) for p in params if p.requires_grad)
+            elif check in self._done:
+                _recording.refuse("GradScaler has gradients that were unscaled, but had no step")
+
+    @uninterrupted
+    @no_grad()
+    def _scale_again(self, check: _Check, _: Tensor) -> None:
+        """A scaled gradient is about to join the unscaled ones."""
+        check.stop_waiting()
+        if check in self._done and check.stepped not in self._done:
+            for grad in _C._existing_grads(_parameters(check.optimizer)):
+                grad.mul_(self._scale_on(grad.device))
+            self._done.remove(check)
 
     def _progress_of(self, check: _Check) -> list[object]:
         """Ctrl-C may have come before `update()`. A loop that never calls that still raises."""
@@ -276,6 +301,7 @@ class GradScaler:
 
     def _gated_step(self, check: _Check, optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
         if not _recording.is_tracing():
+            check.stop_waiting()
             result = optimizer.step(*args, **kwargs) if check.finite else None
         elif not hasattr(type(optimizer), "_gated"):
             _recording.refuse("GradScaler can compile only a built-in first-order optimizer's step")

@@ -186,6 +186,48 @@ def test_a_step_that_was_left_after_unscaling_does_not_scale_the_next(set_to_non
     assert w.item() == -1
 
 
+@pytest.mark.parametrize("unscales", [True, False])
+@pytest.mark.parametrize("clears", ["first", "after scaling", "last"])
+def test_ctrl_c_in_a_scaled_step_leaves_the_next_its_true_gradients(clears, unscales):
+    def step():
+        if clears == "first":
+            optimizer.zero_grad()
+        loss = scaler.scale(sum(weights))
+        if clears == "after scaling":
+            optimizer.zero_grad(set_to_none=False)
+        loss.backward()
+        if unscales:
+            scaler.unscale_(optimizer)
+        scaler.step(optimizer)
+        scaler.update()
+
+    for moment in itertools.count():
+        weights, scaler = [weight(), weight()], amp.GradScaler()
+        optimizer = optim.SGD(weights, lr=1.0)
+        if not signalled(step, moment, without="c_call"):
+            break
+        if clears == "last" and optimizer.num_updates:
+            optimizer.zero_grad()
+        # As without a scaler, a gradient that was neither used nor cleared counts with the next.
+        left = clears == "last" and weights[0].grad is not None
+        expected = weights[0].item() - 1 - left
+        step()
+        assert [w.item() for w in weights] == [expected] * 2, moment
+    assert moment > 50
+
+
+@pytest.mark.filterwarnings("ignore::minigrad.EagerFallbackWarning")
+def test_a_compiled_backward_pass_joins_gradients_that_were_left_unscaled():
+    w, scaler = weight(), amp.GradScaler()
+    optimizer = optim.SGD([w], lr=1.0)
+    backward = minigrad.compile(lambda: scaler.scale(w * 1).backward())
+    backward(), backward()
+    scaler.unscale_(optimizer)
+    backward()
+    scaler.step(optimizer)
+    assert w.item() == -3
+
+
 def modes():
     autocast = minigrad.is_autocast_enabled("cpu"), minigrad.get_autocast_dtype("cpu")
     return is_grad_enabled(), minigrad.is_inference_mode_enabled(), autocast
