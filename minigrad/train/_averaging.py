@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import weakref
 import zlib
 from collections.abc import Callable
@@ -83,6 +84,18 @@ def _share(count: Count) -> Tensor:
 def _if_watching(reference: weakref.ref[Passes]) -> Any:
     passes = reference()
     return passes if passes is not None and passes.is_watching else None
+
+
+def require_same_shares(counts: list[tuple[Count, Count]], job: Job) -> None:
+    """Raise on all ranks if a size that came after its backward pass would have changed that."""
+    own = [(float(weighed), float(stated)) for weighed, stated in counts]
+    for ranks in zip(*job.gathered(own), strict=False):
+        weighed, stated = map(sum, zip(*ranks, strict=True))
+        if not all(math.isclose(a * stated, b * weighed) for a, b in ranks):
+            raise RuntimeError(
+                f"fit: the ranks have logged the batch_size {[b for _, b in ranks]} after going "
+                "backward, too late to weigh their gradients. Log the loss before the backward pass"
+            )
 
 
 def require_equal(parameters: dict[str, Tensor], job: Job) -> None:

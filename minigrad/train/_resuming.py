@@ -137,7 +137,8 @@ def _load_learned(fit: Fit, checkpoint: Checkpoint, strict: bool) -> None:
     run.module.load_state_dict(checkpoint["state_dict"], strict)
     _position.load_loader_state(fit.source.loader, checkpoint["data"]["loader"])
     configured, groups = checkpoint.get("groups") or [fit.configured_groups] * 2
-    if configured == fit.configured_groups and len(groups) == len(checkpoint["optimizer_states"]):
+    is_known = "groups" in checkpoint and configured == fit.configured_groups
+    if is_known and len(groups) == len(checkpoint["optimizer_states"]):
         _groups.form(fit, groups, checkpoint["optimizer_states"])
     schedulers = [config.scheduler for config in fit.configs]
     for key, owners in ("optimizer_states", fit.optimizers), ("lr_schedulers", schedulers):

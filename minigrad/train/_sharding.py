@@ -142,7 +142,9 @@ class CombinedShards(Combined):
         super().__init__(loaders, given)
         shards = list(map(_shard_of, loaders))
         self._shards = [each for each in shards if each is not None]
+        are_plain = all(shard.is_plain for shard in self._shards)
         for shard in self._shards:
+            shard.is_plain = are_plain  # or else all deal whole batches, to end at the same turn
             shard.combined = shards if len(shards) > 1 else []
 
     def __iter__(self) -> Iterator[Any]:

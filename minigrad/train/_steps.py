@@ -13,7 +13,14 @@ from minigrad.autograd import enable_grad, no_grad
 from minigrad.distributed._gradients import average
 from minigrad.optim import LBFGS, Optimizer
 from minigrad.optim._fused import FusedOptimizer
-from minigrad.train._averaging import Count, Passes, mean_over_ranks, nonzero, scale_gradients
+from minigrad.train._averaging import (
+    Count,
+    Passes,
+    mean_over_ranks,
+    nonzero,
+    require_same_shares,
+    scale_gradients,
+)
 from minigrad.train._batches import map_tensors, size_of
 from minigrad.train._hooks import overrides
 from minigrad.train._metrics import IN_UPDATE
@@ -92,6 +99,8 @@ class Steps:
         self._check_settings()
         self._size = 1  # of this batch, by its first tensor
         self._counted: Count = 0  # what it has counted for in its window
+        self._counts: list[tuple[Count, Count]] = []  # of each pass: as weighed, and as stated
+        self._weighed: list[tuple[Tensor | None, Count]] = []
         self._passes = None
         if self._has_peers and not self._is_automatic:
             self._passes = Passes(self._learning, self._count_of_rank)
@@ -144,7 +153,10 @@ class Steps:
                 if self._progress.defers_averaging and not self.is_even:
                     self._passes.average(1)  # before gradients of another weight join them
                 self._passes.has_averaged = False
-            return self._manual(batch)
+            outputs = self._manual(batch)
+            if self._passes is not None:
+                require_same_shares(self._counts, self._trainer.strategy)
+            return outputs
         progress, window = self._progress, self._trainer.accumulate_grad_batches
         opens = progress.window_batches == 0
         closes = progress.window_batches + 1 >= window or progress.is_last_batch
@@ -254,14 +266,20 @@ class Steps:
         if (passes := self._passes) is None:
             return _outputs(self._training_step(batch))
         self._metrics.await_sizes(batch)
-        passes.is_watching = True
+        passes.is_watching, self._weighed = True, []
         try:
-            return _outputs(self._training_step(batch))
+            outputs, weighed = _outputs(self._training_step(batch)), list(self._weighed)
+            self._counts = [(count, self._stated_count(loss)) for loss, count in weighed]
+            return outputs
         finally:
-            passes.is_watching = False
+            passes.is_watching, self._weighed = False, []
             self._metrics.forget_sizes()
 
     def _count_of_rank(self, loss: Tensor | None = None) -> Count:
+        self._weighed.append((loss, count := self._stated_count(loss)))
+        return count
+
+    def _stated_count(self, loss: Tensor | None) -> Count:
         """The samples of this rank: as the step has stated them so far, or else as were dealt."""
         stated, samples = self._metrics.stated_size(loss), live(lambda: self.samples)
         return samples if stated is None or samples == 0 else stated
@@ -281,8 +299,9 @@ class Steps:
             passes.is_watching = was_watching
         # Gradients can wait on their rank only while all ranks count alike.
         is_stated = self._metrics.stated_size(loss) is not None
+        count = self._count_of_rank(loss)
         if self.averages or is_stated or live(lambda: int(self.is_even)) == 0:
-            passes.average(self._count_of_rank(loss))
+            passes.average(count)
         else:
             passes.has_averaged, self._progress.defers_averaging = False, True
 

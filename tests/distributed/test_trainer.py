@@ -249,12 +249,41 @@ def check_several_loaders_of_whole_batches_give_what_accumulation_does():
     assert_same_weights(*models)
 
 
-def check_loaders_of_both_kinds_stay_in_step():
+def check_loaders_of_both_kinds_give_what_accumulation_does():
     whole = DataLoader(points().dataset, batch_sampler=[[0, 1], [2], [3, 4, 5], [6], [7]])
-    model, trainer = Both(), quiet_trainer(max_epochs=2)
-    trainer.fit(model, [points(8 * trainer.world_size + 1, 2), whole])
-    assert trainer.global_step == 10
-    assert all(each == bits(model) for each in trainer.strategy.gathered(bits(model)))
+    for count in 3, 13:
+        models, data = [Both(), Both()], [points(count, 2), whole]
+        alone = quiet_trainer(
+            devices=1, max_epochs=2, accumulate_grad_batches=dist.get_world_size()
+        )
+        alone.fit(models[0], data)
+        (trainer := quiet_trainer(max_epochs=2)).fit(models[1], data)
+        assert_same_weights(*models)
+        assert trainer.callback_metrics["second"] == alone.callback_metrics["second"]
+
+
+def check_a_size_that_comes_after_backward_is_an_error_if_it_matters():
+    for is_plain in True, False:
+
+        class Late(Weight):
+            def training_step(self, batch, batch_idx, is_plain=is_plain):
+                loss = self.w * batch.mean()
+                loss.backward() if is_plain else self.manual_backward(loss)
+                self.optimizers().step()
+                self.log("loss", loss, batch_size=self.count(batch))
+
+        def make(count, kind=Late):
+            (model := kind(False).double()).count = count
+            return model
+
+        def data(size):
+            return DataLoader(minigrad.arange(17.0).double(), 6 // size)
+
+        agrees_with_one_process(lambda: make(lambda x: 3 * len(x)), data)
+        for mode in MODES:
+            model = make(lambda x: x.max().long())
+            with pytest.raises(RuntimeError, match="Log the loss before the backward pass"):
+                quiet_trainer(mode=mode, max_epochs=3).fit(model, data(dist.get_world_size()))
 
 
 def check_a_long_order_is_sent_in_parts():

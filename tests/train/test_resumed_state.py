@@ -651,3 +651,59 @@ def test_a_checkpoint_that_still_does_not_fit_after_the_hook_changes_no_weight(t
     with pytest.raises(RuntimeError, match=r"extra\.weight"):
         fit(lambda: model, max_steps=20, start=tmp_path / "a")
     assert (model.w.item(), model.global_step) == (0, 0)
+
+
+def as_released(path):
+    """The first release's checkpoints name no groups, and have no attributes."""
+    checkpoint = minigrad.load(path)
+    for key in "groups", "changes", "epoch_starts", "nonfinite", "saved_at", "stopped_within":
+        del checkpoint[key]
+    if place := checkpoint["data"]["pass"]:
+        del place["way_back"], place["start"]["changes"]
+    del checkpoint["data"]["draws"]
+    minigrad.save(checkpoint, path)
+    return path
+
+
+def thaw_layer(model, index):
+    model.trainer.optimizers[0].add_param_group({"params": model.body[index].parameters()})
+
+
+class Thaws(Ordered):
+    def __init__(self):
+        super().__init__()
+        self.body = nn.Sequential(nn.Linear(1, 1), nn.Linear(1, 1))
+
+    def factor(self):
+        return self.body(minigrad.ones(1)).sigmoid().sum()
+
+
+@pytest.mark.parametrize("steps", [16, 19])
+@pytest.mark.parametrize(
+    "methods",
+    [
+        {
+            "on_train_epoch_start": lambda m: (
+                0 < m.current_epoch < 3 and thaw_layer(m, -m.current_epoch)
+            )
+        },
+        {"on_train_batch_end": lambda m, *_: m.global_step == 2 and thaw(m)},
+        {"on_fit_start": thaw},
+    ],
+)
+def test_groups_that_the_checkpoint_does_not_name(tmp_path, methods, steps):
+    kind = type("Adds", (Thaws,), methods)
+    fit(kind, max_steps=steps)[1].save_checkpoint(tmp_path / "a")
+    resumed = fit(kind, max_steps=30, start=as_released(tmp_path / "a"))[0].state_dict()
+    minigrad.testing.assert_close(resumed, fit(kind, max_steps=30)[0].state_dict(), rtol=0, atol=0)
+
+
+def test_groups_that_cannot_be_told_apart_are_not_guessed(tmp_path):
+    class Adds(Thaws):
+        def on_train_batch_end(self, *_):
+            if self.global_step < 3:
+                thaw_layer(self, -self.global_step)
+
+    fit(Adds, max_steps=4)[1].save_checkpoint(tmp_path / "a")
+    with pytest.raises(ValueError, match="Add their groups in on_train_start"):
+        fit(Adds, max_steps=9, start=as_released(tmp_path / "a"))
