@@ -6,6 +6,7 @@ a reference is a scalar, or a list with the index of a record.
 
 from __future__ import annotations
 
+import bisect
 import contextlib
 import functools
 import io
@@ -97,6 +98,46 @@ class Writer:
         )
         return {id(each): (node, key) for node in wide for key, each in node.parts.members()}
 
+    @functools.cached_property
+    def _wholes(self) -> list[tuple[int, int, Node]]:
+        """By address, the tensors that lie within no other, with where they start and end."""
+        found = [
+            (x.data_ptr(), x.data_ptr() + x.nbytes, node)
+            for node in self._graph.values()
+            if isinstance(x := node.value, Tensor) and x.numel() and x.is_contiguous()
+        ]
+        found.sort(
+            key=lambda x: (
+                x[0],
+                -x[1],
+                id(x[2].value) not in self._base,
+                type(x[2].value) is Tensor,
+            )
+        )
+        wholes: list[tuple[int, int, Node]] = []
+        for each in found:
+            if not wholes or each[1] > wholes[-1][1]:
+                wholes.append(each)
+        return wholes
+
+    def _view(self, x: Any) -> list[Any] | None:
+        """The recipe of a tensor that shares another's memory, as those of a `state_dict` do."""
+        if type(x) is not Tensor or not x.numel() or (x.requires_grad and x.is_leaf):
+            return None
+        if not (index := bisect.bisect(self._wholes, x.data_ptr(), key=lambda each: each[0])):
+            return None
+        start, _, node = self._wholes[index - 1]
+        offset, whole = (x.data_ptr() - start) // x.element_size(), node.value
+        last = offset + sum((n - 1) * step for n, step in zip(x.shape, x.stride(), strict=True))
+        if (
+            whole is x
+            or (whole.dtype, whole.device) != (x.dtype, x.device)
+            or last >= whole.numel()
+        ):
+            return None
+        parts = whole, offset, tuple(x.shape), tuple(x.stride())
+        return ["view", *(self._reference(each, node, "") for each in parts)]
+
     def _reference(self, value: Any, owner: Node | None, key: Any) -> Any:
         if type(value) in SCALARS:
             return value
@@ -109,6 +150,9 @@ class Writer:
 
     def _write(self, record: _Record, node: Node, old: Node | None) -> None:
         value, before = node.value, old.parts.named if old else {}
+        if old is None and (view := self._view(value)):
+            record["recipe"] = view
+            return
         parts = node.parts if node.parts.recipe else self._attributes.parts_of(value)
         if parts.recipe and (old is None or isinstance(value, (*ARRAYS, Iterator))):
             keyed = enumerate(parts.recipe, -len(parts.recipe))

@@ -76,7 +76,7 @@ class Evaluation:
         set_epoch(source.loader, run.trainer.current_epoch)
         batches: Iterator[Any]
         batches = itertools.islice(source.loader, None if limit == math.inf else int(limit))
-        if (fit := run.trainer._fit) is not None:
+        if run.kind == "fit" and (fit := run.trainer._fit):
             with fit.attributes.noting_caches(datasets_of(source.loader)):
                 batches = itertools.chain(list(itertools.islice(batches, 1)), batches)
         for self._index, batch in enumerate(batches):

@@ -20,6 +20,7 @@ import numpy as np
 
 from minigrad import _C
 from minigrad._C import Tensor
+from minigrad._serialization import can_save
 from minigrad._tensor.interop import as_array
 from minigrad.autograd._handles import RemovableHandle
 from minigrad.nn import Module
@@ -28,7 +29,7 @@ from minigrad.nn._registry import REGISTRIES, Registry
 from minigrad.train import _recipes
 from minigrad.train._random import STREAMS, set_state, state_of
 from minigrad.train._recipes import CONTAINERS
-from minigrad.utils.data import SequentialSampler
+from minigrad.utils.data import DataLoader, SequentialSampler
 from minigrad.utils.data.dataloader import _Pass
 
 SCALARS = {type(None), bool, int, float, str}
@@ -91,8 +92,10 @@ def parts_of(value: Any, packages: frozenset[str]) -> Parts:
     if isinstance(value, Iterator) and not _recipes.is_open(kind, packages):
         return Parts(None, {}, position=zlib.crc32(repr(_position(value, 16)).encode()))
     if not is_made_empty(kind, packages) and not isinstance(value, CONTAINERS):
-        has_state = hasattr(kind, "state_dict") and hasattr(kind, "load_state_dict")
-        return Parts(None, {"#state_dict": value.state_dict()} if has_state else {})
+        with contextlib.suppress(TypeError, AttributeError):  # a method of another kind
+            if hasattr(kind, "load_state_dict") and can_save(state := value.state_dict()):
+                return Parts(None, {"#state_dict": state})
+        return Parts(None, {})
     named, items = _attributes(value), None
     if isinstance(value, Module):
         named |= {f"#{name}": ".".join(vars(value).get(name, ())) for name in REGISTRIES}
@@ -122,7 +125,10 @@ def empty(packages: frozenset[str], kind: Any) -> Any:
     """None of the class's own code runs."""
     if not is_made_empty(kind, packages):
         raise LookupError(kind)
-    return next(each for each in kind.__mro__ if each in _recipes.EMPTY).__new__(kind)
+    made = next(each for each in kind.__mro__ if each in _recipes.EMPTY).__new__(kind)
+    if isinstance(made, DataLoader):
+        made._idle_pools = []
+    return made
 
 
 def _attributes(value: Any) -> dict[str, Any]:
@@ -176,7 +182,8 @@ def _position(value: Any, depth: int) -> Any:
 def elements(value: Any) -> Any:
     """Those of a tensor or an array, as a flat array of bytes."""
     if isinstance(value, Tensor):
-        value = as_array(value.detach().cpu().contiguous(), "save_checkpoint")
+        own = value.detach().cpu() if value.is_cuda else value.detach()
+        value = as_array(own, "save_checkpoint")
     return np.ascontiguousarray(value).reshape(-1).view(np.uint8)
 
 

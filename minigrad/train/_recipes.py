@@ -28,6 +28,7 @@ import numpy as np
 from minigrad import _C
 from minigrad._C import Tensor
 from minigrad._ops.random import Generator
+from minigrad._serialization.pytorch import _view
 from minigrad.autograd._handles import RemovableHandle
 from minigrad.nn import Module, Parameter
 from minigrad.train._loaders import pass_at, place_in_loader
@@ -36,7 +37,8 @@ from minigrad.train.callbacks import Callback
 from minigrad.utils.data import Dataset, Sampler
 
 _LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
-_HARMLESS = "minigrad.nn", "minigrad._ops", "minigrad.utils.data", "math."
+_PLAIN_HOMES = "minigrad.utils.data", "minigrad.distributions"  # their objects are only attributes
+_HARMLESS = *_PLAIN_HOMES, "minigrad.nn", "minigrad._ops", "math."
 CONTAINERS: tuple[Any, ...] = collections.OrderedDict, collections.defaultdict, collections.Counter
 CONTAINERS += dict, list, set, collections.deque
 EMPTY = *CONTAINERS, argparse.Namespace, types.SimpleNamespace, object  # made so, and then filled
@@ -68,7 +70,7 @@ def is_open(kind: type, packages: frozenset[str]) -> bool:
     if issubclass(kind, dict | list):
         return _is_own(kind.__module__, packages) or kind.__name__ == "AttributeDict"
     homes = [each.__module__ for each in kind.__mro__[:-1]]
-    is_data = kind.__module__.startswith("minigrad.utils.data") and not issubclass(kind, Iterator)
+    is_data = kind.__module__.startswith(_PLAIN_HOMES) and not issubclass(kind, Iterator)
     kept = "abc", "typing", "collections.abc"
     return is_data or all(home in kept or _is_own(home, packages) for home in homes)
 
@@ -84,7 +86,7 @@ def _is_nameable(value: Any, packages: frozenset[str]) -> bool:
 
 def _operation(name: str) -> Any:
     """A function such as `minigrad.tanh`, which is a method of tensors as well."""
-    return _at("minigrad", name) if name in dir(Tensor) and not name.startswith("_") else None
+    return _at("minigrad", name) if hasattr(Tensor, name) and name[0] != "_" else None
 
 
 def recipe_of(value: Any, packages: frozenset[str]) -> tuple[Any, ...] | None:
@@ -210,6 +212,9 @@ def _partial(function: Any, args: tuple[Any, ...], keywords: dict[str, Any]) -> 
 MAKERS: dict[str, Callable[..., Any]] = {
     **{f"a {k.__name__}": k for k in (*_VALUES, Generator, random.Random, np.random.RandomState)},
     "array": lambda dtype, *shape: np.zeros(shape, dtype),
+    "view": lambda whole, offset, shape, strides: _view(
+        whole.detach().view(-1), offset, shape, strides
+    ),
     "scalar": lambda dtype, digits: np.frombuffer(bytes.fromhex(digits), dtype)[0],
     "tuple": lambda *items: items,
     "frozenset": lambda *items: frozenset(items),

@@ -1,10 +1,12 @@
 """A resumed run has the first one's objects, each once, or says which it cannot have."""
 
+import concurrent.futures
 import copy
 import dataclasses
 import functools
 import itertools
 import json
+import multiprocessing
 import threading
 
 import numpy as np
@@ -74,6 +76,32 @@ class HasALargeState(Ordered):
         self.beta = 1 / (1 + self.bank[-1].abs().item() / 9)
 
 
+class SharesMemory(Ordered):
+    def on_train_batch_end(self, *_):
+        if self.global_step == 2:
+            self.live, self.table = self.state_dict(), minigrad.ones(3, 3)
+            self.column, self.row = self.table[:, 1], self.table[2]
+        if self.global_step > 2:
+            self.column += self.live["w"].abs()
+            self.beta = 1 / self.row[1].sqrt().item()
+
+
+class KeepsWhatItsStepsHaveMade(Ordered):
+    def __init__(self):
+        super().__init__()
+        self.layer, self.memory = nn.utils.spectral_norm(nn.Linear(2, 2)), nn.GRU(2, 2)
+        self.normed = nn.utils.weight_norm(nn.Linear(2, 2))
+        self.hidden = None
+
+    def factor(self):
+        x = self.normed(self.layer(minigrad.ones(1, 2)))
+        output, hidden = self.memory(x, self.hidden)
+        self.hidden, self.best = hidden.detach(), output.max(1)
+        self.posterior = minigrad.distributions.Normal(output, 1.0)
+        self.loader = DataLoader([1, 2])
+        return self.posterior.rsample().sigmoid().sum()
+
+
 class RemembersItsStart(Ordered):
     def on_train_start(self):
         self.anchor = self.w.detach() + 1
@@ -100,6 +128,8 @@ class HasAnOptimizerOfItsOwn(Ordered):
         SharesAList,
         MakesObjectsInOtherHooks,
         HasALargeState,
+        SharesMemory,
+        KeepsWhatItsStepsHaveMade,
         RemembersItsStart,
         HasAnOptimizerOfItsOwn,
     ],
@@ -278,3 +308,13 @@ def test_the_same_module_resumes_in_the_same_process(tmp_path):
     trainer.save_checkpoint(tmp_path / "a")
     fit(lambda: model, max_steps=9, start=tmp_path / "a")
     assert model.w.item() == fit(Locks, max_steps=9)[0].w.item()
+
+
+def test_another_process_finds_the_classes_and_functions(tmp_path):
+    fit(MakesObjectsInOtherHooks, max_steps=11)[1].save_checkpoint(tmp_path / "a")
+    with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        assert pool.submit(last_weight, tmp_path / "a").result() == last_weight(None)
+
+
+def last_weight(start):
+    return fit(MakesObjectsInOtherHooks, max_steps=20, start=start)[0].w.item()
