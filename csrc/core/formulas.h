@@ -34,7 +34,7 @@ GRADIENT(square, x, (V d, V x), square_backward(d, x))
 FORMULA(square_backward, 0, (V g, V x), g * x * 2)
 GRADIENT(square_backward, x, (V d, V g), d * g * 2)
 
-FORMULA(rsqrt, 0, (V x), 1 / sqrt(x))
+FORMULA(rsqrt, kUnary, (V x), 1 / sqrt(x))
 GRADIENT(rsqrt, x, (V d, V result), rsqrt_backward(d, result))
 FORMULA(rsqrt_backward, 0, (V g, V y), g / -2 * (y * y * y))
 GRADIENT(rsqrt_backward, y, (V d, V g, V y), d * g * (y * y * -1.5))

@@ -113,7 +113,7 @@ Primitive smooth_ops[] = {
 
 Primitive relu_op = of_one("relu", kUnary | kNumeric, fused_gradient<relu_backward_op>, {kOut0});
 Primitive exp2_op = of_one(
-    "exp2", kFloating, [](Backward& b, size_t) { return b.grad() * b.output() * M_LN2; }, {kOut0});
+    "exp2", kUnary | kFloating, [](Backward& b, size_t) { return b.grad() * b.output() * M_LN2; }, {kOut0});
 Primitive round_op = of_one("round", kFloating, zero_gradient);
 Primitive ceil_op = of_one("ceil", kFloating, zero_gradient);
 Primitive fmod_op =

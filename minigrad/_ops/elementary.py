@@ -5,33 +5,10 @@ from __future__ import annotations
 import math
 
 from minigrad import _C
-from minigrad._C import (
-    Tensor,
-    acos,
-    acosh,
-    asin,
-    asinh,
-    atan,
-    atanh,
-    cos,
-    cosh,
-    erf,
-    erfc,
-    erfinv,
-    exp,
-    expm1,
-    lgamma,
-    log,
-    log1p,
-    log2,
-    log10,
-    relu,
-    sigmoid,
-    sin,
-    sinh,
-    sqrt,
-    tan,
-    tanh,
+
+from minigrad._C import (  # isort: skip
+    Tensor, acos, acosh, asin, asinh, atan, atanh, cos, cosh, erf, erfc, erfinv, exp, exp2, expm1,
+    lgamma, log, log1p, log2, log10, relu, rsqrt, sigmoid, sin, sinh, sqrt, tan, tanh,
 )  # fmt: skip
 from minigrad._ops.arithmetic import _alias, _as_float, _number_like, _with_tensors, clamp
 from minigrad._ops.definition import Operand, operation
@@ -44,18 +21,6 @@ __all__ = [
 ]  # fmt: skip
 
 atan2 = _with_tensors(_C.atan2, both=True)
-
-
-@operation(in_place=True)
-def rsqrt(input: Tensor) -> Tensor:
-    """One over the square root of each element."""
-    return _C._apply("rsqrt", [_as_float(input)])[0]
-
-
-@operation(in_place=True)
-def exp2(input: Tensor) -> Tensor:
-    """Two to the power of each element."""
-    return _C._apply("exp2", [_as_float(input)])[0]
 
 
 @operation(widen=True)

@@ -24,9 +24,8 @@ def _part(x: Tensor, dim: int, start: int | None, stop: int | None) -> Tensor:
     return x[(*[slice(None)] * dim, slice(start, stop))]
 
 
-def _filled(like: Tensor, dim: int, size: int, value: float) -> Tensor:
-    shape = (*like.shape[:dim], size, *like.shape[dim + 1 :])
-    return _C._full(shape, value, like.dtype, like.device)
+def _filled(like: Tensor, size: int, value: float) -> Tensor:
+    return _C._full((size, *like.shape[1:]), value, like.dtype, like.device)
 
 
 # ---- Scans ----
@@ -281,7 +280,7 @@ def bincount(input: Tensor, weights: Tensor | None = None, minlength: int = 0) -
         raise RuntimeError(f"bincount: expected weights of shape {tuple(input.shape)}")
     elif weights.dtype is not _C.float32:
         weights = weights.double()
-    return _filled(weights, 0, max(high + 1, minlength), 0).scatter_add(0, input.long(), weights)
+    return _filled(weights, max(high + 1, minlength), 0).scatter_add(0, input.long(), weights)
 
 
 def _distinct(input: Tensor, dim: int | None, sorts: bool, inverse: bool, counts: bool) -> Any:
@@ -292,7 +291,7 @@ def _distinct(input: Tensor, dim: int | None, sorts: bool, inverse: bool, counts
     for column in reversed(range(rows.shape[1] if sorts else 0)):
         order = order[argsort(rows[order, column])]
     rows = rows[order]
-    is_first = _filled(order, 0, size, 1).bool()
+    is_first = _filled(order, size, 1).bool()
     is_first[1:] = (rows[1:] != rows[:-1]).any(1)
     starts = is_first.nonzero()[:, 0]
     results = [x.index_select(axis, order[starts])]
@@ -300,7 +299,7 @@ def _distinct(input: Tensor, dim: int | None, sorts: bool, inverse: bool, counts
         groups = order.scatter(0, order, cumsum(is_first, 0) - 1)
         results.append(groups.view(input.shape) if dim is None else groups)
     if counts:
-        results.append(diff(starts, append=_filled(starts, 0, 1, size)))
+        results.append(diff(starts, append=_filled(starts, 1, size)))
     return tuple(results) if inverse or counts else results[0]
 
 
