@@ -34,7 +34,9 @@ PATHS = [Path(minigrad.__file__).parent.parent, Path(__file__).parent.parent]
 def mpiexec():
     """Asked of another process, since this one's tests need MPI to be unloaded."""
     code = f"import {_starting.__name__} as starting; print(*starting.launcher(), sep='\\n')"
-    return run(None, "-c", code).stdout.splitlines()
+    child = run(None, "-c", code, cwd=PATHS[0])  # the checkout may have no module built
+    assert child.returncode == 0, child.stderr
+    return child.stdout.splitlines()
 
 
 def environment_with_paths():
