@@ -58,7 +58,8 @@ def test_each_class_declares_what_it_has_and_nothing_else(stub):
             assert declared <= vars(cls).keys()
             own = {member for member in vars(cls) if not hasattr(cls.__base__, member)}
             left_out |= {f"{name}.{member}" for member in own - declared}
-    python = "__module__", "__dict__", "__weakref__", "_pybind11_conduit_v1_"
+    # Python and pybind11 add these themselves; pickle does so when it first meets the class.
+    python = "__module__", "__dict__", "__weakref__", "__slotnames__", "_pybind11_conduit_v1_"
     assert {name for name in left_out if not name.endswith(python)} == {
         "Size.__radd__",
         "Tensor.__array_priority__",
