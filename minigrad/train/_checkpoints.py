@@ -85,7 +85,7 @@ def settings(fit: Fit) -> dict[Any, Any]:
     found |= {key: each.state_dict() for key, each in callbacks(fit.trainer).items()}
     for index, optimizer in enumerate(fit.optimizers):
         found["groups", index] = optimizer.state_dict().get("param_groups")
-    return copy.deepcopy(found)
+    return copy.deepcopy(map_tensors(found, Tensor.detach))  # type: ignore[no-any-return]
 
 
 def _schedulers(fit: Fit) -> list[Any]:
@@ -94,6 +94,8 @@ def _schedulers(fit: Fit) -> list[Any]:
 
 def _unreported(fit: Fit, key: Any, state: Any) -> Any:
     """An epoch that was cut short gets its hook again at its end, so the first does not count."""
+    if key in fit.before_hooks and len(fit.before_hooks[key]) == len(state):
+        return fit.before_hooks[key]
     before, after = fit.reported
     is_as_left = key in before and _as_bytes(state) == _as_bytes(after.get(key))
     return before[key] if is_as_left and len(before[key]) == len(state) else state
@@ -113,7 +115,7 @@ def training_state(fit: Fit, with_gradients: bool = False) -> Checkpoint:
     states = {k: _unreported(fit, k, each.state_dict()) for k, each in callbacks(trainer).items()}
     optimizers = [optimizer.state_dict() for optimizer in fit.optimizers]
     for index, state in enumerate(optimizers):
-        if fit.reported[0].get(("groups", index)):
+        if "param_groups" in state:
             state["param_groups"] = _unreported(fit, ("groups", index), state["param_groups"])
     groups, progress = _groups.names(fit), fit.progress
     return {
@@ -126,7 +128,7 @@ def training_state(fit: Fit, with_gradients: bool = False) -> Checkpoint:
         "gradients": {name: grad.detach() for name, grad in grads.items() if grad is not None},
         "switches": fit.switches.state_dict(),
         "progress": dataclasses.asdict(progress),
-        "random": fit.streams().state_dict(),
+        "random": fit.before_hooks.get("random") or fit.streams().state_dict(),
         "data": {
             "batches": fit.source.count,
             "loader": _position.loader_state(fit.source.loader),

@@ -29,12 +29,12 @@ def call(fit: Fit) -> None:
     if not hooks.has_own(HOOK):
         hooks.call(HOOK)
         return
-    before, weights = attributes.walk(), fit.run.module.state_dict()
+    before, weights = attributes.present(), fit.run.module.state_dict()
     tensors = {name: x for name, x in weights.items() if isinstance(x, Tensor)}
     found = {
         "step": fit.progress.global_step,
-        "changes": attributes.state_dict(graph=before),
-        "random": fit.streams().state_dict(),
+        "changes": attributes.state_dict(),
+        "random": fit.before_hooks["random"],
         "metrics": floats(fit.run.metrics.for_callbacks),
         # The first rank's weights serve all.
         "weights": {n: x.to("cpu", copy=True) for n, x in tensors.items() if not fit.run.job.rank},

@@ -52,6 +52,7 @@ class Fit:
         self.nonfinite: list[str] | None = None  # the weights that were so from the beginning
         # The `settings` before and after the report of an epoch that was cut short.
         self.reported: tuple[dict[Any, Any], ...] = {}, {}
+        self.before_hooks: dict[Any, Any] = {}  # likewise, while an epoch's hooks run
         self.saved_at = 0  # of the latest checkpoint, written or resumed
         self.validation: Evaluation | None = None
         if overrides(run.module, "validation_step", TrainModule):
@@ -301,13 +302,26 @@ class Fit:
                 return self._leave_epoch()
             self._end_epoch()
 
+    @contextlib.contextmanager
+    def _as_if_before(self, has_hooks: bool) -> Iterator[None]:
+        """A run that resumes from a save inside the block calls its hooks again, from the first."""
+        if has_hooks:
+            self.attributes.hold()
+            self.switches.hold()
+            self.before_hooks = {**settings(self), "random": self.streams().state_dict()}
+        yield
+        self.attributes.release()
+        self.switches.release()
+        self.before_hooks = {}
+
     def _start_epoch(self) -> None:
         every, epoch = self.trainer.reload_dataloaders_every_n_epochs, self.progress.epoch
         if every and epoch and epoch % every == 0:
             self.reload()
         self.run.metrics.start_epoch(training=True)
         self.run.metrics.now = self.progress.moment()
-        _epoch_start.call(self)
+        with self._as_if_before(self.run.hooks.has_own("on_train_epoch_start")):
+            _epoch_start.call(self)
         self._pass = self.saved_pass = None
         self.progress.epoch_started = True
 
@@ -459,7 +473,8 @@ class Fit:
     def _end_epoch(self) -> None:
         progress = self.progress
         self._is_whole = False
-        self._report_epoch()
+        with self._as_if_before(bool(self.run.hooks.first["on_train_epoch_end"])):
+            self._report_epoch()
         if progress.global_step > progress.step_at_epoch_start:
             self._clocks.move(self._clocks.by_epoch_metric, progress.epoch + 1)
         progress.epoch_ended = self._is_whole = True

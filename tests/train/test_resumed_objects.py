@@ -318,3 +318,15 @@ def test_another_process_finds_the_classes_and_functions(tmp_path):
 
 def last_weight(start):
     return fit(MakesObjectsInOtherHooks, max_steps=20, start=start)[0].w.item()
+
+
+@pytest.mark.parametrize("hook", ["on_train_epoch_start", "on_train_epoch_end"])
+def test_a_checkpoint_that_an_epochs_hook_saves_counts_that_hook_once(tmp_path, hook):
+    def decay(self):
+        self.beta *= 0.9 + minigrad.rand(()).item() / 10
+        self.trainer.optimizers[0].param_groups[0]["lr"] *= 0.9
+        self.trainer.save_checkpoint(tmp_path / str(self.current_epoch))
+
+    kind = with_hooks(**{hook: decay})
+    whole = fit(kind, max_epochs=3)[0]
+    assert fit(kind, max_epochs=3, start=tmp_path / "1")[0].w.item() == whole.w.item()
