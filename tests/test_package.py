@@ -14,6 +14,7 @@ import pytest
 
 import minigrad
 from minigrad import _C
+from minigrad._observing import trust
 
 PACKAGE = Path(minigrad.__file__).parent
 
@@ -70,6 +71,10 @@ def test_no_module_reaches_over_the_layers_through_the_root():
                 assert not any(x.name.startswith("minigrad") for x in node.names), path
             elif isinstance(node, ast.ImportFrom) and node.module == "minigrad":
                 assert {x.name for x in node.names} <= modules, path
+
+
+def test_the_modules_that_a_trace_trusts_by_name_exist():
+    assert [name for name in trust._OURS if importlib.util.find_spec(name) is None] == []
 
 
 def public_modules():

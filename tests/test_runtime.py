@@ -1,11 +1,20 @@
 """What scripts ask and set before they begin."""
 
+import copy
+import pickle
+
 import numpy as np
 import pytest
 
 import minigrad as m
 import minigrad.backends.cudnn as cudnn
 import minigrad.distributed as dist
+
+
+def test_the_limits_of_a_dtype_can_be_copied_and_pickled():
+    for limits in m.finfo(m.float16), m.iinfo(m.int8):
+        assert copy.deepcopy(limits) == pickle.loads(pickle.dumps(limits)) == limits
+    assert pickle.loads(b"cminigrad._limits\nfinfo\n(tR.") == m.finfo()
 
 
 def test_every_way_to_choose_a_device_finds_the_cpu():

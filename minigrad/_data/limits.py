@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import sys
 from math import e, inf, nan, pi
 from types import SimpleNamespace
 from typing import Any
@@ -13,6 +14,8 @@ from minigrad._data import checked_dtype, dtype_name
 __all__ = ["e", "finfo", "iinfo", "inf", "nan", "newaxis", "pi"]
 
 newaxis = None
+
+sys.modules["minigrad._limits"] = sys.modules[__name__]  # the name in older pickles
 
 _FRACTION_BITS = {_C.float16: 10, _C.bfloat16: 7, _C.float32: 23, _C.float64: 52}
 
@@ -57,3 +60,6 @@ class iinfo(SimpleNamespace):
         self.bits, self.dtype = 8 * dtype.itemsize, dtype_name(dtype)
         self.min = -(2 ** (self.bits - 1)) if dtype.is_signed else 0
         self.max = self.min + 2**self.bits - 1
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (getattr(_C, self.dtype),)

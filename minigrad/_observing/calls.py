@@ -36,6 +36,7 @@ from minigrad._observing.state import wrapped_by
 from minigrad._observing.trust import names
 from minigrad._observing.values import Args, Keywords
 from minigrad._recording.live import pinned
+from minigrad._tensor import typed
 
 # They make a tensor of an array, and so need none of its values yet.
 _TAKE_ARRAYS = names("""
@@ -128,7 +129,7 @@ class Calls(Attributes):
         elif module == "importlib":
             self._refuse_call("importlib." + function.__name__)
         elif module not in ("abc", "typing"):
-            converts = module == "minigrad._tensor.typed" or function.__name__ in _TAKE_ARRAYS
+            converts = module == typed.__name__ or function.__name__ in _TAKE_ARRAYS
             self._use_all(args, keywords, trust.is_ours(module) and converts)
         return True
 

@@ -15,7 +15,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from minigrad import _C, _recording
+from minigrad import _C, _recording, _tensor
 from minigrad._observing import trust
 from minigrad._recording.live import LiveNumber, derived, live, reader_of
 
@@ -57,7 +57,7 @@ def _in_traces(function: Callable[..., Any], otherwise: Callable[..., Any]) -> C
         # Our own code makes text of a size only for a message, which it may never need.
         is_text = function in (int.__repr__, int.__format__)
         caller = sys._getframe(1)
-        while caller.f_globals.get("__name__") == "minigrad._tensor" and caller.f_back:  # Size
+        while caller.f_globals is vars(_tensor) and caller.f_back:  # Size
             caller = caller.f_back
         is_ours = trust.is_ours(caller.f_globals.get("__name__"))
         if _recording.is_tracing() and not (is_text and is_ours):

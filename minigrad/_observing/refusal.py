@@ -8,7 +8,7 @@ import sys
 from typing import Any, NamedTuple, NoReturn
 
 from minigrad import _C, _recording
-from minigrad._observing import trust
+from minigrad._observing import entry, trust
 
 _WITH_LINE = re.compile(r"(.+?):(\d+): (.*)", re.DOTALL)
 
@@ -32,7 +32,7 @@ class Refusal(NamedTuple):
         frame, found = sys._getframe(), list[Refusal]()
         while frame := frame.f_back:  # type: ignore[assignment]
             module, path = frame.f_globals.get("__name__"), frame.f_code.co_filename
-            if module == "minigrad._observing.entry" and found:
+            if module == entry.__name__ and found:
                 break
             if not trust.is_ours(module) and trust.standing_of(module, path) is trust.OBSERVED:
                 found.append(cls(path, frame.f_lineno, reason))

@@ -20,6 +20,7 @@ from minigrad._observing.observer import Observer
 from minigrad._observing.places import ITEM, ITEMS
 from minigrad._observing.state import State
 from minigrad._recording import tree
+from minigrad.nn import Module
 from minigrad.static._labels import add_labels, users_frame
 from minigrad.static._modes import Modes
 
@@ -136,7 +137,7 @@ class Building(_recording.Recording):
         twin.notes.update({topic: set(items) for topic, items in self.notes.items()})
         twin._modes.branches = list(self._modes.branches)
         for owner in self.owners.values():
-            if not for_test or hasattr(owner, "named_parameters"):
+            if not for_test or isinstance(owner, Module):
                 twin.watch(owner)
         return twin
 

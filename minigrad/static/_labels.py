@@ -14,6 +14,7 @@ from types import FrameType, FunctionType, ModuleType
 from typing import Any
 
 from minigrad._C import Tensor
+from minigrad._observing import trust
 from minigrad.nn import Module
 from minigrad.nn._registry import REGISTRIES
 
@@ -72,7 +73,7 @@ def _parts(value: Any) -> list[tuple[str, Any]]:
             return []
         items = dict.items(value) if issubclass(kind, dict) else enumerate(value)
         return [(f"[{key!r}]", x) for key, x in items if type(key) in (int, str)]
-    is_ours = str(kind.__module__).startswith("minigrad") and not issubclass(kind, Module)
+    is_ours = trust.is_ours(kind.__module__) and not issubclass(kind, Module)
     if is_ours or issubclass(kind, Tensor | type | ModuleType | FunctionType):
         return []
     with contextlib.suppress(AttributeError):  # not `vars`, which may wake a lazy proxy

@@ -482,6 +482,10 @@ class TestTestPrograms:
             lambda m, x: F.dropout(x, training=m.training if x.ndim else False).relu(),
             lambda m, x: F.dropout(x, training=m.training, **{"p": 0.5}),
             lambda m, x: F.dropout(F.dropout(x, training=m.training), training=m.training),
+            lambda m, x: F.dropout(x, 0.5, m.training, **{"inplace": False}),
+            lambda m, x: F.dropout(*[x], 0.5, m.training),
+            lambda m, x: F.dropout(x, training=m.training, p=0.1 if x is None else 0.5),
+            lambda m, x: F.dropout(x, training=m.training, p=len([0 for _ in "a"]) / 2),
         ],
     )
     def test_the_flag_may_stand_anywhere_among_the_arguments(self, program, call):
@@ -496,6 +500,8 @@ class TestTestPrograms:
             lambda m, x: F.dropout(x, 0.5 * m.training + 0.1),
             lambda m, x: F.dropout(x, training=m.training or x.ndim == 1),
             lambda m, x: F.dropout(x, training=not m.training),
+            lambda m, x: F.dropout(x, training=m.training < x.ndim < 3),
+            lambda m, x: F.dropout(x, sum([m.training for _ in "a"]) / 2),
             lambda m, x: F.dropout(x, max(m.training, 0.1) / 2),
             lambda m, x: (lambda x, flag: F.dropout(x, 0.5 if flag else 0.1))(x, m.training),
         ],

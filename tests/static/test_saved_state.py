@@ -268,6 +268,20 @@ def test_look_alikes_that_are_used_in_another_order_are_not_swapped(build, kind,
     assert value_of(twin) == before
 
 
+def test_nor_are_those_in_an_object_whose_package_begins_with_our_name(path):
+    def build(is_swapped):
+        nets = type("Nets", (), {"__module__": "minigrad_models"})()
+        nets.a, nets.b = nn.Linear(1, 1), nn.Linear(1, 1)
+        with static.program_guard(program := static.Program()):
+            x = static.data("x", [1])
+            nets.a(nets.b(x)) if is_swapped else nets.b(nets.a(x))
+        return program
+
+    static.save(build(False), path)
+    with pytest.raises(ValueError, match=r"nets\.a is"):
+        static.load(build(True), path)
+
+
 def test_nor_are_those_that_only_a_helper_names(path):
     def towers(x, is_swapped):
         left, right = nn.Linear(1, 1), nn.Linear(1, 1)
