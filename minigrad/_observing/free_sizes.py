@@ -11,7 +11,7 @@ import math
 import operator
 import sys
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
 
@@ -24,11 +24,6 @@ def _followed(size: Any) -> Any:
     return live(reader_of(size)) if _recording.is_tracing() else operator.index(size)
 
 
-def _require_divisor(number: int) -> None:
-    if number == 0:
-        raise ZeroDivisionError("integer division or modulo by zero")
-
-
 def _of_size(name: str) -> Callable[..., Any]:
     on_sizes: Any = vars(_C._FreeDim).get(name)
     function = getattr(operator, name, None) or getattr(operator, f"__{name[3:]}")
@@ -39,8 +34,9 @@ def _of_size(name: str) -> Callable[..., Any]:
             name.endswith(("floordiv__", "mod__"))
             and _recording.is_tracing()
             and isinstance(divisor, int)
+            and divisor == 0
         ):
-            _require_divisor(divisor)
+            raise ZeroDivisionError("integer division or modulo by zero")
         is_size = on_sizes is not None and type(other) is not LiveNumber
         if is_size and (result := on_sizes(self, other)) is not NotImplemented:
             return result
@@ -67,8 +63,10 @@ def _in_traces(function: Callable[..., Any], otherwise: Callable[..., Any]) -> C
     return method
 
 
-def _missing(size: Any, name: str) -> NoReturn:
-    raise AttributeError(f"a free size has no attribute '{name}'")
+def _attribute(size: Any, name: str) -> Any:
+    if not hasattr(0, name):
+        raise AttributeError(f"a free size has no attribute '{name}'")
+    return getattr(operator.index(size), name)
 
 
 def _complete_free_sizes(cls: Any) -> None:
@@ -81,9 +79,7 @@ def _complete_free_sizes(cls: Any) -> None:
         setattr(
             cls, f"__{name}__", _in_traces(getattr(int, f"__{name}__"), getattr(cls, f"__{name}__"))
         )
-    cls.__getattr__ = lambda self, name: (
-        getattr(operator.index(self), name) if hasattr(0, name) else _missing(self, name)
-    )
+    cls.__getattr__ = _attribute
     cls.__pos__ = cls.__floor__ = cls.__ceil__ = cls.__trunc__ = lambda self: self
     cls.__round__ = lambda self, *digits: round(operator.index(self), *digits)
     cls.__abs__ = lambda self: _C._max_size(self, -self)

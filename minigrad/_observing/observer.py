@@ -91,7 +91,7 @@ class Observer(Calls):
                 self.finish_cached_call()
             is_native = getattr(self, step.action)(step.detail, *operands)
         except TooLarge as error:
-            return self.refuse(f"each call would have to compare {error}. Keep those in a tensor")
+            return self.refuse(str(error))
         except Exception as error:  # the user's code must not be the one to catch it
             return self.refuse(f"following this line raised {error!r}")
         self._in_native.add(frame) if is_native else self._in_native.discard(frame)

@@ -55,6 +55,9 @@ _CODE = types.ModuleType, staticmethod, classmethod, property, type(MISSING)
 class TooLarge(Exception):
     """Some state would be too dear to guard."""
 
+    def __str__(self) -> str:
+        return f"each call would have to compare {self.args[0]}. Keep those in a tensor"
+
 
 @dataclasses.dataclass(slots=True)
 class Step:

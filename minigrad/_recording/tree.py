@@ -108,9 +108,9 @@ def _stand_in(array: np.ndarray[Any, Any]) -> Tensor | None:
     return _C._full((), 0, dtype, _C.device("cpu")).expand(array.shape)
 
 
-def has_tensors(tree: Any) -> bool:
+def tensors_in(tree: Any) -> list[Tensor]:
     flatten(tree, tensors := list[Tensor]())
-    return bool(tensors)
+    return tensors
 
 
 def is_live(structure: Structure) -> bool:

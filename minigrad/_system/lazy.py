@@ -9,8 +9,11 @@ from typing import Any
 from minigrad import _recording
 
 
-def load_lazily(package: str, submodules: str, **homes: str) -> None:
-    """Give the package these submodules as attributes, and each keyword from the module named."""
+def load_lazily(package: str, submodules: str, **homes: str) -> list[str]:
+    """Give the package these submodules as attributes, and each keyword from the module named.
+
+    The result is all its public names.
+    """
     members, names = vars(sys.modules[package]), submodules.split()
 
     def find(name: str) -> Any:
@@ -21,6 +24,7 @@ def load_lazily(package: str, submodules: str, **homes: str) -> None:
         return members.setdefault(name, getattr(module, name) if name in homes else module)
 
     members.update(__getattr__=find, __dir__=lambda: sorted({*members, *names, *homes}))
+    return [name for name in dir(sys.modules[package]) if not name.startswith("_")]
 
 
 def import_extra(name: str, user: str, extra: str, kind: type[ImportError] = ImportError) -> Any:

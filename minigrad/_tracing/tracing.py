@@ -36,7 +36,7 @@ def _has_users_code(owner: Any) -> bool:
     """For a schedule or a scheduler. False for any other owner of state."""
     if isinstance(owner, Module | Optimizer):
         return False
-    values = [x for v in vars(owner).values() for x in (v if isinstance(v, list | tuple) else [v])]
+    values = [x for v in vars(owner).values() for x in tree.as_list(v)]
     return not trust.is_ours(type(owner).__module__) or any(map(inspect.isroutine, values))
 
 
@@ -86,12 +86,8 @@ class Tracing(_recording.Recording):
         return None
 
     def _record(self, args: Args, kwargs: Keywords) -> None:
-        observer, state, modes, function = (
-            self._observer,
-            self._state,
-            _modes(),
-            self._trace.function,
-        )
+        observer, state, function = self._observer, self._state, self._trace.function
+        modes = _modes()
         try:
             state.arguments(args, kwargs)
             state.constant(function, getattr(function, "__name__", None))
@@ -104,7 +100,7 @@ class Tracing(_recording.Recording):
         except _C.TraceError as error:
             observer.refusal = observer.refusal or Refusal.from_error(error)
         except TooLarge as error:
-            self._refuse(f"each call would have to compare {error}. Keep those in a tensor")
+            self._refuse(str(error))
         except Unrepeatable as error:
             self._refuse(
                 f"it returns or keeps {error}, which a replay cannot make. Use tensors and plain "
@@ -154,7 +150,7 @@ class Tracing(_recording.Recording):
         trace.returns_a_tensor = len(recipes.tensors) == 1 and recipes.tensors[0] is result
         for step, access, key, value in state.differences():
             trace.writes.append((recipes.position_of(step), access, key, recipes.of(value)))
-            if access != LENGTH and tree.has_tensors(value):
+            if access != LENGTH and tree.tensors_in(value):
                 trace.assigns.append((step, access, key))
         moments = [change.moment for change in state.changes.values()]
         self._undone_from = 0 if self._observer.handles_errors else min(moments, default=None)
@@ -290,4 +286,4 @@ class Tracing(_recording.Recording):
             if isinstance(array, np.ndarray):
                 self._state.read_contents(array)
         except TooLarge as error:
-            _recording.refuse(f"each call would have to compare {error}. Keep those in a tensor")
+            _recording.refuse(str(error))

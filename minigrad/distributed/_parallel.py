@@ -85,8 +85,7 @@ class DistributedDataParallel(Module):
             )
         self._is_due = syncs
         if syncs:
-            tree.flatten(result, outputs := list[Tensor]())
-            for output in outputs:
+            for output in tree.tensors_in(result):
                 if not output.is_leaf:
                     _marks.mark(output, lambda: self)
                     _C._add_hook(output, _marks._MARK, type(self).__name__, self._note_graph)

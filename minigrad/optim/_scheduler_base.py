@@ -10,6 +10,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from minigrad import _recording
+from minigrad._recording.tree import as_list
 from minigrad._system.interrupts import uninterrupted
 from minigrad.lr._deferral import ANY_RATE, deferred
 from minigrad.optim._groups import ParamGroup
@@ -212,17 +213,14 @@ class LRScheduler:
 
     def _inner(self) -> dict[str, list[LRScheduler]]:
         """The schedulers that this one steps, by the attribute that holds them."""
-        found = {k: v if isinstance(v, list | tuple) else [v] for k, v in vars(self).items()}
-        return {
-            name: list(items)
-            for name, items in found.items()
-            if items and all(isinstance(item, LRScheduler) for item in items)
-        }
+        return self._attribute_lists(lambda items: all(isinstance(x, LRScheduler) for x in items))
 
     def _callables(self) -> dict[str, list[Any]]:
         """By the attribute that holds them, if any is an object with data of its own."""
-        found = {k: v if isinstance(v, list | tuple) else [v] for k, v in vars(self).items()}
-        return {k: [*v] for k, v in found.items() if any(_data_of(x) is not None for x in v)}
+        return self._attribute_lists(lambda items: any(_data_of(x) is not None for x in items))
+
+    def _attribute_lists(self, is_wanted: Callable[[list[Any]], bool]) -> dict[str, list[Any]]:
+        return {k: xs for k, v in vars(self).items() if (xs := as_list(v)) and is_wanted(xs)}
 
     def _snapshot(self) -> Callable[[], None]:
         attributes = {k: v if _is_kept(v) else copy.copy(v) for k, v in vars(self).items()}

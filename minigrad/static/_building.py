@@ -65,7 +65,8 @@ class Building(_recording.Recording):
     def assigning(self, module: Any, name: str, value: Any) -> None:
         old = places.read(vars(module), ITEM, name)
         is_real = isinstance(old, Tensor) and not _C._recorder_of(old)
-        if is_real and _is_variable(value) and not self.may_replace(old):
+        is_variable = isinstance(value, Tensor) and _C._recorder_of(value)
+        if is_real and is_variable and not self.may_replace(old):
             _recording.refuse(
                 f"a program cannot replace the tensor '{name}' at each run. Change it in place "
                 f"with self.{name}.copy_(...), or use minigrad.compile"
@@ -142,14 +143,8 @@ class Building(_recording.Recording):
         return twin
 
 
-def _is_variable(value: Any) -> bool:
-    return isinstance(value, Tensor) and bool(_C._recorder_of(value))
-
-
 def _variables_in(value: Any) -> list[Tensor]:
-    tensors: list[Tensor] = []
-    tree.flatten(value, tensors)
-    return list(filter(_is_variable, tensors))
+    return list(filter(_C._recorder_of, tree.tensors_in(value)))
 
 
 def _caller_reads(name: str) -> bool:

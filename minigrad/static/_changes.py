@@ -18,8 +18,7 @@ if TYPE_CHECKING:
 
 
 def tensors_at(place: Place) -> list[Tensor]:
-    tree.flatten(places.fetch(*place), tensors := list[Tensor]())
-    return tensors
+    return tree.tensors_in(places.fetch(*place))
 
 
 class Changes:

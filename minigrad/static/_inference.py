@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import gc
-import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -18,6 +17,7 @@ from minigrad._tracing.trace import Trace
 from minigrad.nn import Module
 from minigrad.static._building import Building
 from minigrad.static._executor import _resolve
+from minigrad.static._listing import parameter_names
 from minigrad.static._program import Program, default_main_program, program_guard, programs
 from minigrad.static._variables import data
 
@@ -220,11 +220,7 @@ def _restore_modes(root: Module, modes: dict[Module, bool]) -> None:
 
 def _input_names(model: Callable[..., Any], structure: tree.Structure) -> list[str]:
     (_, _, positional), (_, keywords, named) = structure[2]
-    try:
-        known = inspect.signature(model.forward if isinstance(model, Module) else model).parameters
-    except ValueError:
-        known = inspect.Signature().parameters
-    labels = [p.name for p in known.values() if p.kind < p.VAR_POSITIONAL][: len(positional)]
+    labels = parameter_names(model)[: len(positional)]
     labels += [f"input_{i}" for i in range(len(labels), len(positional))]
     names: list[str] = []
     for label, part in zip([*labels, *keywords], [*positional, *named], strict=True):

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import inspect
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable
+from typing import Any
 
 from minigrad import _C
 from minigrad._C import Tensor
@@ -42,20 +43,20 @@ def _known_names(recording: Recording) -> dict[int, str]:
     return names | {id(_C._default_random_state()): "random_state"}
 
 
-def _parameter_names(trace: Trace) -> Iterable[str]:
-    function = trace.function.forward if isinstance(trace.function, Module) else trace.function
+def parameter_names(model: Callable[..., Any]) -> list[str]:
+    """Those that take an argument by position."""
     try:
-        parameters = inspect.signature(function).parameters.values()
+        signature = inspect.signature(model.forward if isinstance(model, Module) else model)
     except ValueError:
-        return ()
-    return (each.name for each in parameters if each.kind < each.VAR_POSITIONAL)
+        return []
+    return [name for name, each in signature.parameters.items() if each.kind < each.VAR_POSITIONAL]
 
 
 def listing(recording: Recording, as_dot: bool) -> str:
     names, counts = _known_names(recording), Counter[str]()
     arguments, labels = [], []
     if isinstance(recording, Trace):
-        arguments, parameters = recording.found_inputs(), list(_parameter_names(recording))
+        arguments, parameters = recording.found_inputs(), parameter_names(recording.function)
         labels = [label_of(recording.steps, step, parameters) for step in recording.inputs]
 
     def name_of(source: Tensor | None, argument: int) -> str:

@@ -69,6 +69,7 @@ WORKED = {
     "AnnealingDecay.for_run(4, 13, 0.5, 3)": [0, 2, 4, 3, 2, 2],
     "AnnealingDecay.for_run(4, 99, 0, decay_iters=2, decay_ratio=0)": [4, 2, 0, 0],
 }
+PUBLIC = [name for name in dir(lr) if not name.startswith("_")]
 ALL = [*WORKED, *(f"{case['class']}(**{case['kwargs']})" for case in RECORDED)]
 
 
@@ -78,7 +79,7 @@ def applied(mode, decay, count):
 
 
 def test_every_schedule_has_a_case():
-    assert {line.split("(")[0] for line in ALL} >= set(lr.__all__) - {"LearningRateDecay"}
+    assert {line.split("(")[0] for line in ALL} >= set(PUBLIC) - {"LearningRateDecay"}
 
 
 @each_recorded
@@ -249,4 +250,4 @@ def test_matplotlib_is_needed_only_by_plot():
 def test_the_picture_is_current_and_shows_every_schedule():
     picture = runpy.run_path(str(DOCS / "draw_schedules.py"))["draw"]()
     assert picture == (DOCS / "schedules.svg").read_text("utf-8")
-    assert [name for name in lr.__all__ if f">{name}<" not in picture] == ["LearningRateDecay"]
+    assert [name for name in PUBLIC if f">{name}<" not in picture] == ["LearningRateDecay"]

@@ -128,22 +128,19 @@ class PReLU(Layer):
         return F.prelu(input, self.weight)
 
 
-class ELU(Unary, function=F.elu):
+class _Exponential(Unary):
+    _shown = "alpha={alpha}"
+
+    def __init__(self, alpha: float = 1.0, inplace: bool = False) -> None:
+        super().__init__(alpha=alpha, inplace=inplace)
+
+
+class ELU(_Exponential, function=F.elu):
     """Each element, or `alpha * (exp(x) - 1)` if it is negative."""
 
-    _shown = "alpha={alpha}"
 
-    def __init__(self, alpha: float = 1.0, inplace: bool = False) -> None:
-        super().__init__(alpha=alpha, inplace=inplace)
-
-
-class CELU(Unary, function=F.celu):
+class CELU(_Exponential, function=F.celu):
     """As `ELU`, with a slope that is continuous for every `alpha`."""
-
-    _shown = "alpha={alpha}"
-
-    def __init__(self, alpha: float = 1.0, inplace: bool = False) -> None:
-        super().__init__(alpha=alpha, inplace=inplace)
 
 
 class GELU(Unary, function=F.gelu):
