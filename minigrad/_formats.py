@@ -6,8 +6,8 @@ __all__ = [
 
 
 class _Constant:
-    def __init__(self, name: str, code: int = 0) -> None:
-        self._name, self._code = name, code
+    def __init__(self, name: str) -> None:
+        self._name = name
 
     def __repr__(self) -> str:
         return f"minigrad.{self._name}"
@@ -24,7 +24,7 @@ class layout(_Constant):
     """How a tensor stores its elements. All are `strided`, and none is sparse."""
 
 
-preserve_format = memory_format("preserve_format", 0)
-contiguous_format = memory_format("contiguous_format", 1)
-channels_last = memory_format("channels_last", 2)
+preserve_format = memory_format("preserve_format")
+contiguous_format = memory_format("contiguous_format")
+channels_last = memory_format("channels_last")
 strided = layout("strided")

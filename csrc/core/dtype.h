@@ -4,6 +4,8 @@
 #include <string>
 #include <type_traits>
 
+#include "core/halves.h"
+
 namespace mg {
 
 // Ordered so that promotion is the maximum, but for uint8 with int8, and float16 with bfloat16.
@@ -62,7 +64,7 @@ inline std::string to_text(DType dtype) {
 [[noreturn]] void fail_dispatch(DType dtype);
 
 // dispatch(dtype, [&]<class T>() { ... }) runs the body with the element type. It raises for 16-bit
-// floats, whose types belong to the back ends.
+// floats, which have no arithmetic.
 template <class Body>
 decltype(auto) dispatch(DType dtype, Body&& body) {
   switch (dtype) {
@@ -88,6 +90,17 @@ decltype(auto) dispatch(DType dtype, Body&& body) {
   }
   fail_dispatch(dtype);
 }
+
+template <class Body>
+decltype(auto) dispatch_with_halves(DType dtype, const Body& body) {
+  if (dtype == DType::Float16) return body.template operator()<Float16>();
+  if (dtype == DType::BFloat16) return body.template operator()<BFloat16>();
+  return dispatch(dtype, body);
+}
+
+// The type that computes for T.
+template <class T>
+using Widened = std::conditional_t<std::is_class_v<T>, float, T>;
 
 // For kernels whose shape rule admits only floats.
 template <class Body>

@@ -51,8 +51,9 @@ enum Tag : uint32_t {
   kIntegral = 1 << 12,   // not for floats
   kPredicate = 1 << 13,  // the result is bool
 
-  kUploads = 1 << 14,  // on a GPU, takes from the host any input that it does not write
-  kFolded = 1 << 15,   // its node on the tape stands for many; see autograd/engine.h
+  kUploads = 1 << 14,     // on a GPU, takes from the host any input that it does not write
+  kFolded = 1 << 15,      // its node on the tape stands for many; see autograd/engine.h
+  kHasPayload = 1 << 16,  // of a stored one: it takes an Attrs::payload beside its schema
 };
 
 // What a gradient rule reads of the forward call.
@@ -61,10 +62,12 @@ enum Read : uint16_t {
   kIn1 = 1 << 1,
   kIn2 = 1 << 2,
   kIn3 = 1 << 3,
+  kIn4 = 1 << 4,
   kOut0 = 1 << 8,
   kOut1 = 1 << 9,
   kOut2 = 1 << 10,
 };
+using Reads = std::array<uint16_t, 5>;  // for the gradient of each input
 
 struct Inference;
 struct Backward;
@@ -86,7 +89,7 @@ struct Op {
   // The gradient for one input, through apply(). The engine sums out broadcast axes and casts.
   // Without a rule, results have no history.
   Tensor (*gradient)(Backward&, size_t input) = nullptr;
-  std::array<uint16_t, 4> reads = {};  // by the rule, for each of the first inputs
+  Reads reads = {};  // by the rule
 
   // Whether the kernel changes this input in place.
   bool (*writes)(size_t input) = nullptr;

@@ -122,18 +122,20 @@ inline constexpr struct Summing : Reducing {
 } kSum;
 
 enum class Statistic { Sum, NanSum, Mean, Variance, Deviation, Norm, NanMean };
+inline constexpr std::string_view kStatistics = "sum nansum mean var std norm nanmean";
 
 inline constexpr struct Measuring : Reducing {
-  Field<Statistic> kind = choice<Statistic>("kind", "sum nansum mean var std norm nanmean");
+  Field<Statistic> kind = choice<Statistic>("kind", kStatistics);
   // The order of a norm, or what a variance takes off the count.
   Field<Scalar> parameter = number("parameter");
   Field<DType> dtype = result_dtype(set_of(DType::Float32, DType::Float64));
 } kStatistic;
 
 enum class Reduction { None, Mean, Sum };
+inline constexpr std::string_view kReductions = "none mean sum";
 
 struct NllLoss : Schema {
-  Field<Reduction> reduction = choice<Reduction>("reduction", "none mean sum");
+  Field<Reduction> reduction = choice<Reduction>("reduction", kReductions);
   Field<int64_t> ignore_index = integer("ignore_index");
 };
 inline constexpr NllLoss kNllLoss;

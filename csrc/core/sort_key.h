@@ -4,6 +4,8 @@
 #include <cstdint>
 #include <type_traits>
 
+#include "core/any_device.h"
+
 namespace mg {
 
 // An integer that orders as the value does, so that one sort serves all dtypes. The two zeros are
@@ -16,6 +18,26 @@ constexpr int64_t sort_key(T value) {
   } else {
     return value;
   }
+}
+
+// Positions break ties, which makes any sort stable.
+struct alignas(16) Entry {
+  int64_t key, position;
+
+  MINIGRAD_ANY_DEVICE bool operator<(const Entry& other) const {
+    return key < other.key || (key == other.key && position < other.position);
+  }
+};
+
+// The first i below `count` for which holds(i) is false, given that it stays false from there.
+template <class Predicate>
+MINIGRAD_ANY_DEVICE int64_t partition_point(int64_t count, Predicate holds) {
+  int64_t low = 0;
+  while (low < count) {
+    const int64_t middle = low + (count - low) / 2;
+    holds(middle) ? low = middle + 1 : count = middle;
+  }
+  return low;
 }
 
 }  // namespace mg

@@ -4,7 +4,6 @@
 #include <map>
 
 #include "core/error.h"
-#include "cpu/half.h"
 #include "cpu/strided.h"
 #include "cpu/thread_pool.h"
 

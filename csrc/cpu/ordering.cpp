@@ -12,6 +12,7 @@ namespace {
 
 // Elements per task, which each kernel scales by what an element costs it.
 constexpr int64_t kGrain = 1 << 13;
+
 void flip(const Call& call) {
   const Array &x = call.in[0], &out = call.out[0];
   Axes<1> axes;
@@ -59,15 +60,6 @@ void flip(const Call& call) {
     });
   });
 }
-
-// Positions break ties, which makes any sort stable.
-struct Entry {
-  int64_t key, position;
-
-  bool operator<(const Entry& other) const {
-    return key < other.key || (key == other.key && position < other.position);
-  }
-};
 
 template <class T>
 void load_entries(Entry* to, const void* x, int64_t offset, int64_t stride, int64_t count,
@@ -207,13 +199,10 @@ void searchsorted(const Call& call) {
       for (int64_t i = 0; i < run; ++i) {
         const int64_t row = at[0] + i * places.inner().strides[0];
         const int64_t wanted = key(values.data, at[1] + i * places.inner().strides[1]);
-        int64_t low = 0;
-        for (int64_t high = sorted.shape[last]; low < high;) {
-          const int64_t middle = low + (high - low) / 2;
-          const int64_t found = key(sorted.data, row + middle * sorted.strides[last]);
-          (after_equals ? found <= wanted : found < wanted) ? low = middle + 1 : high = middle;
-        }
-        *out++ = low;
+        *out++ = partition_point(sorted.shape[last], [&](int64_t j) {
+          const int64_t found = key(sorted.data, row + j * sorted.strides[last]);
+          return after_equals ? found <= wanted : found < wanted;
+        });
       }
     });
   });

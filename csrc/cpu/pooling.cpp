@@ -37,15 +37,9 @@ T* start_of(const Array& array, int64_t image, int64_t channel) {
   return array.as<T>() + image * array.strides[0] + channel * array.strides[1];
 }
 
-void pool(const MaxPool<float>& slab) { pooling_table().f32(slab); }
-void pool(const MaxPool<double>& slab) { pooling_table().f64(slab); }
-void pool(const Unpooling<float>& slab) { pooling_table().unpool_f32(slab); }
-void pool(const Unpooling<double>& slab) { pooling_table().unpool_f64(slab); }
-void pool(const Resampling<float>& lines) { pooling_table().resample_f32(lines); }
-void pool(const Resampling<double>& lines) { pooling_table().resample_f64(lines); }
-
 template <class T>
 void forward(const Call& call) {
+  const auto pool = loops_for<T>(pooling_table()).max_pool;
   const Array &x = call.in[0], &y = call.out[0];
   const auto axis = [&](int d) {
     const Attrs& attrs = call.attrs;
@@ -86,7 +80,9 @@ void backward(const Call& call) {
     T* const to = start_of<T>(dx, image, first);
     const T* const from = start_of<T>(grad, image, first);
     const int32_t* const at = start_of<int32_t>(indices, image, first);
-    if (halved) return pool(Unpooling<T>{to, from, at, count, grad.shape[2], grad.shape[3]});
+    if (halved)
+      return loops_for<T>(pooling_table())
+          .unpool({to, from, at, count, grad.shape[2], grad.shape[3]});
     std::fill_n(to, count * pixels, T{});
     const int64_t lines = planar ? count : grad.shape[3], length = planar ? grad.shape[3] : count;
     for (int64_t row = 0; row < grad.shape[2]; ++row) {
@@ -164,8 +160,9 @@ void resample(const Call& call, bool backward) {
   parallel_for(call.out[0].numel() / to_line, grain, [&](int64_t begin, int64_t end) {
     T* const to = call.out[0].as<T>() + begin * to_line;
     if (backward && p.skips) std::fill_n(to, (end - begin) * to_line, T{});
-    pool(Resampling<T>{to, from.as<T>() + begin * from_line, p.neighbours.data(), end - begin,
-                       p.inputs, p.outputs, inner, backward});
+    loops_for<T>(pooling_table())
+        .resample({to, from.as<T>() + begin * from_line, p.neighbours.data(), end - begin, p.inputs,
+                   p.outputs, inner, backward});
   });
 }
 

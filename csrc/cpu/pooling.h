@@ -48,13 +48,16 @@ struct Resampling {
   bool backward;  // then it leaves alone the inputs that no output has
 };
 
+template <class T>
+struct PoolingLoops {
+  void (*max_pool)(const MaxPool<T>&);
+  void (*unpool)(const Unpooling<T>&);
+  void (*resample)(const Resampling<T>&);
+};
+
 struct PoolingTable {
-  void (*f32)(const MaxPool<float>&);
-  void (*f64)(const MaxPool<double>&);
-  void (*unpool_f32)(const Unpooling<float>&);
-  void (*unpool_f64)(const Unpooling<double>&);
-  void (*resample_f32)(const Resampling<float>&);
-  void (*resample_f64)(const Resampling<double>&);
+  PoolingLoops<float> f32;
+  PoolingLoops<double> f64;
 };
 
 MINIGRAD_SIMD_TABLE(PoolingTable, pooling_table)

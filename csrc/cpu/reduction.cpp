@@ -5,7 +5,6 @@
 
 #include "core/rescaling.h"
 #include "cpu/elementwise.h"
-#include "cpu/half.h"
 
 namespace mg::cpu {
 namespace {

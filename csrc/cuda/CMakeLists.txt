@@ -3,9 +3,13 @@ file(GLOB sources CONFIGURE_DEPENDS *.cu)
 
 # NVRTC compiles fused groups at run time, from the same functions as the kernels here.
 file(READ functions.h functions)
-file(READ ../core/formulas.h formulas)
-string(REPLACE [[#include "core/formulas.h"]] "${formulas}" functions "${functions}")
-set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS functions.h ../core/formulas.h)
+foreach(header core/formulas.h core/halves.h)
+  file(READ ../${header} text)
+  string(REPLACE "#include \"${header}\"" "${text}" functions "${functions}")
+  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS functions.h ../${header})
+endforeach()
+string(REPLACE [[#include "core/any_device.h"]] "#define MINIGRAD_ANY_DEVICE __device__"
+       functions "${functions}")
 file(CONFIGURE OUTPUT cuda/functions_source.h CONTENT "R\"source(@functions@)source\"\n" @ONLY)
 
 if(with_cuda OR MINIGRAD_CUDA_CHECK)

@@ -1,44 +1,12 @@
 #ifndef MINIGRAD_CUDA_FUNCTIONS_H
 #define MINIGRAD_CUDA_FUNCTIONS_H
 
+#include "core/halves.h"
+
 // What happens to single elements. NVRTC compiles this text at the top of each fused kernel, where
 // there are no headers, so it uses the language and CUDA's built-ins alone. The build pastes in the
-// formulas.
+// files that it includes.
 namespace mg::cuda {
-
-// The two 16-bit floats, as they lie in memory. Both round to the nearest, and ties to even.
-struct BFloat16 {
-  unsigned short bits;
-
-  BFloat16() = default;
-  __device__ explicit BFloat16(float x) {
-    const unsigned wide = __float_as_uint(x);
-    bits = x != x ? 0x7fc0 : (wide + 0x7fff + (wide >> 16 & 1)) >> 16;
-  }
-  __device__ explicit operator float() const { return __uint_as_float(unsigned{bits} << 16); }
-};
-
-struct Float16 {
-  static constexpr unsigned kRebias = (127 - 15) << 23;
-  unsigned short bits;
-
-  Float16() = default;
-  __device__ explicit Float16(float x) {
-    const unsigned wide = __float_as_uint(x), size = wide & 0x7fffffff;
-    const float magnitude = __uint_as_float(size);
-    // Floats next to 0.5 are 2^-24 apart, as the subnormals are, so the sum does the rounding.
-    bits = magnitude < 0x1p-14f ? __float_as_uint(magnitude + 0.5f) - __float_as_uint(0.5f)
-           : magnitude < 65520  ? (size - kRebias + 0xfff + (size >> 13 & 1)) >> 13
-                                : (x != x ? 0x7e00 : 0x7c00);
-    bits |= wide >> 16 & 0x8000;
-  }
-  __device__ explicit operator float() const {
-    const unsigned size = bits & 0x7fff;
-    const unsigned wide = size < 0x400 ? __float_as_uint(size * 0x1p-24f)
-                                       : (size << 13) + (size < 0x7c00 ? kRebias : 2 * kRebias);
-    return __uint_as_float(wide | (bits & 0x8000u) << 16);
-  }
-};
 
 // Neighbouring elements, which one instruction loads or stores.
 template <class T, int kWidth>

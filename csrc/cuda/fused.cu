@@ -74,6 +74,7 @@ std::string generate(const Call& call, int width) {
   }
   // clang-format off
   return concat(R"(
+using namespace mg;
 using namespace mg::cuda;
 template <int kWidth>
 __device__ __forceinline__ void map_range(const FusedArguments& a, long long begin, long long end) {

@@ -1,4 +1,3 @@
-#include "core/sort_key.h"
 #include "cuda/ordering.h"
 
 namespace mg::cuda {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "core/sort_key.h"
 #include "cuda/axes.h"
 
 // Work along one dimension, and the sort on which scatters and permutations are built too.
@@ -26,26 +27,6 @@ struct Lines {
     return {row / steps * inner + i % inner, row % steps};
   }
 };
-
-// Positions break ties, which makes the sort stable.
-struct alignas(16) Entry {
-  int64_t key, position;
-
-  __device__ bool operator<(const Entry& other) const {
-    return key < other.key || (key == other.key && position < other.position);
-  }
-};
-
-// The first i below `count` for which holds(i) is false, given that it stays false from there.
-template <class Predicate>
-__device__ int64_t partition_point(int64_t count, Predicate holds) {
-  int64_t low = 0;
-  while (low < count) {
-    const int64_t middle = low + (count - low) / 2;
-    holds(middle) ? low = middle + 1 : count = middle;
-  }
-  return low;
-}
 
 // Queues a sort of each line of x, which is not empty. The entries that it returns lie line after
 // line in the scratch, which must have sort_bytes(). An integer is its own key.

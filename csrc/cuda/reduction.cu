@@ -13,16 +13,6 @@ namespace {
 // gets more blocks, which cost a second launch. kEnoughBlocks fill an H100.
 constexpr int64_t kPerThread = 8, kPerPart = 32, kEnoughBlocks = 1024;
 
-template <class T>
-using Widened = std::conditional_t<std::is_class_v<T>, float, T>;
-
-template <class Body>
-void dispatch_with_halves(DType dtype, const Body& body) {
-  if (dtype == DType::Float16) return body.template operator()<Float16>();
-  if (dtype == DType::BFloat16) return body.template operator()<BFloat16>();
-  dispatch(dtype, body);
-}
-
 // Each operation lifts an element, given its position and the offset of its result, to a Total.
 
 enum class Kind { Sum, Product, Count };

@@ -16,7 +16,7 @@ Primitive check_op =
 // Gives the value. An explicit program keeps it whole, so that
 // a run makes the check exactly when it uses the result.
 Primitive checked_op = Op{.name = "checked",
-                          .tags = kView | kStored,
+                          .tags = kView | kStored | kHasPayload,
                           .inputs = {"value", "condition"},
                           .infer = infer_like_input,
                           .gradient = [](Backward& b, size_t) { return b.grad(); },

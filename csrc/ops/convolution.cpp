@@ -105,8 +105,8 @@ Primitive conv2d_weight_grad_op =
 
 }  // namespace
 
-Tensor conv2d(const Tensor& x, const Tensor& weight, const Tensor& bias, Pair stride, Pair padding,
-              Pair dilation, int64_t groups) {
+Tensor conv2d(const Tensor& x, const Tensor& weight, const MaybeTensor& bias, Pair stride,
+              Pair padding, Pair dilation, int64_t groups) {
   const Attrs attrs = named(kConv2d.stride(stride), kConv2d.padding(padding),
                             kConv2d.dilation(dilation), kConv2d.groups(groups));
   const Tensor y = apply_one(conv2d_op, {batched("conv2d", x), weight, bias}, attrs);

@@ -53,22 +53,19 @@ Primitive contiguous_op = Op{.name = "contiguous",
                              .expand = expand_contiguous};
 
 bool expand_arranged(const Inputs& in, const Attrs&, Tensors& results) {
+  if (in[0]->rank() != in[1]->rank())
+    fail("arranged_like: cannot arrange ", in[0], " like ", in[1]);
   if (!strides_known()) return false;
   const Layout* const model[] = {in[1].get()};
   return expand_contiguous({in[0]}, named(kContiguous.order(memory_order(in[1]->shape, model))),
                            results);
 }
 
-void infer_arranged(Inference& c) {
-  if (c.in[0]->rank() != c.in[1]->rank()) c.fail("cannot arrange ", c.in[0], " like ", c.in[1]);
-  infer_like_input(c);
-}
-
 // An explicit program learns the strides of the model only when it runs.
 Primitive arranged_like_op = Op{.name = "arranged_like",
                                 .tags = kStored,
                                 .inputs = {"input", "model"},
-                                .infer = infer_arranged,
+                                .infer = infer_like_input,
                                 .gradient = [](Backward& b, size_t) { return b.grad(); },
                                 .expand = expand_arranged};
 

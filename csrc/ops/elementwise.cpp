@@ -19,8 +19,7 @@ void infer_where(Inference& c) {
 
 using Rule = Tensor (*)(Backward&, size_t);
 
-Op basic(std::string_view name, const char* second, uint32_t tags, Rule gradient,
-         std::array<uint16_t, 4> reads) {
+Op basic(std::string_view name, const char* second, uint32_t tags, Rule gradient, Reads reads) {
   return Op{.name = name,
             .tags = kElementwise | kStored | tags,
             .inputs = {"input", second},
@@ -28,11 +27,10 @@ Op basic(std::string_view name, const char* second, uint32_t tags, Rule gradient
             .gradient = gradient,
             .reads = reads};
 }
-Op of_one(std::string_view name, uint32_t tags, Rule gradient, std::array<uint16_t, 4> reads = {}) {
+Op of_one(std::string_view name, uint32_t tags, Rule gradient, Reads reads = {}) {
   return basic(name, "", tags, gradient, reads);
 }
-Op of_two(std::string_view name, uint32_t tags, Rule gradient = nullptr,
-          std::array<uint16_t, 4> reads = {}) {
+Op of_two(std::string_view name, uint32_t tags, Rule gradient = nullptr, Reads reads = {}) {
   return basic(name, "other", tags, gradient, reads);
 }
 
@@ -112,8 +110,9 @@ Primitive smooth_ops[] = {
     smooth("lgamma", [](Point x) { return binary(polygamma_op, 0, x); })};
 
 Primitive relu_op = of_one("relu", kUnary | kNumeric, fused_gradient<relu_backward_op>, {kOut0});
-Primitive exp2_op = of_one(
-    "exp2", kUnary | kFloating, [](Backward& b, size_t) { return b.grad() * b.output() * M_LN2; }, {kOut0});
+Primitive exp2_op =
+    of_one("exp2", kUnary | kFloating,
+           [](Backward& b, size_t) { return b.grad() * b.output() * M_LN2; }, {kOut0});
 Primitive round_op = of_one("round", kFloating, zero_gradient);
 Primitive ceil_op = of_one("ceil", kFloating, zero_gradient);
 Primitive fmod_op =

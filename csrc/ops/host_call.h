@@ -5,9 +5,7 @@
 
 namespace mg {
 
-// Takes a contiguous tensor. ints: the sizes that the result has before those of that tensor.
-// scalars: whether an Executor makes the call even if nothing needs its result. payload: a
-// HostCall.
+// Takes a contiguous tensor. Its payload is a HostCall.
 extern Primitive host_call_op;
 
 }  // namespace mg

@@ -8,41 +8,30 @@ namespace {
 
 void infer_softmax(Inference& c) { c.result(c.in[0]->shape, c.floats({0})); }
 
-// These are fastest when their inputs have one layout.
-Primitive softmax_backward_op = Op{.name = "softmax_backward",
+// It is fastest when its inputs have one layout.
+template <bool kLog>
+Primitive softmax_backward_op = Op{.name = kLog ? "log_softmax_backward" : "softmax_backward",
                                    .inputs = {"grad", "result"},
                                    .schema = &kAlong,
                                    .infer = infer_softmax};
-Primitive log_softmax_backward_op = Op{.name = "log_softmax_backward",
-                                       .inputs = {"grad", "result"},
-                                       .schema = &kAlong,
-                                       .infer = infer_softmax};
 
 template <bool kLog>
 Tensor softmax_gradient(Backward& b, size_t) {
   const Tensor &g = b.grad(), y = b.output();
-  if (!context().grad_enabled) {
-    return apply_one(kLog ? log_softmax_backward_op : softmax_backward_op, {contiguous(g), y},
-                     b.attrs);
-  }
+  if (!context().grad_enabled)
+    return apply_one(softmax_backward_op<kLog>, {contiguous(g), y}, b.attrs);
   const Tensor total = sum(kLog ? g : g * y, {b.attrs[kAlong.dim]}, true);
   return kLog ? g - binary(weigh_op, total, unary(exp_op, y)) : y * (g - total);
 }
 
-Primitive softmax_op = Op{.name = "softmax",
+template <bool kLog>
+Primitive softmax_op = Op{.name = kLog ? "log_softmax" : "softmax",
                           .tags = kStored,
                           .inputs = {"input"},
                           .schema = &kAlong,
                           .infer = infer_softmax,
-                          .gradient = softmax_gradient<false>,
+                          .gradient = softmax_gradient<kLog>,
                           .reads = {kOut0}};
-Primitive log_softmax_op = Op{.name = "log_softmax",
-                              .tags = kStored,
-                              .inputs = {"input"},
-                              .schema = &kAlong,
-                              .infer = infer_softmax,
-                              .gradient = softmax_gradient<true>,
-                              .reads = {kOut0}};
 
 Tensor along(const Op& op, const Tensor& x, int64_t dim) {
   const Attrs attrs = named(kAlong.dim(wrap_dim(op.name, dim, x->rank())));
@@ -97,8 +86,8 @@ Primitive nll_loss_op =
 
 }  // namespace
 
-Tensor softmax(const Tensor& x, int64_t dim) { return along(softmax_op, x, dim); }
-Tensor log_softmax(const Tensor& x, int64_t dim) { return along(log_softmax_op, x, dim); }
+Tensor softmax(const Tensor& x, int64_t dim) { return along(softmax_op<false>, x, dim); }
+Tensor log_softmax(const Tensor& x, int64_t dim) { return along(softmax_op<true>, x, dim); }
 
 Tensor nll_loss(const Tensor& x, const Tensor& target, const Tensor& weight, Reduction reduction,
                 int64_t ignore_index) {

@@ -82,7 +82,7 @@ Tensor matmul(const Tensor& a, const Tensor& b) {
   return multiply(a, false, b, false);
 }
 
-Tensor linear(const Tensor& x, const Tensor& weight, const Tensor& bias) {
+Tensor linear(const Tensor& x, const Tensor& weight, const MaybeTensor& bias) {
   if (x->rank() == 0 || weight->rank() == 0 || weight->rank() > 2) {
     fail("linear: cannot apply a weight of shape ", weight->shape, " to ", x->shape);
   }

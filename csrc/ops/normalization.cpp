@@ -208,9 +208,9 @@ void update_running_statistics(const Tensor& running_mean, const Tensor& running
   move(running_var, deviation * unbiased * deviation);
 }
 
-Tensor batch_norm(const Tensor& x, const Tensor& running_mean, const Tensor& running_var,
-                  const Tensor& weight, const Tensor& bias, bool training, const Operand& momentum,
-                  double eps) {
+Tensor batch_norm(const Tensor& x, const MaybeTensor& running_mean, const MaybeTensor& running_var,
+                  const MaybeTensor& weight, const MaybeTensor& bias, bool training,
+                  const Operand& momentum, double eps) {
   if (x->rank() < 2)
     fail<ErrorKind::Index>("batch_norm: expected shape (N, C, ...), got ", x->shape);
   if (!(eps >= 0)) fail<ErrorKind::Value>("batch_norm: expected eps >= 0, got ", eps);

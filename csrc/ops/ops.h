@@ -22,6 +22,11 @@ struct Operand {
   bool is_number = false;  // the tensor holds a number that differs from run to run
 };
 
+// A parameter that may be null, or in Python None.
+struct MaybeTensor : Tensor {
+  MaybeTensor(Tensor tensor = {}) : Tensor(std::move(tensor)) {}
+};
+
 // ---- elementwise.cpp ----
 
 extern Primitive add_op, sub_op, mul_op, div_op, pow_op, floor_divide_op, remainder_op, maximum_op,
@@ -151,24 +156,27 @@ Tensor random_tick(const Tensor& state = {});
 // A new state, whose draws depend on the key alone.
 Tensor random_fork(const Tensor& key);
 
-Tensor uniform(const Dims& shape, double low, double high, DType dtype, const Tensor& state,
+Tensor uniform(const Dims& shape, double low, double high, DType dtype, const MaybeTensor& state,
                Device device = {});
-Tensor normal(const Dims& shape, double mean, double deviation, DType dtype, const Tensor& state,
-              Device device = {});
-Tensor randint(const Dims& shape, Dim low, Dim high, DType dtype, const Tensor& state,
+Tensor normal(const Dims& shape, double mean, double deviation, DType dtype,
+              const MaybeTensor& state, Device device = {});
+Tensor randint(const Dims& shape, Dim low, Dim high, DType dtype, const MaybeTensor& state,
                Device device = {});
-Tensor randperm(Dim count, const Tensor& state, Device device = {});
+Tensor randperm(Dim count, const MaybeTensor& state, Device device = {});
 Tensor dropout(const Tensor& x, double p, bool training);
 
 // ---- reductions.cpp ----
 
+extern Primitive amax_op, amin_op, argmax_op, argmin_op;
+
 // No dimensions means all of them.
 Tensor sum(const Tensor& x, const Ints& dims = {}, bool keepdim = false);
 Tensor mean(const Tensor& x, const Ints& dims = {}, bool keepdim = false);
-Tensor amax(const Tensor& x, const Ints& dims = {}, bool keepdim = false);
-Tensor amin(const Tensor& x, const Ints& dims = {}, bool keepdim = false);
-Tensor argmax(const Tensor& x, std::optional<int64_t> dim, bool keepdim);
-Tensor argmin(const Tensor& x, std::optional<int64_t> dim, bool keepdim);
+Tensor extremum(const Op& op, const Tensor& x, const Ints& dims, bool keepdim);
+Tensor extreme_position(const Op& op, const Tensor& x, std::optional<int64_t> dim, bool keepdim);
+inline Tensor argmax(const Tensor& x, std::optional<int64_t> dim, bool keepdim) {
+  return extreme_position(argmax_op, x, dim, keepdim);
+}
 Tensor reduce(const Op& op, const Tensor& x, const Ints& dims, bool keepdim);  // of kReduce
 // The two results of core/statistics.h, of which only the first has a history. They are float64 if
 // x or `dtype` is, and otherwise float32. Errors speak of `name`.
@@ -187,12 +195,12 @@ Tensor nll_loss(const Tensor& log_probabilities, const Tensor& target, const Ten
 // ---- matmul.cpp ----
 
 Tensor matmul(const Tensor& a, const Tensor& b);
-Tensor linear(const Tensor& x, const Tensor& weight, const Tensor& bias);
+Tensor linear(const Tensor& x, const Tensor& weight, const MaybeTensor& bias);
 
 // ---- convolution.cpp ----
 
-Tensor conv2d(const Tensor& x, const Tensor& weight, const Tensor& bias, Pair stride, Pair padding,
-              Pair dilation, int64_t groups);
+Tensor conv2d(const Tensor& x, const Tensor& weight, const MaybeTensor& bias, Pair stride,
+              Pair padding, Pair dilation, int64_t groups);
 
 // ---- pooling.cpp ----
 
@@ -209,9 +217,9 @@ void update_running_statistics(const Tensor& running_mean, const Tensor& running
                                const Tensor& mean, const Tensor& deviation, Dim count,
                                const Operand& momentum);
 // While training, that is done for the batch.
-Tensor batch_norm(const Tensor& x, const Tensor& running_mean, const Tensor& running_var,
-                  const Tensor& weight, const Tensor& bias, bool training, const Operand& momentum,
-                  double eps);
+Tensor batch_norm(const Tensor& x, const MaybeTensor& running_mean, const MaybeTensor& running_var,
+                  const MaybeTensor& weight, const MaybeTensor& bias, bool training,
+                  const Operand& momentum, double eps);
 
 // ---- indexing.cpp ----
 

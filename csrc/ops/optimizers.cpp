@@ -1,6 +1,7 @@
 #include <map>
 
 #include "core/recorder.h"
+#include "core/update_rules.h"
 #include "ops/apply.h"
 #include "ops/ops.h"
 
@@ -42,6 +43,7 @@ void infer_update(Inference& c) {
 
 template <size_t kSettings, size_t kSlots>
 Op optimizer(std::string_view name) {
+  static_assert(kSettings <= update_rules::kMaxSettings && kSlots <= update_rules::kMaxSlots);
   const auto writes = [](size_t input) {
     const size_t role = (input - kShared) % (kFirstSlot + kSlots);
     return input >= kShared && role != kGrad && role != kPresent;

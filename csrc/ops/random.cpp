@@ -26,26 +26,17 @@ Primitive random_fork_op =
 
 constexpr Created<set_of(DType::Int64)> kRandperm;
 
-Primitive uniform_op = Op{.name = "uniform",
-                          .tags = kCreates | kUploads | kStored,
-                          .inputs = {{"key", Input::kKey}},
-                          .schema = &kUniform,
-                          .infer = infer_created};
-Primitive normal_op = Op{.name = "normal",
-                         .tags = kCreates | kUploads | kStored,
-                         .inputs = {{"key", Input::kKey}},
-                         .schema = &kNormal,
-                         .infer = infer_created};
-Primitive randint_op = Op{.name = "randint",
-                          .tags = kCreates | kUploads | kStored,
-                          .inputs = {{"key", Input::kKey}},
-                          .schema = &kRandint,
-                          .infer = infer_randint};
-Primitive randperm_op = Op{.name = "randperm",
-                           .tags = kCreates | kUploads | kStored,
-                           .inputs = {{"key", Input::kKey}},
-                           .schema = &kRandperm,
-                           .infer = infer_created_vector};
+Op drawing(std::string_view name, const Schema& schema, void (*infer)(Inference&)) {
+  return Op{.name = name,
+            .tags = kCreates | kUploads | kStored,
+            .inputs = {{"key", Input::kKey}},
+            .schema = &schema,
+            .infer = infer};
+}
+Primitive uniform_op = drawing("uniform", kUniform, infer_created);
+Primitive normal_op = drawing("normal", kNormal, infer_created);
+Primitive randint_op = drawing("randint", kRandint, infer_randint);
+Primitive randperm_op = drawing("randperm", kRandperm, infer_created_vector);
 
 // A draw that is refused takes no tick.
 Tensor draw(const Op& op, Attrs attrs, const Tensor& state, Device device) {
@@ -96,7 +87,7 @@ Tensor random_tick(const Tensor& state) {
 
 Tensor random_fork(const Tensor& key) { return apply_one(random_fork_op, {key}); }
 
-Tensor uniform(const Dims& shape, double low, double high, DType dtype, const Tensor& state,
+Tensor uniform(const Dims& shape, double low, double high, DType dtype, const MaybeTensor& state,
                Device device) {
   if (!is_floating(dtype))
     fail<ErrorKind::NotImplemented>("uniform: expected a floating-point dtype, got ", dtype);
@@ -109,8 +100,8 @@ Tensor uniform(const Dims& shape, double low, double high, DType dtype, const Te
       state, device);
 }
 
-Tensor normal(const Dims& shape, double mean, double deviation, DType dtype, const Tensor& state,
-              Device device) {
+Tensor normal(const Dims& shape, double mean, double deviation, DType dtype,
+              const MaybeTensor& state, Device device) {
   if (!is_floating(dtype))
     fail<ErrorKind::NotImplemented>("normal: expected a floating-point dtype, got ", dtype);
   if (!(deviation >= 0)) fail("normal: expected std >= 0, got ", deviation);
@@ -120,7 +111,7 @@ Tensor normal(const Dims& shape, double mean, double deviation, DType dtype, con
               state, device);
 }
 
-Tensor randint(const Dims& shape, Dim low, Dim high, DType dtype, const Tensor& state,
+Tensor randint(const Dims& shape, Dim low, Dim high, DType dtype, const MaybeTensor& state,
                Device device) {
   return draw(
       randint_op,
@@ -128,7 +119,7 @@ Tensor randint(const Dims& shape, Dim low, Dim high, DType dtype, const Tensor& 
       state, device);
 }
 
-Tensor randperm(Dim count, const Tensor& state, Device device) {
+Tensor randperm(Dim count, const MaybeTensor& state, Device device) {
   return draw(randperm_op, named(kRandperm.shape({&count, 1}), kRandperm.dtype(DType::Int64)),
               state, device);
 }

@@ -82,27 +82,17 @@ Primitive count_nonzero_op =
              return apply_one(sum_op, {binary(ne_op, in[0], 0)}, attrs.with(kSum.divisor(1)));
            }};
 
-Op pick_value(std::string_view name) {
+template <bool kPosition>
+Op picking(std::string_view name) {
+  const auto gradient = [](Backward& b, size_t) { return shared_by_ties(b, b.input(0)); };
   return Op{.name = name,
             .tags = kStored,
             .inputs = {"input"},
             .schema = &kReduce,
-            .infer = infer_pick<false>,
-            .gradient = [](Backward& b, size_t) { return shared_by_ties(b, b.input(0)); },
+            .infer = infer_pick<kPosition>,
+            .gradient = kPosition ? nullptr : +gradient,
             .reads = {kIn0 | kOut0}};
 }
-Primitive amax_op = pick_value("amax");
-Primitive amin_op = pick_value("amin");
-Primitive argmax_op = Op{.name = "argmax",
-                         .tags = kStored,
-                         .inputs = {"input"},
-                         .schema = &kReduce,
-                         .infer = infer_pick<true>};
-Primitive argmin_op = Op{.name = "argmin",
-                         .tags = kStored,
-                         .inputs = {"input"},
-                         .schema = &kReduce,
-                         .infer = infer_pick<true>};
 
 Tensor spread_gradient(const Backward& b, const Tensor& x, bool is_deviation) {
   const Tensor y = kept(b, b.output());
@@ -168,21 +158,10 @@ Attrs over(std::string_view op, const Tensor& x, const Ints& dims, bool keepdim)
   return named(kReduce.keepdim(keepdim), kReduce.dims(sorted));
 }
 
-Tensor position(const Op& op, const Tensor& x, std::optional<int64_t> dim, bool keepdim) {
-  if (dim && x->rank() > 0) return reduce(op, x, {*dim}, keepdim);
-  if (dim) wrap_dim(op.name, *dim, 0);
-  const Tensor flat = position(op, reshape(x, {x->numel()}), 0, false);
-  return keepdim ? view(flat, Dims(x->rank(), 1)) : flat;
-}
-
-Tensor extremum(const Op& op, const Tensor& x, const Ints& dims, bool keepdim) {
-  if (dims.empty() && known_equal(x->numel(), 0)) {
-    fail(op.name, ": a tensor of shape ", x->shape, " has no element to pick");
-  }
-  return reduce(op, x, dims, keepdim);
-}
-
 }  // namespace
+
+Primitive amax_op = picking<false>("amax"), amin_op = picking<false>("amin");
+Primitive argmax_op = picking<true>("argmax"), argmin_op = picking<true>("argmin");
 
 Tensor sum(const Tensor& x, const Ints& dims, bool keepdim) {
   const Tensor total = apply_one(sum_op, {x}, over("sum", x, dims, keepdim).with(kSum.divisor(1)));
@@ -197,6 +176,8 @@ Tensor mean(const Tensor& x, const Ints& dims, bool keepdim) {
 }
 
 Tensor reduce(const Op& op, const Tensor& x, const Ints& dims, bool keepdim) {
+  if (op.schema != &kReduce)
+    fail<ErrorKind::Value>(op.name, " has other attributes than a reduction");
   return apply_one(op, {x}, over(op.name, x, dims, keepdim));
 }
 
@@ -209,20 +190,18 @@ Tensors statistic(std::string_view name, Statistic kind, const Tensor& x, const 
   return apply(statistic_op, {x}, attrs);
 }
 
-Tensor amax(const Tensor& x, const Ints& dims, bool keepdim) {
-  return extremum(amax_op, x, dims, keepdim);
+Tensor extreme_position(const Op& op, const Tensor& x, std::optional<int64_t> dim, bool keepdim) {
+  if (dim && x->rank() > 0) return reduce(op, x, {*dim}, keepdim);
+  if (dim) wrap_dim(op.name, *dim, 0);
+  const Tensor flat = extreme_position(op, reshape(x, {x->numel()}), 0, false);
+  return keepdim ? view(flat, Dims(x->rank(), 1)) : flat;
 }
 
-Tensor amin(const Tensor& x, const Ints& dims, bool keepdim) {
-  return extremum(amin_op, x, dims, keepdim);
-}
-
-Tensor argmax(const Tensor& x, std::optional<int64_t> dim, bool keepdim) {
-  return position(argmax_op, x, dim, keepdim);
-}
-
-Tensor argmin(const Tensor& x, std::optional<int64_t> dim, bool keepdim) {
-  return position(argmin_op, x, dim, keepdim);
+Tensor extremum(const Op& op, const Tensor& x, const Ints& dims, bool keepdim) {
+  if (dims.empty() && known_equal(x->numel(), 0)) {
+    fail(op.name, ": a tensor of shape ", x->shape, " has no element to pick");
+  }
+  return reduce(op, x, dims, keepdim);
 }
 
 Tensor sum_to(const Tensor& x, const Dims& shape) {

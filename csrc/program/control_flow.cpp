@@ -131,7 +131,7 @@ void infer_control(Inference& c) {
 template <Primitive& op>
 Op control_op(std::string_view name) {
   return Op{.name = name,
-            .tags = kCanFail | kManyGradients | kAnyDevices | kStored,
+            .tags = kCanFail | kManyGradients | kAnyDevices | kStored | kHasPayload,
             .inputs = {{"key", Input::kKey}, {"operands", Input::kRepeats}},
             .schema = &kBoundSizes,
             .infer = infer_control,

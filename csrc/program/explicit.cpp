@@ -3,6 +3,7 @@
 #include <charconv>
 
 #include "autograd/custom.h"
+#include "ops/apply.h"
 #include "ops/host_call.h"
 #include "ops/ops.h"
 
@@ -25,33 +26,37 @@ void infer_gradients(Inference& c) {
   }
 }
 
+extern Primitive gradients_op;
+
+bool expand_gradients(const Inputs& in, const Attrs& attrs, Tensors& results) {
+  if (!strides_known()) return false;
+  declared_results(gradients_op, in, attrs);
+  std::array<Tensors, 3> parts;
+  for (size_t i = 0; i < in.size(); ++i) {
+    parts[std::min<size_t>(i / attrs[kGradients.targets], 2)].push_back(in[i]);
+  }
+  const Gradients grads = gradients(
+      parts[0], parts[1], parts[2],
+      {.retain_graph = true, .create_graph = context().grad_enabled, .is_replayed = true});
+  for (size_t i = 0; i < grads.size(); ++i) {
+    const auto& [value, present] = grads[i];
+    results.push_back(value ? clone_like(value, *parts[2][i]) : full_like(parts[2][i], 0));
+    results.push_back(present ? present : full({}, bool(value), DType::Bool));
+  }
+  return true;
+}
+
 // Takes the targets, an optional seed for each, then the inputs; gives a gradient and a flag for
 // each input. It builds a graph of its own if the tape is on.
-Primitive gradients_op = Op{
-    .name = "gradients",
-    .tags = kManyGradients | kAnyDevices | kStored,
-    .inputs = {"target", {"others", Input::kOptional | Input::kRepeats}},
-    .schema = &kGradients,
-    .infer = infer_gradients,
-    // Never called: it only makes the results require a gradient while the program is built.
-    .gradient = [](Backward&, size_t) { return Tensor(); },
-    .expand =
-        [](const Inputs& in, const Attrs& attrs, Tensors& results) {
-          if (!strides_known()) return false;
-          std::array<Tensors, 3> parts;
-          for (size_t i = 0; i < in.size(); ++i) {
-            parts[std::min<size_t>(i / attrs[kGradients.targets], 2)].push_back(in[i]);
-          }
-          const Gradients grads = gradients(
-              parts[0], parts[1], parts[2],
-              {.retain_graph = true, .create_graph = context().grad_enabled, .is_replayed = true});
-          for (size_t i = 0; i < grads.size(); ++i) {
-            const auto& [value, present] = grads[i];
-            results.push_back(value ? clone_like(value, *parts[2][i]) : full_like(parts[2][i], 0));
-            results.push_back(present ? present : full({}, bool(value), DType::Bool));
-          }
-          return true;
-        }};
+Primitive gradients_op =
+    Op{.name = "gradients",
+       .tags = kManyGradients | kAnyDevices | kStored,
+       .inputs = {"target", {"others", Input::kOptional | Input::kRepeats}},
+       .schema = &kGradients,
+       .infer = infer_gradients,
+       // Never called: it only makes the results require a gradient while the program is built.
+       .gradient = [](Backward&, size_t) { return Tensor(); },
+       .expand = expand_gradients};
 
 }  // namespace
 

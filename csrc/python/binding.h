@@ -66,6 +66,8 @@ struct FreeDim {
 py::object from_dim(Dim dim);
 py::object from_dtype(DType dtype);
 Typed<"tuple[list[Tensor | None], list[Tensor | None]]"> from_gradients(const Gradients& grads);
+// Borrows from a str, without the bookkeeping of pybind11's own conversion.
+std::string_view text_of(PyObject* object);
 bool is_numpy_scalar(py::handle object);
 // These return false for an object of another kind.
 bool load_dim(py::handle object, Dim& dim);
@@ -97,8 +99,7 @@ Result guarded(Result failure, const Body& body) noexcept {
 py::object make_operation(py::object full, py::object usual, py::tuple keywords = py::tuple(),
                           uint64_t tensors = 0, bool widen = false);
 
-// Arguments that may be None, or hold it.
-struct MaybeTensor : Tensor {};
+// An argument that may hold None.
 struct MaybeTensors : Tensors {};
 
 void define_errors(py::module_& module);
@@ -155,8 +156,8 @@ struct type_caster<mg::Tensor> {
 };
 
 template <>
-struct type_caster<mg::python::MaybeTensor> {
-  PYBIND11_TYPE_CASTER(mg::python::MaybeTensor, const_name("Tensor | None"));
+struct type_caster<mg::MaybeTensor> {
+  PYBIND11_TYPE_CASTER(mg::MaybeTensor, const_name("Tensor | None"));
   bool load(handle source, bool) {
     if (mg::python::is_tensor(source.ptr())) value = {mg::python::unwrap(source.ptr())};
     return value || source.is_none();

@@ -73,9 +73,10 @@ Program decomposition(const Program& program, const Instruction& at, bool on_tap
   const Scoped mode(context().grad_enabled, at.grad_enabled);
   const auto guarded = [&](const Tensor& x) { return on_tape && at.grad_enabled ? clone(x) : x; };
   Tensors inputs;
-  for (int value : at.inputs)
-    inputs.push_back(
-        guarded(builder.add_input(program.values[value].shape, program.values[value].dtype)));
+  for (int value : at.inputs) {
+    const Value* const given = value < 0 ? nullptr : &program.values[value];
+    inputs.push_back(given ? guarded(builder.add_input(given->shape, given->dtype)) : Tensor());
+  }
   builder.emit(0, {guarded(at.op->decompose(inputs, at.attrs))});
   for (Instruction& part : builder.program.code) part.line = at.line;
   return std::move(builder.program);
@@ -143,6 +144,9 @@ struct Description {
       if (at.op == &random_tick_op && is_body_key[at.outputs[0]]) continue;
       if (at.op->decompose &&
           !keeps(at.op->name, to_text(program.values[at.outputs[0]].dtype)).cast<bool>()) {
+        for (size_t i = inputs.size(); i-- > 0;) {
+          if (at.inputs[i] < 0) inputs.erase(inputs.begin() + i);
+        }
         const py::dict parts = block(decomposition(program, at, on_tape), inputs, on_tape);
         code.attr("extend")(parts["code"]);
         numbers[at.outputs[0]] = py::list(parts["outputs"])[0].cast<int>();

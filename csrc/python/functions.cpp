@@ -46,9 +46,30 @@ Ints dims_in(const char* op, const py::tuple& args) {
   return dims;
 }
 
-std::optional<int64_t> one_dim(const Ints& dims) {
+template <Primitive& op>
+Tensor extremum_of(const Tensor& x, const Ints& dims, bool keepdim) {
+  return extremum(op, x, dims, keepdim);
+}
+
+template <Primitive& op>
+Tensor position_of(const Tensor& x, const Ints& dims, bool keepdim) {
   if (dims.size() > 1) fail<ErrorKind::Type>("expected one dimension, got ", dims);
-  return dims.empty() ? std::nullopt : std::optional(dims[0]);
+  return extreme_position(op, x, dims.empty() ? std::nullopt : std::optional(dims[0]), keepdim);
+}
+
+// The item of an enum that has this name. `names` has those of all, with a space between.
+template <class Enum>
+Enum chosen(std::string_view names, const py::str& given) {
+  const std::string_view name = text_of(given.ptr());
+  for (size_t at = 0, position = 0, end; at < names.size(); at = end + 1, ++position) {
+    end = std::min(names.find(' ', at), names.size());
+    if (names.substr(at, end - at) == name) return static_cast<Enum>(position);
+  }
+  fail<ErrorKind::Value>("expected one of the words in '", names, "', got '", name, "'");
+}
+
+MemoryFormat format_named(const py::str& name) {
+  return chosen<MemoryFormat>("preserve_format contiguous_format channels_last", name);
 }
 
 // The `other` of add() and sub(), times alpha.
@@ -138,6 +159,11 @@ void define_views(Definer& define, py::module_& module) {
               "A view of a range along one dimension.");
   define.both("select", mg::select, "dim"_a, "index"_a,
               "A view of one position along one dimension.");
+  // The caller has checked that the view lies within the memory of x.
+  module.def("_as_strided", [](const Tensor& x, const Dims& shape, const Ints& strides,
+                               int64_t offset) {
+    return apply_one(as_strided_op, {x}, describe_view({shape, strides, x->offset + offset}, *x));
+  });
   define.both(
       "detach", [](const Tensor& x) { return detach(x); }, "The same elements without a history.");
 }
@@ -154,11 +180,10 @@ void define_copies(Definer& define, py::module_& module) {
   module.def("_transfer", transfer);
   module.def("_arranged_like", arranged_like);
   module.def("_as_new", as_new);
-  module.def("_clone", [](const Tensor& x, int format) {
-    return clone(x, static_cast<MemoryFormat>(format));
-  });
-  module.def("_contiguous", [](const Tensor& x, int format) {
-    return contiguous(x, static_cast<MemoryFormat>(format));
+  module.def("_clone",
+             [](const Tensor& x, const py::str& format) { return clone(x, format_named(format)); });
+  module.def("_contiguous", [](const Tensor& x, const py::str& format) {
+    return contiguous(x, format_named(format));
   });
   module.def("_full", [](const Dims& shape, Scalar value, DType dtype, Device device) {
     if (!value.fits(dtype)) fail("full: ", value, " does not fit in a ", dtype, " tensor");
@@ -175,9 +200,10 @@ void define_reductions(Definer& define, py::module_& module) {
   module.def("_reduce", [](std::string_view name, const Tensor& x, const Ints& dims, bool keepdim) {
     return reduce(find_op(name), x, dims, keepdim);
   });
-  module.def("_statistic", [](std::string_view name, int kind, const Tensor& x, const Ints& dims,
-                              bool keepdim, double parameter, DType dtype) {
-    return statistic(name, static_cast<Statistic>(kind), x, dims, keepdim, parameter, dtype);
+  module.def("_statistic", [](std::string_view name, const py::str& kind, const Tensor& x,
+                              const Ints& dims, bool keepdim, double parameter, DType dtype) {
+    return statistic(name, chosen<Statistic>(kStatistics, kind), x, dims, keepdim, parameter,
+                     dtype);
   });
   for (const std::string name : {"weigh", "excess"}) {
     module.def(("_" + name).c_str(), [op = &find_op(name)](const Operand& a, const Operand& b) {
@@ -190,16 +216,12 @@ void define_reductions(Definer& define, py::module_& module) {
   };
   reduction("sum", sum, "The sum over these dimensions, or all. Integers sum as int64.");
   reduction("mean", mean, "The mean over these dimensions, or all.");
-  reduction("amax", amax, "The largest value over these dimensions, or all.");
-  reduction("amin", amin, "The smallest value over these dimensions, or all.");
-  reduction(
-      "argmax",
-      [](const Tensor& x, const Ints& dim, bool keep) { return argmax(x, one_dim(dim), keep); },
-      "The first position of the largest value along a dimension, or in the flat tensor.");
-  reduction(
-      "argmin",
-      [](const Tensor& x, const Ints& dim, bool keep) { return argmin(x, one_dim(dim), keep); },
-      "The first position of the smallest value along a dimension, or in the flat tensor.");
+  reduction("amax", extremum_of<amax_op>, "The largest value over these dimensions, or all.");
+  reduction("amin", extremum_of<amin_op>, "The smallest value over these dimensions, or all.");
+  reduction("argmax", position_of<argmax_op>,
+            "The first position of the largest value along a dimension, or in the flat tensor.");
+  reduction("argmin", position_of<argmin_op>,
+            "The first position of the smallest value along a dimension, or in the flat tensor.");
   define.both("softmax", softmax, "dim"_a,
               "Exponentiate, and scale to a sum of 1 along a dimension.");
   define.both("log_softmax", log_softmax, "dim"_a, "The logarithm of softmax(), computed stably.");
@@ -220,46 +242,28 @@ void define_indexing(Definer& define, py::module_& module) {
 void define_layers(Definer& define, py::module_& module) {
   define.both("matmul", matmul, "other"_a,
               "The matrix product, broadcast over leading dimensions.");
-  module.def(
-      "linear",
-      [](const Tensor& x, const Tensor& w, const MaybeTensor& b) { return linear(x, w, b); },
-      "input"_a, "weight"_a, "bias"_a = py::none(), "input @ weight.T + bias");
-  module.def("_conv2d", [](const Tensor& x, const Tensor& w, const MaybeTensor& b, Pair stride,
-                           Pair padding, Pair dilation, int64_t groups) {
-    return conv2d(x, w, b, stride, padding, dilation, groups);
-  });
+  module.def("linear", linear, "input"_a, "weight"_a, "bias"_a = py::none(),
+             "input @ weight.T + bias");
+  module.def("_conv2d", conv2d);
   for (const char* name : {"linear", "_conv2d"})  // so that autocast sees them
     module.attr(name) = make_operation(module.attr(name), module.attr(name));
   module.def("_max_pool2d", max_pool2d);
   module.def("_dropout", dropout);
   module.def("_nll_loss", [](const Tensor& x, const Tensor& target, const MaybeTensor& weight,
-                             int reduction, int64_t ignore) {
-    return nll_loss(x, target, weight, static_cast<Reduction>(reduction), ignore);
+                             const py::str& reduction, int64_t ignore) {
+    return nll_loss(x, target, weight, chosen<Reduction>(kReductions, reduction), ignore);
   });
   module.def("_update_running_statistics", update_running_statistics);
-  module.def("_batch_norm", [](const Tensor& x, const MaybeTensor& mean, const MaybeTensor& var,
-                               const MaybeTensor& weight, const MaybeTensor& bias, bool training,
-                               const Operand& momentum, double eps) {
-    return batch_norm(x, mean, var, weight, bias, training, momentum, eps);
-  });
+  module.def("_batch_norm", batch_norm);
 }
 
 void define_random(py::module_& module) {
   module.def("_random_state", make_random_state);
   module.def("_default_random_state", default_random_state);
-  module.def("_uniform",
-             [](const Dims& shape, double low, double high, DType dtype, const MaybeTensor& state,
-                Device device) { return uniform(shape, low, high, dtype, state, device); });
-  module.def("_normal", [](const Dims& shape, double mean, double deviation, DType dtype,
-                           const MaybeTensor& state, Device device) {
-    return normal(shape, mean, deviation, dtype, state, device);
-  });
-  module.def("_randint",
-             [](const Dims& shape, Dim low, Dim high, DType dtype, const MaybeTensor& state,
-                Device device) { return randint(shape, low, high, dtype, state, device); });
-  module.def("_randperm", [](Dim count, const MaybeTensor& state, Device device) {
-    return randperm(count, state, device);
-  });
+  module.def("_uniform", uniform);
+  module.def("_normal", normal);
+  module.def("_randint", randint);
+  module.def("_randperm", randperm);
 }
 
 }  // namespace
@@ -274,10 +278,12 @@ void define_functions(py::module_& module) {
   define_layers(define, module);
   define_random(module);
 
-  module.def("_checked",
-             [](const Tensor& value, const Tensor& condition, int kind, const char* message) {
-               return checked(value, condition, Error(static_cast<ErrorKind>(kind), message));
-             });
+  module.def("_checked", [](const Tensor& value, const Tensor& condition, const py::str& kind,
+                            const char* message) {
+    constexpr std::string_view kKinds =
+        "RuntimeError ValueError TypeError IndexError AssertionError";
+    return checked(value, condition, Error(chosen<ErrorKind>(kKinds, kind), message));
+  });
   module.def("promote_types", promote, "type1"_a, "type2"_a, "The smallest dtype that holds both.");
   module.def(
       "can_cast", [](DType from, DType to) { return category(from) <= category(to); }, "from_"_a,

@@ -1,15 +1,8 @@
 #include "python/binding.h"
 
-// _C._apply(name, inputs, **attributes): any primitive, by the names in its schema.
+// _C._apply(name, inputs, **attributes): a primitive, by the names in its schema.
 namespace mg::python {
 namespace {
-
-std::string_view text_of(PyObject* object) {
-  Py_ssize_t size = 0;
-  const char* const text = PyUnicode_AsUTF8AndSize(object, &size);
-  if (!text) throw py::error_already_set();
-  return {text, static_cast<size_t>(size)};
-}
 
 // False if the value is of another kind.
 bool load_items(const Attribute& attribute, py::handle value, Dims& items) {
@@ -63,18 +56,31 @@ Attrs load_attrs(const Op& op, PyObject* const* values, PyObject* names) {
   return attrs;
 }
 
+// A backward kernel or a view's raw layout trusts its caller, and a payload has no name to go by.
+bool checks_its_call(const Op& op) {
+  return (op.is(kStored) || op.decompose) && !op.is(kHasPayload);
+}
+
 PyObject* apply_by_name(PyObject*, PyObject* const* args, Py_ssize_t count, PyObject* names) {
   return guarded<PyObject*>(nullptr, [&] {
     py::detail::make_caster<MaybeTensors> inputs;
     if (count != 2 || !inputs.load(args[1], true))
       fail<ErrorKind::Type>("_apply: expected a name and a list of tensors");
     const Op& op = find_op(text_of(args[0]));
+    if (!checks_its_call(op)) fail<ErrorKind::Value>(op.name, " is internal to the core");
     const Tensors& tensors = py::detail::cast_op<MaybeTensors&>(inputs);
     return py::cast(apply(op, tensors, load_attrs(op, args + 2, names))).release().ptr();
   });
 }
 
 }  // namespace
+
+std::string_view text_of(PyObject* object) {
+  Py_ssize_t size = 0;
+  const char* const text = PyUnicode_AsUTF8AndSize(object, &size);
+  if (!text) throw py::error_already_set();
+  return {text, static_cast<size_t>(size)};
+}
 
 void define_primitives(py::module_& module) {
   static PyMethodDef methods[] = {

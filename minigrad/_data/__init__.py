@@ -172,7 +172,7 @@ def _element(item: Any, dtype: _C.dtype | None, device: _C.device) -> Tensor:
 def _copy_to(x: Tensor, device: _C.device) -> Tensor:
     moved = _C._transfer(x, device)
     # A transfer would keep the zero strides of NumPy's empty arrays.
-    return _C._clone(moved, 0) if moved is x or not x.numel() else moved
+    return _C._clone(moved, "preserve_format") if moved is x or not x.numel() else moved
 
 
 def _copy_of(data: Any, dtype: _C.dtype | None, device: _C.device) -> Tensor:

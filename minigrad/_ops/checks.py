@@ -7,16 +7,13 @@ from minigrad._C import Tensor
 
 __all__ = ["_assert"]
 
-# In the order of the core's ErrorKind.
-_KINDS = (RuntimeError, ValueError, TypeError, IndexError, AssertionError)
-
 
 def checked(value: Tensor, condition: Tensor, kind: type[Exception], message: str) -> Tensor:
     """`value`, if `condition` holds everywhere. Otherwise raises `kind(message)`.
 
     Go on with the result: an explicit program makes the check only in runs that use it.
     """
-    return _C._checked(value, condition, _KINDS.index(kind), message)
+    return _C._checked(value, condition, kind.__name__, message)
 
 
 def _assert(condition: Tensor | bool, message: str) -> None:

@@ -11,7 +11,7 @@ import numpy as np
 from minigrad import _C
 from minigrad._C import Tensor
 from minigrad._data import DeviceLike, tensor
-from minigrad._formats import contiguous_format, memory_format, preserve_format
+from minigrad._formats import memory_format, preserve_format
 from minigrad._ops.checks import checked
 from minigrad._ops.creation import Shape, arange, shape_of
 from minigrad._ops.definition import method, operation
@@ -28,7 +28,7 @@ __all__ = [
 @operation()
 def clone(input: Tensor, *, memory_format: memory_format = preserve_format) -> Tensor:
     """A copy with memory of its own, through which gradients flow."""
-    return _C._clone(input, memory_format._code)
+    return _C._clone(input, memory_format._name)
 
 
 # ---- Joins ----
@@ -91,7 +91,7 @@ def _check_counts(name: str, counts: Shape) -> None:
 
 
 def _written_out(view: Tensor, shape: Shape) -> Tensor:
-    return _C._as_new(_C._clone(view, contiguous_format._code).view(shape))
+    return _C._as_new(_C._clone(view, "contiguous_format").view(shape))
 
 
 @method

@@ -21,9 +21,6 @@ __all__ = [
     "std_mean", "sum", "var", "var_mean",
 ]  # fmt: skip
 
-# As in csrc/core/statistics.h.
-_SUM, _NAN_SUM, _MEAN, _VARIANCE, _DEVIATION, _NORM, _NAN_MEAN = range(7)
-
 
 class Selection(NamedTuple):
     """Elements that were picked along a dimension, and where they were."""
@@ -57,7 +54,7 @@ def _converted(input: Tensor, dtype: _C.dtype | None) -> Tensor:
 
 def _measured(
     name: str,
-    kind: int,
+    kind: str,
     x: Tensor,
     dim: Dims,
     keepdim: bool,
@@ -85,7 +82,7 @@ def sum(
     dtype = checked_dtype(dtype)
     x = input if _holds(dtype, input) and input.dtype is not _C.int64 else _converted(input, dtype)
     if x.dtype.is_floating_point and dtype not in (None, x.dtype):
-        return _measured("sum", _SUM, x, dim, keepdim, dtype)
+        return _measured("sum", "sum", x, dim, keepdim, dtype)
     return _converted(_C.sum(x, dim, keepdim), dtype)
 
 
@@ -97,7 +94,7 @@ def mean(
     dtype = checked_dtype(dtype)
     if dtype in (_C.float32, _C.float64) and dtype is not input.dtype and _holds(dtype, input):
         if input.dtype.is_floating_point:
-            return _measured("mean", _MEAN, input, dim, keepdim, dtype)
+            return _measured("mean", "mean", input, dim, keepdim, dtype)
         return sum(input, dim, keepdim, dtype=dtype) / _count("mean", input, dim)
     return _C.mean(_converted(input, dtype), dim, keepdim)
 
@@ -109,7 +106,7 @@ def nansum(
     """The sum of the elements that are not NaN."""
     dtype = checked_dtype(dtype)
     if input.dtype.is_floating_point and _holds(dtype, input):
-        return _measured("nansum", _NAN_SUM, input, dim, keepdim, dtype)
+        return _measured("nansum", "nansum", input, dim, keepdim, dtype)
     numbers = _C.where(input == input, input, 0) if input.dtype.is_floating_point else input
     return sum(numbers, dim, keepdim, dtype=dtype)
 
@@ -122,7 +119,7 @@ def nanmean(
     _require_floats("nanmean", input)
     dtype = checked_dtype(dtype)
     x = input if _holds(dtype, input) else _converted(input, dtype)
-    return _measured("nanmean", _NAN_MEAN, x, dim, keepdim, dtype)
+    return _measured("nanmean", "nanmean", x, dim, keepdim, dtype)
 
 
 @operation()
@@ -252,7 +249,7 @@ def aminmax(input: Tensor, *, dim: int | None = None, keepdim: bool = False) -> 
 
 def _spread(
     name: str,
-    kind: int,
+    kind: str,
     x: Tensor,
     dim: Dims,
     unbiased: bool | None,
@@ -282,7 +279,7 @@ def var_mean(
     The sum of squares is divided by the count less `correction`: 1, or 0 with `unbiased=False`.
     """
     options = input, dim, unbiased, keepdim, correction
-    return _spread("var_mean", _VARIANCE, *options), _spread("var_mean", _MEAN, *options)
+    return _spread("var_mean", "var", *options), _spread("var_mean", "mean", *options)
 
 
 @operation(as_method=False)
@@ -296,7 +293,7 @@ def std_mean(
 ) -> tuple[Tensor, Tensor]:
     """The standard deviation and the mean. The options are those of `var_mean`."""
     options = input, dim, unbiased, keepdim, correction
-    return _spread("std_mean", _DEVIATION, *options), _spread("std_mean", _MEAN, *options)
+    return _spread("std_mean", "std", *options), _spread("std_mean", "mean", *options)
 
 
 @operation()
@@ -309,7 +306,7 @@ def var(
     correction: float | None = None,
 ) -> Tensor:
     """The variance. The options are those of `var_mean`."""
-    return _spread("var", _VARIANCE, input, dim, unbiased, keepdim, correction)
+    return _spread("var", "var", input, dim, unbiased, keepdim, correction)
 
 
 @operation()
@@ -322,7 +319,7 @@ def std(
     correction: float | None = None,
 ) -> Tensor:
     """The standard deviation. The options are those of `var_mean`."""
-    return _spread("std", _DEVIATION, input, dim, unbiased, keepdim, correction)
+    return _spread("std", "std", input, dim, unbiased, keepdim, correction)
 
 
 # ---- Norms ----
@@ -340,7 +337,7 @@ def shrunk_norm(
         raise NotImplementedError(f"norm: p={p!r} is not supported")
     if (order < 0 or order == math.inf) and _is_zero(_count("norm", x, dim)):
         raise RuntimeError(f"norm: the order {order} needs elements, got shape {tuple(x.shape)}")
-    return _C._statistic("norm", _NORM, x, dim, keepdim, float(order), dtype)
+    return _C._statistic("norm", "norm", x, dim, keepdim, float(order), dtype)
 
 
 @operation()
@@ -418,7 +415,7 @@ def cdist(
 
 
 def _by_product(a: Tensor, b: Tensor) -> Tensor:
-    first, second = (_measured("cdist", _NORM, x, -1, True, parameter=2) ** 2 for x in (a, b))
+    first, second = (_measured("cdist", "norm", x, -1, True, parameter=2) ** 2 for x in (a, b))
     products = a @ (b * -2).mT
     if products.requires_grad:  # at zero, relu() also stops the infinite gradient
         return (products + first + second.mT).relu().sqrt()

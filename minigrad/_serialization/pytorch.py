@@ -189,6 +189,4 @@ def _view(storage: Tensor, offset: int, shape: tuple[int, ...], strides: tuple[i
     last = offset + sum(max(n - 1, 0) * stride for n, stride in zip(shape, strides, strict=True))
     if max(last, math.prod(filter(None, shape))) >= _MAX_ELEMENTS or (all(shape) and last >= count):
         raise ValueError(f"it has a tensor of shape {shape} outside its storage of {count}")
-    # The operation checks nothing. It takes the view's layout and then the storage's.
-    layouts = len(shape), *shape, *strides, offset if all(shape) else 0, 1, count, 1, 0
-    return _C._apply("as_strided", [storage.detach()], layouts=layouts)[0].detach()
+    return _C._as_strided(storage.detach(), shape, strides, offset if all(shape) else 0).detach()

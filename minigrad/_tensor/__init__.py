@@ -58,7 +58,7 @@ def is_contiguous(self: Tensor, memory_format: memory_format = contiguous_format
 @method
 def contiguous(self: Tensor, memory_format: memory_format = contiguous_format) -> Tensor:
     """The tensor itself if it is contiguous, and otherwise a copy that is."""
-    return _C._contiguous(self, memory_format._code)
+    return _C._contiguous(self, memory_format._name)
 
 
 @method

@@ -15,7 +15,6 @@ from typing import Any
 from minigrad import _C, _recording
 from minigrad._C import Tensor
 from minigrad._data import dtype_name
-from minigrad._ops.checks import _KINDS
 from minigrad.autograd import inference_mode, set_grad_enabled
 from minigrad.static._inference import Graph
 from minigrad.static._program import Program, program_guard
@@ -24,7 +23,6 @@ from minigrad.static._variables import data
 MAX_NESTING = 16
 STORED = frozenset(name for name, record in _C._operations().items() if record["stored"])
 _DTYPES = {dtype_name(x): x for x in vars(_C).values() if isinstance(x, _C.dtype)}
-_ERRORS = [kind.__name__ for kind in _KINDS]
 _FUNCTIONS: dict[str, Callable[[Any, Any], Any]] = {
     "add": operator.add,
     "mul": operator.mul,
@@ -147,7 +145,7 @@ def _find(scope: _Scope, number: int) -> Tensor:
 
 
 def _checked(value: Tensor, condition: Tensor, kind: str, message: str) -> Tensor:
-    result = _C._checked(value, condition, _ERRORS.index(kind), message)
+    result = _C._checked(value, condition, kind, message)
     if kind == "AssertionError" and not _C._in_body() and (recording := _recording.state.recording):
         recording.defer(lambda _: None, [result])  # as in `_assert`, whose result nothing uses
     return result

@@ -220,7 +220,7 @@ V where(Mask mask, V a, LaneOf<V> b) {
 #define FORMULA(name, tags, ...) PART(name, __VA_ARGS__)
 #include "core/formulas.h"
 
-// The 16-bit floats of cpu/half.h, from their bits.
+// The 16-bit floats of core/halves.h, from their bits.
 template <bool kBrain>
 struct FromHalf {
   Vec<float> operator()(Pack<uint16_t, kLanes<float>> narrow) const {

@@ -265,8 +265,8 @@ void resample(const Resampling<T>& p) {
 }  // namespace
 
 const PoolingTable& pooling_table() {
-  static constexpr PoolingTable table = {max_pool<float>, max_pool<double>, unpool<float>,
-                                         unpool<double>,  resample<float>,  resample<double>};
+  static constexpr PoolingTable table = {{max_pool<float>, unpool<float>, resample<float>},
+                                         {max_pool<double>, unpool<double>, resample<double>}};
   return table;
 }
 

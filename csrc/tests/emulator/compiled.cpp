@@ -27,8 +27,6 @@ void* emulated[5];
 #define gridDim (*static_cast<Index*>(emulated[3]))
 static double erfinv(double y) { return reinterpret_cast<double (*)(double)>(emulated[4])(y); }
 static float erfinv(float y) { return erfinv(double{y}); }
-static unsigned __float_as_uint(float x) { return __builtin_bit_cast(unsigned, x); }
-static float __uint_as_float(unsigned x) { return __builtin_bit_cast(float, x); }
 )";
 
 // A misaligned access traps, as it does on a GPU. A preloaded sanitizer is not for the compiler.

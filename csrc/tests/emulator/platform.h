@@ -172,6 +172,4 @@ inline double max(double a, double b) { return fmax(a, b); }
   }
 MINIGRAD_FOR_WORDS(MINIGRAD_ATOMICS)
 
-inline unsigned __float_as_uint(float x) { return __builtin_bit_cast(unsigned, x); }
-inline float __uint_as_float(unsigned x) { return __builtin_bit_cast(float, x); }
 inline float erfinv(float y) { return erfinv(double{y}); }

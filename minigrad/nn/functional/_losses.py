@@ -21,7 +21,6 @@ __all__ = [
     "nll_loss", "smooth_l1_loss", "triplet_margin_loss",
 ]  # fmt: skip
 
-_REDUCTIONS = {"none": 0, "mean": 1, "sum": 2}
 # PyTorch's bounds in binary_cross_entropy, on a logarithm and on the slope's denominator p(1 - p).
 _LEAST_LOG, _LEAST_VARIANCE = -100, 1e-12
 
@@ -38,10 +37,10 @@ def chosen_reduction(size_average: bool | None, reduce: bool | None, reduction: 
     return reduction
 
 
-def _code(reduction: str) -> int:
-    if reduction not in _REDUCTIONS:
+def _known(reduction: str) -> str:
+    if reduction not in ("none", "mean", "sum"):
         raise ValueError(f"expected a reduction of 'none', 'mean' or 'sum', got {reduction!r}")
-    return _REDUCTIONS[reduction]
+    return reduction
 
 
 def _mean_by(total_weight: Tensor, losses: Tensor) -> Tensor:
@@ -53,7 +52,7 @@ def _reduced(losses: Tensor, reduction: str, weight: Tensor | None = None) -> Te
     """With a weight, the mean is a weighted one."""
     if weight is not None:
         losses = _weigh(weight, losses)
-    if not _code(reduction):
+    if _known(reduction) == "none":
         return losses
     if reduction == "sum":
         return losses.sum()
@@ -79,7 +78,7 @@ def nll_loss(
 ) -> Tensor:
     """Minus the log-probability, in (N, C, ...) `input`, of each class in (N, ...) `target`."""
     reduction = chosen_reduction(size_average, reduce, reduction)
-    return _C._nll_loss(input, target, weight, _code(reduction), ignore_index)
+    return _C._nll_loss(input, target, weight, _known(reduction), ignore_index)
 
 
 @composed
@@ -111,14 +110,14 @@ def cross_entropy(
             _weigh(1 - share, losses) - terms.mean(dim) * share if share else losses, reduction
         )
 
-    loss = _C._nll_loss(logs, target, weight, _code(reduction), ignore_index)
+    loss = _C._nll_loss(logs, target, weight, _known(reduction), ignore_index)
     if not share:
         return loss
     evenly = -_by_class(logs, weight).mean(dim)
     evenly = where(target.reshape(evenly.shape) == ignore_index, 0, evenly)
     if reduction == "mean":  # over the weights of the targets, as the other part is
         minus_ones = _C._full((), -1, logs.dtype, logs.device).expand(logs.shape)
-        total_weight = _C._nll_loss(minus_ones, target, weight, _code("sum"), ignore_index)
+        total_weight = _C._nll_loss(minus_ones, target, weight, "sum", ignore_index)
         evenly = _mean_by(total_weight, evenly)
     return _weigh(1 - share, loss) + (evenly.sum() if reduction == "sum" else evenly) * share
 
