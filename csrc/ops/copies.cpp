@@ -193,8 +193,7 @@ void overwrite(const Op& op, const Tensor& x, const Tensor& parameter) {
 
 void in_place(const Op& op, const Tensor& target) {
   const bool floating = is_floating(target->dtype);
-  if (!floating && op.is(kFloating) && &op != &floor_op)
-    check_in_place(op, target, default_float(), {});
+  if (!floating && op.is(kFloating)) check_in_place(op, target, default_float(), {});
   if (floating && !is_half(target->dtype) && !context().recorder && !on_tape({target}))
     return apply_into(op, {target}, target);
   write_back(target, unary(op, before_write(op, target, {})));

@@ -38,6 +38,16 @@ constexpr uint16_t kBoth = kIn0 | kIn1;
 
 Tensor zero_gradient(Backward& b, size_t) { return full_like(b.grad(), 0); }
 
+// An integer is its own result.
+Op rounding(std::string_view name, uint32_t tags = kUnary) {
+  Op op = of_one(name, tags | kNumeric, zero_gradient);
+  op.expand = [](const Inputs& in, const Attrs&, Tensors& results) {
+    if (!is_floating(in[0]->dtype) && in[0]->dtype != DType::Bool) results.push_back(clone(in[0]));
+    return !results.empty();
+  };
+  return op;
+}
+
 // A tie gives half to each side.
 template <bool kMaximum>
 Tensor extremum_gradient(Backward& b, size_t i) {
@@ -113,8 +123,8 @@ Primitive relu_op = of_one("relu", kUnary | kNumeric, fused_gradient<relu_backwa
 Primitive exp2_op =
     of_one("exp2", kUnary | kFloating,
            [](Backward& b, size_t) { return b.grad() * b.output() * M_LN2; }, {kOut0});
-Primitive round_op = of_one("round", kFloating, zero_gradient);
-Primitive ceil_op = of_one("ceil", kFloating, zero_gradient);
+Primitive round_op = rounding("round", 0);
+Primitive ceil_op = rounding("ceil");
 Primitive fmod_op =
     of_two("fmod", kBinary | kNumeric | kCanFail,
            [](Backward& b, size_t i) {
@@ -179,7 +189,7 @@ Primitive neg_op = of_one("neg", kUnary | kNumeric, [](Backward& b, size_t) { re
 Primitive abs_op =
     of_one("abs", kUnary | kNumeric,
            [](Backward& b, size_t) { return b.grad() * unary(sign_op, b.input(0)); }, {kIn0});
-Primitive floor_op = of_one("floor", kUnary | kFloating, zero_gradient);
+Primitive floor_op = rounding("floor");
 Primitive exp_op = of_one("exp", kUnary | kFloating,
                           [](Backward& b, size_t) { return b.grad() * b.output(); }, {kOut0});
 Primitive log_op = of_one("log", kUnary | kFloating,
@@ -187,7 +197,7 @@ Primitive log_op = of_one("log", kUnary | kFloating,
 Primitive sqrt_op =
     of_one("sqrt", kUnary | kFloating,
            [](Backward& b, size_t) { return b.grad() / (b.output() * 2); }, {kOut0});
-Primitive trunc_op = of_one("trunc", kFloating, zero_gradient);
+Primitive trunc_op = rounding("trunc");
 Primitive tanh_op = of_one("tanh", kUnary | kFloating, fused_gradient<tanh_backward_op>, {kOut0});
 Primitive sigmoid_op =
     of_one("sigmoid", kUnary | kFloating, fused_gradient<sigmoid_backward_op>, {kOut0});

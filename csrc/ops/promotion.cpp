@@ -46,8 +46,8 @@ Tensor as_tensor(const Operand& operand, DType dtype, const Operand& other) {
 
 Tensor unary(const Op& op, const Tensor& x) {
   if (is_floating(x->dtype)) return apply_one(op, {x});
-  if (&op == (x->dtype == DType::Bool ? &sign_op : &floor_op)) return clone(x);
-  return apply_one(op, {op.is(kFloating) && &op != &floor_op ? cast(x, default_float()) : x});
+  if (&op == &sign_op && x->dtype == DType::Bool) return clone(x);
+  return apply_one(op, {op.is(kFloating) ? cast(x, default_float()) : x});
 }
 
 Tensor binary(const Op& op, const Operand& a, const Operand& b) {

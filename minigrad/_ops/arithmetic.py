@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 from minigrad import _C
-from minigrad._C import Tensor, abs, add, floor, floor_divide, mul, neg, sign, sub
+from minigrad._C import Tensor, abs, add, ceil, floor, floor_divide, mul, neg, sign, sub, trunc
 from minigrad._data.limits import finfo
 from minigrad._ops.definition import Operand, operation
 
@@ -60,10 +60,6 @@ def _as_float(x: Tensor) -> Tensor:
 
 def _number_like(x: Tensor, number: float) -> Tensor:
     return _C._full((), number, x.dtype, x.device)
-
-
-def _rounded(name: str, x: Tensor) -> Tensor:
-    return _C._apply(name, [x])[0] if x.dtype.is_floating_point else floor(x)
 
 
 pow = _with_tensors(_C.pow)
@@ -121,18 +117,6 @@ def reciprocal(input: Tensor) -> Tensor:
 
 
 @operation(in_place=True)
-def ceil(input: Tensor) -> Tensor:
-    """Each element, rounded up."""
-    return _rounded("ceil", input)
-
-
-@operation(in_place=True)
-def trunc(input: Tensor) -> Tensor:
-    """Each element, rounded towards zero."""
-    return _rounded("trunc", input)
-
-
-@operation(in_place=True)
 def frac(input: Tensor) -> Tensor:
     """What `trunc` cuts off."""
     return _C._apply("frac", [input])[0] if input.dtype.is_floating_point else input - input
@@ -145,7 +129,7 @@ def round(input: Tensor, *, decimals: int = 0) -> Tensor:
         _require_floats("round", input)
         scale: float = 10.0 ** math.fabs(decimals)
         return round(input * scale) / scale if decimals > 0 else round(input / scale) * scale
-    return _rounded("round", input)
+    return _C._apply("round", [input])[0]
 
 
 @operation(in_place=True)
