@@ -10,17 +10,22 @@ from __future__ import annotations
 import collections
 import contextlib
 import itertools
+import math
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from minigrad import _C
 from minigrad.train import _changes, _parts
 from minigrad.train._changes import State
-from minigrad.train._parts import ARRAYS, SCALARS, Graph, Node, Parts, same
+from minigrad.train._checksums import checksum, plain_checksum
+from minigrad.train._parts import ARRAYS, SCALARS, Graph, Node, Parts, is_huge, same
+from minigrad.train._recipes import CONTAINERS
 from minigrad.utils.data import Dataset, IterableDataset
 
-_MOST_SAMPLES = 1024  # of a data set. Looking through more would take longer than training on them.
+_MOST_SAMPLES = 1024  # Walking through more would take longer than training on them.
 _PROBES = 16
+_EDITED = -1  # a digest that nothing has
 _MOST_CACHED = 1 << 20  # bytes
 
 
@@ -39,8 +44,26 @@ class Attributes:
         self._caches: dict[int, tuple[Any, set[str]]] = {}  # by the id of a data set
         self._frozen: tuple[Graph, State] | None = None
         self.patience = 0  # the most items to take from an iterator in search of its position
+        self.is_strict = True  # or else what is lost stays as the program has made it
         self.base: Graph = {}
-        self.base = self.walk()
+        self._start_from(self.walk())
+
+    def _start_from(self, graph: Graph) -> None:
+        for key, node in graph.items():
+            if old := self.base.get(key):
+                node.checksum = old.checksum
+            elif node.digest is None if node.probes else node.is_data and is_huge(node.value):
+                node.checksum = self._checksum(node)
+        self.base = graph
+
+    def _checksum(self, node: Node) -> int:
+        """Samples may lead back to their data set, which the walk sees to."""
+        value, owners = node.value, set(map(id, self.roots().values()))
+        if isinstance(value, list | dict):  # as in the base, since the walk sees a new order too
+            value = [*node.parts.named.values(), *(node.parts.items or ())]
+        while node.owner is not None:
+            owners.add(id((node := node.owner).value))
+        return checksum(value, self.packages, owners)
 
     def walk(self, only: str | None = None, known: Graph | None = None) -> Graph:
         """Breadth first, from all roots or `only` one. Objects that are `known` stay as then."""
@@ -67,24 +90,50 @@ class Attributes:
             if isinstance(value, list | tuple | dict):
                 node.width *= len(value) or 1
             members: Iterable[tuple[Any, Any]] = node.parts.members()
-            if node.width > _MOST_SAMPLES and isinstance(value, list | tuple | dict):
-                if (old := self.base.get(id(value))) and old.probes is not None:
-                    members = node.probes = old.probes
-                else:
-                    step = len(value) // _PROBES | 1  # odd, as a dict has keys and values in turn
-                    members = node.probes = list(itertools.islice(members, 0, None, step))
+            if isinstance(value, list | tuple | dict):
+                members = self._probe(node) or members
             waiting += ((v, node, k) for k, v in members if type(v) not in SCALARS)
         return graph
 
+    def _probe(self, node: Node) -> list[tuple[Any, Any]] | None:
+        """The few members that a walk visits of a data set's samples, or of a long, plain table."""
+        value, old = node.value, self.base.get(id(node.value))
+        if old.probes is None if old else max(node.width, len(value)) <= _MOST_SAMPLES:
+            return None
+        if not node.width and node.digest is None:
+            node.digest = plain_checksum(value)
+        if old:
+            node.probes = old.probes if node.digest == old.digest or node.width else None
+        elif node.width or node.digest is not None:
+            step = len(value) // _PROBES | 1  # odd, as a dict has keys and values in turn
+            node.probes = list(itertools.islice(node.parts.members(), 0, None, step))
+        return node.probes
+
     def parts_of(self, value: Any) -> Parts:
         parts = _parts.parts_of(value, self.packages)
-        if id(value) in self._caches:
-            names = self._caches[id(value)][1]
-            if sum(_size(parts.named.get(name)) for name in names) > _MOST_CACHED:
-                return parts._replace(
-                    named={k: v for k, v in parts.named.items() if k not in names}
-                )
+        if names := self.cached(value):
+            return parts._replace(named={k: v for k, v in parts.named.items() if k not in names})
         return parts
+
+    def cached(self, value: Any) -> set[str]:
+        """The attributes of a data set that a resumed run fills anew."""
+        _, names = self._caches.get(id(value), (None, set()))
+        size = sum(self._size(vars(value).get(name[1:])) for name in names)
+        return names if size > _MOST_CACHED else set()
+
+    def _size(self, value: Any, depth: int = 4) -> float:
+        """In bytes, by the first few members. It is infinite if no file can hold them."""
+        if type(value) in SCALARS or isinstance(value, (bytes, *ARRAYS)) or not depth:
+            return value.nbytes if isinstance(value, ARRAYS) else sys.getsizeof(value)
+        if isinstance(value, list | tuple | dict):
+            members, count = value.values() if isinstance(value, dict) else value, len(value)
+        elif (parts := _parts.parts_of(value, self.packages)).recipe:
+            members = [*parts.named.values(), *(parts.items or ())]
+            count = len(members)
+        else:
+            return math.inf
+        first = itertools.islice((each for each in members if each is not None), 8)
+        return count * max((self._size(each, depth - 1) for each in first), default=0)
 
     # ---- What is no change ----
 
@@ -121,12 +170,12 @@ class Attributes:
         before = self.walk()
         yield
         walked = self.walk(known=self.base).items()
-        self.base = {key: node for key, node in walked if key in self.base or key not in before}
+        self._start_from({k: node for k, node in walked if k in self.base or k not in before})
 
     def hold(self) -> None:
         """Ignore what follows, since a resumed run will do that itself."""
         if self._frozen is None:
-            self._frozen = (graph := self.walk()), self.state_dict(graph=graph)
+            self._frozen = (graph := self.walk()), self._changes_in(graph)
 
     def release(self) -> None:
         self._frozen = None
@@ -136,10 +185,25 @@ class Attributes:
 
     # ---- Saving and loading ----
 
+    def notice_edits(self) -> None:
+        """Read all of the data that a walk only samples. That is too slow to do at each walk."""
+        watched = {key: node for key, node in self.base.items() if node.checksum is not None}
+        graph = self.walk() if watched else {}
+        keys, stale = _changes.changed(self.base, graph)
+        for key, node in watched.items():
+            is_seen = key not in graph or key in (stale if node.probes else keys)
+            if not is_seen and node.checksum != self._checksum(node):
+                node.digest, node.checksum = _EDITED, None
+                if self._frozen:
+                    self._frozen = self._frozen[0], self._changes_in(self._frozen[0])
+
+    def _changes_in(self, graph: Graph) -> State:
+        return _changes.Writer(self, dict(graph)).state()
+
     def state_dict(self, only: str | None = None, graph: Graph | None = None) -> State:
         if self._frozen and only is None:
             return self._frozen[1]
-        return _changes.Writer(self, dict(graph or self.walk(only))).state()
+        return self._changes_in(graph or self.walk(only))
 
     def way_back(self, earlier: Graph, only: str) -> State:
         """What has changed since, as it was then: a loader may serve the resumed run as well."""
@@ -153,20 +217,19 @@ class Attributes:
 
         What the state leaves alone becomes as in `start`, by default the base.
         """
-        return _changes.Reader(self, state, start or self.base).read(self.walk(only))
+        graph = self.walk(only)
+        try:
+            return _changes.Reader(self, state, start or self.base).read(graph)
+        except (LookupError, TypeError, ValueError, AttributeError, RecursionError) as error:
+            raise ValueError(
+                f"fit: the checkpoint's attributes are damaged, or do not fit: {error!r}"
+            ) from error
 
 
-def _mark(value: Any) -> int:
-    """It changes when a container gets other items."""
-    if isinstance(value, list | dict):
+def _mark(value: Any) -> Any:
+    """It changes when a container or an array gets other items."""
+    if isinstance(value, ARRAYS):
+        return checksum(value, frozenset(), set())
+    if isinstance(value, CONTAINERS):
         return len(value) + sum(map(id, value.values() if isinstance(value, dict) else value))
     return 0
-
-
-def _size(value: Any, depth: int = 4) -> int:
-    """In bytes, by the first few items."""
-    if not (depth and isinstance(value, list | tuple | dict)):
-        return int(value.nbytes) if isinstance(value, ARRAYS) else 8
-    items = (x for x in (value.values() if isinstance(value, dict) else value) if x is not None)
-    sizes = [_size(each, depth - 1) for each in itertools.islice(items, 4)]
-    return len(value) * max(sizes, default=0)

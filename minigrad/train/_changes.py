@@ -18,7 +18,7 @@ from typing import TYPE_CHECKING, Any
 
 from minigrad._C import Tensor
 from minigrad._data import CPU
-from minigrad.train import _parts, _recipes
+from minigrad.train import _lost, _parts, _recipes
 from minigrad.train._parts import ARRAYS, SCALARS, Graph, Node, Parts, are_same, same
 
 if TYPE_CHECKING:
@@ -43,6 +43,17 @@ def differs(old: Node, new: Node) -> bool:
     )
 
 
+def changed(base: Graph, graph: Graph) -> tuple[set[int], set[int]]:
+    """The objects that differ, and among them the *stale* ones, whose unvisited members may too."""
+    keys = {key for key in base.keys() & graph.keys() if differs(base[key], graph[key])}
+    stale = {k for k in keys if base[k].probes is not None and base[k].digest != graph[k].digest}
+    for node in (base[key] for key in keys):
+        while node.owner is not None:  # where one sample has changed, all others may have
+            if (node := node.owner).probes is not None:
+                stale.add(id(node.value))
+    return keys | stale, stale
+
+
 class Writer:
     def __init__(self, attributes: Attributes, graph: Graph) -> None:
         self._attributes, self._graph, self._base = attributes, graph, attributes.base
@@ -55,17 +66,11 @@ class Writer:
     def state(self, chosen: set[int] | None = None) -> State:
         """That of the objects that differ from the base, or all members of the `chosen` ones."""
         base, values = self._base, [node.value for node in self._graph.values()]
-        known = [key for key in self._graph if key in base]
-        keys = {key for key in known if differs(base[key], self._graph[key])}
-        for node in (base[key] for key in keys):
-            while node.owner is not None:  # where one sample has changed, all others may have
-                if (node := node.owner).probes is not None:
-                    self._stale.add(id(node.value))
-        self._is_explicit, keys = (
-            chosen is not None,
-            keys | self._stale if chosen is None else chosen,
-        )
-        for key in (key for key in known if key in keys):
+        keys, self._stale = changed(base, self._graph)
+        self._is_explicit = chosen is not None
+        if chosen is not None:  # the graph is an earlier one, but unvisited samples are as now
+            keys, self._stale = chosen, set()
+        for key in (key for key in self._graph if key in base and key in keys):
             record = self._records[self._index(base[key], True)]
             self._unwritten.append((record, self._graph[key], base[key]))
         for each in self._unwritten:  # which grows meanwhile
@@ -93,9 +98,7 @@ class Writer:
     @functools.cached_property
     def _samples(self) -> dict[int, tuple[Node, Any]]:
         """The places of those that the walk has passed over."""
-        wide = (
-            n for key, n in self._base.items() if n.probes is not None and key not in self._stale
-        )
+        wide = (node for node in self._base.values() if node.probes is not None)
         return {id(each): (node, key) for node in wide for key, each in node.parts.members()}
 
     @functools.cached_property
@@ -144,7 +147,11 @@ class Writer:
         if old := self._base.get(id(value)):
             return [self._index(old, True)]
         if place := self._samples.get(id(value)):
-            return [self._index(Node(value, *place, Parts(None, {})), True)]
+            # One that may have changed is written whole, but goes back into the same object.
+            is_stale = id(place[0].value) in self._stale
+            index = self._index(Node(value, *place, Parts(None, {})), not is_stale)
+            self._records[index]["is_sample"] = True
+            return [index]
         node = self._graph.setdefault(id(value), Node(value, owner, key, Parts(None, {})))
         return [self._index(node, False)]
 
@@ -163,8 +170,10 @@ class Writer:
             key: _KEPT if same(kept.get(key, _MISSING), x) else self._reference(x, node, key)
             for key, x in parts.named.items()
         }
-        if gone := [key for key in before if key not in parts.named]:
-            record["gone"] = gone
+        if gone := before.keys() - parts.named.keys() - self._attributes.cached(value):
+            record["gone"] = sorted(gone)
+        if not parts.recipe and _lost.is_outlet(value):
+            record["is_outlet"] = True
         if parts.items is not None:
             record["items"] = [self._reference(x, node, i) for i, x in enumerate(parts.items)]
         if parts.position is not None:
@@ -199,7 +208,7 @@ class Reader:
         # Keys need their attributes for their hashes, and a `state_dict` needs its entries.
         ranks = {i: self._rank(self._records[i]) for i in written}
         for index in sorted(reversed(written), key=ranks.__getitem__):
-            if values[index] is not _MISSING:
+            if values[index] is not _MISSING and type(values[index]) is not _lost.Lost:
                 self._fill(index, values[index])
         return list(dict.fromkeys(self._lost))
 
@@ -222,7 +231,7 @@ class Reader:
             (owner, key), found = self._records[index]["at"], None
             if owner is None:
                 found = self._roots.get(key)
-            elif self._records[index]["is_base"]:
+            elif self._records[index]["is_base"] or "is_sample" in self._records[index]:
                 node = self._base.get(id(self._find(owner)))
                 found = node and node.parts.member(key)
             elif type(holder := self._find(owner)) not in SCALARS:
@@ -247,10 +256,21 @@ class Reader:
                 made = found
             else:
                 made = self._make(record)
-                made = found if made is _MISSING and is_free else made
+                if made is _MISSING:
+                    made = found if is_free else self._stand_in(index)
             self._made[index] = made
             self._used.add(id(made))
         return self._made[index]
+
+    def _stand_in(self, index: int) -> Any:
+        """Not for what has a state to load, or acts unasked, as a registered hook does."""
+        record, attributes = self._records[index], self._attributes
+        acts = record["named"] or "position" in record or record["type"] == "RemovableHandle"
+        if acts or "recipe" in record or "items" in record or not attributes.is_strict:
+            return _MISSING
+        return _lost.Lost(
+            self._place(index), lambda name: _recipes.is_own(name, attributes.packages)
+        )
 
     def _can_become(self, found: Any, record: _Record) -> bool:
         maker = record.get("recipe", ["empty"])[0]
@@ -294,6 +314,8 @@ class Reader:
             if member is _MISSING and reference != _KEPT:
                 self._lose(reference[0])
                 member = now.named.get(key, _MISSING)
+            elif type(member) is _lost.Lost and key[0] == "." and self._is_outlet(reference):
+                member = now.named.get(key, _MISSING)  # the program makes another if it needs one
             if member is not _MISSING:
                 named[key] = member
         items = list(map(self._member, record.get("items", ())))
@@ -302,6 +324,9 @@ class Reader:
         ]:
             return self._lose(missing[0][0])
         _parts.fill(value, now, named, items)
+
+    def _is_outlet(self, reference: Any) -> bool:
+        return reference != _KEPT and "is_outlet" in self._records[reference[0]]
 
     def _advance(self, value: Any, record: _Record) -> bool:
         """Bring an iterator to its position, and say whether it got there."""
@@ -320,9 +345,12 @@ class Reader:
                 break
         return bool(self._attributes.parts_of(value).position == record["position"])
 
-    def _lose(self, index: int | None) -> None:
+    def _lose(self, index: int) -> None:
+        self._lost.append(self._place(index))
+
+    def _place(self, index: int | None) -> str:
         steps: list[str] = []
         while index is not None:
             index, key = self._records[index]["at"]
             steps.insert(0, str(key).lstrip(".[#"))
-        self._lost.append(".".join(steps))
+        return ".".join(steps)

@@ -10,7 +10,7 @@ import time
 from typing import TYPE_CHECKING, Any
 
 from minigrad._C import Tensor
-from minigrad._serialization import load, save
+from minigrad._serialization import can_save, load, save
 from minigrad.train import _epoch_start, _groups, _hyperparameters, _position
 from minigrad.train._batches import map_tensors
 
@@ -20,7 +20,8 @@ if TYPE_CHECKING:
     from minigrad.train._run import Run
 
 VERSION = 1
-_OF_EACH_RANK = "gradients", "progress", "random", "data", "metrics", "changes", "epoch_starts"
+_OF_EACH_RANK: tuple[str, ...] = "gradients", "progress", "random", "data", "metrics", "changes"
+_OF_EACH_RANK += "epoch_starts", "batch_end"
 Checkpoint = dict[str, Any]
 
 
@@ -55,8 +56,12 @@ def make(run: Run, fit: Fit | None) -> Checkpoint:
         **({} if fit is None else training_state(fit)),
     }
     if fit is not None:
+        if not any(fit.reported):  # or else the data was read before those hooks
+            fit.attributes.notice_edits()
         checkpoint["changes"] = fit.attributes.state_dict() if fit.has_started else None
         checkpoint["epoch_starts"] = _epoch_start.due(fit)
+        checkpoint["batch_end"] = _rest_of_batch(fit)
+        checkpoint["is_within_step"] = fit.has_half_a_step()
         # An `EarlyStopping` remembers for itself, since more patience lets a run go on.
         stops = trainer.should_stop and not any(c._has_stopped for c in trainer._early_stoppings())
         checkpoint["stopped_within"] = fit.limits() if any(run.job.gathered(stops)) else None
@@ -77,6 +82,25 @@ def callbacks(trainer: Trainer) -> dict[str, Any]:
             key += "+"
         found[key] = callback
     return found
+
+
+def hook_owners(fit: Fit) -> dict[int, str]:
+    """By their ids, the names of the module and the callbacks."""
+    return {id(each): key for key, each in callbacks(fit.trainer).items()} | {
+        id(fit.run.module): ""
+    }
+
+
+def _rest_of_batch(fit: Fit) -> dict[str, Any] | None:
+    """Whose `on_train_batch_end` comes after the one that saves, and its arguments."""
+    hooks, args = fit.run.hooks.rest
+    if not hooks:
+        return None
+    names = hook_owners(fit)
+    return {
+        "owners": [names.get(id(getattr(hook, "__self__", None))) for hook, _ in hooks],
+        "args": [each if can_save(each) else None for each in map_tensors(args, Tensor.detach)],
+    }
 
 
 def settings(fit: Fit) -> dict[Any, Any]:
@@ -111,6 +135,7 @@ def training_state(fit: Fit, with_gradients: bool = False) -> Checkpoint:
     own, others = _groups.trained(fit)
     # Automatic optimization clears the gradients of a closed window before it uses any.
     with_gradients |= bool(fit.progress.window_batches) or not run.module.automatic_optimization
+    with_gradients |= bool(run.hooks.rest[0])  # which may read them
     grads = {name: p.grad for name, p in (own | others).items() if with_gradients}
     states = {k: _unreported(fit, k, each.state_dict()) for k, each in callbacks(trainer).items()}
     optimizers = [optimizer.state_dict() for optimizer in fit.optimizers]

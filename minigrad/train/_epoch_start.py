@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from minigrad._C import Tensor
 from minigrad.autograd._handles import RemovableHandle
+from minigrad.train._lost import is_outlet
 from minigrad.train._metrics import floats
 from minigrad.train._parts import Graph
 
@@ -41,7 +42,7 @@ def call(fit: Fit) -> None:
     }
     hooks.call(HOOK)
     after = attributes.walk()
-    if not (made := _opaque(fit, before, after)):
+    if all(map(is_outlet, made := _opaque(fit, before, after))):
         found["weights"] = {}
     fit.epoch_starts = {**_in_use(fit, after), fit.progress.epoch: (found, made)}
 

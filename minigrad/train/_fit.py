@@ -47,6 +47,7 @@ class Fit:
         self._pass: Pass | None = None
         self.saved_pass: dict[str, Any] | None = None  # where to go on, while there is no pass
         self._is_whole = True  # false while a checkpoint would catch a batch half done
+        self._updates_before_step: int | None = None  # while one runs
         self.has_started = False
         self.epoch_starts: _epoch_start.Calls = {}
         self.nonfinite: list[str] | None = None  # the weights that were so from the beginning
@@ -183,6 +184,14 @@ class Fit:
         broken = set(nonfinite(self.run.module)).difference(self.nonfinite or ())
         return any(self.run.job.gathered(bool(broken)))
 
+    def has_half_a_step(self) -> bool:
+        """Whether a run that did the present batch again would learn from it twice."""
+        if (before := self._updates_before_step) is None:
+            return False
+        has_gradient = self.run.metrics.hook in ("on_after_backward", "on_before_optimizer_step")
+        is_kept = has_gradient and self.progress.window_batches > 0
+        return is_kept or before != sum(map(_UPDATES, self.optimizers))
+
     def pass_state(self) -> dict[str, Any] | None:
         if not self.progress.is_within_data:
             return None
@@ -221,11 +230,14 @@ class Fit:
         hooks = self.run.hooks
         try:
             with enable_grad(), self._saving_if_interrupted():
+                hooks.end_batch(*hooks.rest)
                 self._epochs()
         finally:
             self.saved_pass, self._pass = self.pass_state(), None  # which ends the workers
             self.switches.hold()
             self.attributes.hold()
+            if self.before_hooks:  # they were cut short, and a later run calls them again
+                self.streams().load_state_dict(self.before_hooks["random"])
         self.run.share_state(with_parameters=False)
         hooks.call("on_train_end")
         hooks.call("on_fit_end")
@@ -393,8 +405,9 @@ class Fit:
             metrics.is_idle = False
             return self._end_batches()
         self._is_whole = False
-        before = sum(map(_UPDATES, self.optimizers))
+        before = self._updates_before_step = sum(map(_UPDATES, self.optimizers))
         outputs = self.steps.train(batch)
+        self._updates_before_step = None
         data.advance()
         if has_peers:
             metrics.publish_step()
@@ -416,7 +429,7 @@ class Fit:
         self._is_whole = True
         if hooks.at_batches:
             metrics.now = progress.moment()
-            hooks.call("on_train_batch_end", outputs, batch, index)
+            hooks.end_batch(hooks.first["on_train_batch_end"], (outputs, batch, index))
         if has_peers:
             metrics.is_idle = False
             metrics.publish_step()
@@ -443,18 +456,9 @@ class Fit:
 
     def _validate(self) -> None:
         if self.validation is not None and self.validation.sources:
-            streams = self.streams()
-            before = streams.state_dict()
-            self.switches.hold()
-            self.attributes.hold()
             self.run.metrics.now = self.progress.moment(in_validation=True)
-            try:
+            with self._as_if_before(has_hooks=True):
                 self.validation.run()
-            except BaseException:
-                streams.load_state_dict(before)  # a resumed run validates from the start
-                raise
-            self.switches.release()
-            self.attributes.release()
             self.progress.has_validated = True
         self.progress.validation_due = False
         self.run.hooks.conclude("on_validation_end")
@@ -492,9 +496,10 @@ class Fit:
                 message = f"Nothing was saved, as the run ended before '{each.monitor}' was checked"
                 trainer.print(message, file=sys.stderr)
         meters = self.run.metrics.state_dict()["meters"]
+        if is_hooked := self.run.hooks.first["on_train_epoch_end"]:
+            self.attributes.notice_edits()
         self.attributes.hold()
         self.switches.hold()
-        is_hooked = self.run.hooks.first["on_train_epoch_end"]
         before = settings(self) if is_hooked else {}
         with self.streams().untouched():
             self._report_epoch()

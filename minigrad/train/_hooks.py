@@ -30,6 +30,7 @@ class Hooks:
         self._metrics = metrics
         self.first: dict[str, Bound] = {}
         self.last: dict[str, Bound] = {}
+        self.rest: tuple[Bound, tuple[Any, ...]] = [], ()  # of a batch's end, with their arguments
         for name in (name for name in vars(Callback) if name.startswith("on_")):
             first, last = Bound(), Bound()
             for callback in trainer.callbacks:
@@ -55,6 +56,13 @@ class Hooks:
         """Call those, without the built-in ones."""
         hooks = self.first[name]
         self._call(hooks[: len(hooks) - len(self.last[name])], name, ())
+
+    def end_batch(self, hooks: Bound, args: tuple[Any, ...]) -> None:
+        """Call these `on_train_batch_end`. If one saves the run, a resumed one calls the rest."""
+        for count, hook in enumerate(hooks, 1):
+            self.rest = hooks[count:], args
+            self._call([hook], "on_train_batch_end", args)
+        self.rest = [], ()
 
     def conclude(self, name: str, *args: Any) -> None:
         """Call the callbacks that show the metrics, stop the run and save it."""

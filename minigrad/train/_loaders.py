@@ -109,6 +109,8 @@ def place_in_loader(batches: Any) -> tuple[Any, ...] | None:
 
 def pass_at(loader: DataLoader[Any], count: int, *draws: int) -> _Pass:
     """A pass in the same order. It drops `count` batches once it is asked for another."""
+    if not isinstance(loader, DataLoader):
+        raise TypeError(f"expected a DataLoader, got {type(loader).__name__}")
     start, first = tensor(draws, device=CPU).view(2, -1)
 
     def rest() -> Iterator[Any]:

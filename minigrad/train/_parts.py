@@ -66,7 +66,8 @@ class Node:
     owner: Node | None  # the first that leads to it, and under which key
     key: Any
     parts: Parts
-    digest: Any = None  # of an array that no other entry of a checkpoint has
+    digest: Any = None  # of an array that no other entry of a checkpoint has, or of a long table
+    checksum: int | None = None  # in the base, of all of what a walk only samples
     is_data: bool = False
     width: int = 1  # within a data set, the lengths of the containers so far, multiplied
     probes: list[tuple[Any, Any]] | None = None  # of many samples, the few that the walk visits
@@ -191,9 +192,13 @@ def digest(value: Any, is_sampled: bool) -> Any:
     """The bytes of a small array, or else a checksum: of the whole, or of rows all over it."""
     if value.nbytes <= _MOST_COPIED:
         return elements(value).tobytes()
-    if is_sampled and value.nbytes > 256 * _MOST_COPIED:
+    if is_sampled and is_huge(value):
         value = value[:: max(1, len(value) // 256)]
     return zlib.crc32(elements(value))
+
+
+def is_huge(value: Any) -> bool:
+    return isinstance(value, ARRAYS) and value.nbytes > 256 * _MOST_COPIED
 
 
 def write(target: Any, data: Any) -> None:
@@ -239,9 +244,9 @@ def fill(value: Any, now: Parts, named: dict[str, Any], items: list[Any] | None)
             value.cell_contents = member
         elif key == "#default_factory":
             value.default_factory = member
-        elif key == "#state":
+        elif key == "#state" and key in now.named:
             set_state(value, member)
-        elif key == "#state_dict":
+        elif key == "#state_dict" and key in now.named:
             value.load_state_dict(member)
     if isinstance(value, Module):
         for name in REGISTRIES:

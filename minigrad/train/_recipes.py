@@ -13,8 +13,10 @@ import enum
 import fractions
 import functools
 import gc
+import inspect
 import io
 import random
+import re
 import sys
 import sysconfig
 import types
@@ -51,7 +53,7 @@ _BITS = {n: getattr(np.random, n) for n in ("PCG64", "PCG64DXSM", "MT19937", "Ph
 
 
 @functools.lru_cache(maxsize=1024)
-def _is_own(module: str, packages: frozenset[str]) -> bool:
+def is_own(module: str, packages: frozenset[str]) -> bool:
     if (top := module.partition(".")[0]) in packages or top == "minigrad":
         return top != "minigrad"
     source = getattr(sys.modules.get(module), "__file__", None)
@@ -68,11 +70,11 @@ def is_open(kind: type, packages: frozenset[str]) -> bool:
     ):
         return True
     if issubclass(kind, dict | list):
-        return _is_own(kind.__module__, packages) or kind.__name__ == "AttributeDict"
+        return is_own(kind.__module__, packages) or kind.__name__ == "AttributeDict"
     homes = [each.__module__ for each in kind.__mro__[:-1]]
     is_data = kind.__module__.startswith(_PLAIN_HOMES) and not issubclass(kind, Iterator)
     kept = "abc", "typing", "collections.abc"
-    return is_data or all(home in kept or _is_own(home, packages) for home in homes)
+    return is_data or all(home in kept or is_own(home, packages) for home in homes)
 
 
 def _is_nameable(value: Any, packages: frozenset[str]) -> bool:
@@ -81,12 +83,12 @@ def _is_nameable(value: Any, packages: frozenset[str]) -> bool:
         isinstance(value, type) and is_open(value, packages)
     ):
         return True
-    return home.startswith(_HARMLESS) or _is_own(home[:-1], packages)
+    return home.startswith(_HARMLESS) or is_own(home[:-1], packages)
 
 
 def _operation(name: str) -> Any:
     """A function such as `minigrad.tanh`, which is a method of tensors as well."""
-    return _at("minigrad", name) if hasattr(Tensor, name) and name[0] != "_" else None
+    return _at("minigrad", name) if name[:1] != "_" and hasattr(Tensor, name) else None
 
 
 def recipe_of(value: Any, packages: frozenset[str]) -> tuple[Any, ...] | None:
@@ -107,6 +109,8 @@ def recipe_of(value: Any, packages: frozenset[str]) -> tuple[Any, ...] | None:
         return "namedtuple", kind, *value
     if kind in (bytes, complex, _C.dtype, _C.device):
         return kind.__name__, value.hex() if kind is bytes else str(value)
+    if kind is re.Pattern:
+        return "pattern", value.pattern, value.flags
     if kind in _VALUES:
         return f"a {kind.__name__}", *value.__reduce__()[1]
     if kind in _SEQUENCE_ITERATORS:
@@ -134,17 +138,18 @@ def recipe_of(value: Any, packages: frozenset[str]) -> tuple[Any, ...] | None:
         return None
     if isinstance(value, type) or _at(value.__module__, value.__qualname__) is value:
         return "name", value.__module__, value.__qualname__
-    if kind is types.FunctionType and _is_own(home := value.__globals__["__name__"], packages):
+    if kind is types.FunctionType and is_own(home := value.__globals__["__name__"], packages):
         defaults = value.__defaults__, value.__kwdefaults__
         return "function", home, _checksum(value.__code__), *defaults, *(value.__closure__ or ())
     return None
 
 
 def _at(module: str, name: str) -> Any:
+    """Without `getattr`, which may import a module or run a property."""
     found: Any = sys.modules.get(module)
     for step in name.split("."):
-        found = getattr(found, step, None)
-    return found
+        found = inspect.getattr_static(found, step, None)
+    return found.__func__ if type(found) in (staticmethod, classmethod) else found
 
 
 def named(packages: frozenset[str], module: str, name: str) -> Any:
@@ -172,7 +177,7 @@ def _checksum(code: types.CodeType) -> int:
 
 def function(packages: frozenset[str], home: str, checksum: int, *parts: Any) -> Any:
     """A lambda or a local function, from the code of the function that contains it."""
-    for outer in gc.get_objects() if _is_own(home, packages) else ():
+    for outer in gc.get_objects() if is_own(home, packages) else ():
         if type(outer) is types.FunctionType and outer.__globals__.get("__name__") == home:
             for code in (codes := [outer.__code__]):
                 codes += _inner(code)
@@ -198,6 +203,13 @@ def _iterator(sequence: Any, index: int) -> Any:
     return made
 
 
+def _member(kind: Any, value: Any) -> Any:
+    """A call of the class would run the user's `_missing_`. Only flags need that, to combine."""
+    if issubclass(kind, enum.Flag):
+        return kind(value)
+    return kind[next((n for n, each in kind.__members__.items() if each._value_ == value), None)]
+
+
 def _closed_file() -> io.StringIO:
     with io.StringIO() as file:
         return file
@@ -213,7 +225,7 @@ MAKERS: dict[str, Callable[..., Any]] = {
     **{f"a {k.__name__}": k for k in (*_VALUES, Generator, random.Random, np.random.RandomState)},
     "array": lambda dtype, *shape: np.zeros(shape, dtype),
     "view": lambda whole, offset, shape, strides: _view(
-        whole.detach().view(-1), offset, shape, strides
+        Tensor.detach(whole).view(-1), offset, shape, strides
     ),
     "scalar": lambda dtype, digits: np.frombuffer(bytes.fromhex(digits), dtype)[0],
     "tuple": lambda *items: items,
@@ -228,7 +240,8 @@ MAKERS: dict[str, Callable[..., Any]] = {
     "cell": types.CellType,
     "iterator": _iterator,
     "pass": pass_at,
-    "member": lambda kind, value: enum.EnumMeta.__call__(kind, value),
+    "member": _member,
+    "pattern": re.compile,
     "numpy stream": lambda name: np.random.Generator(_BITS[name]()),
     "partial": _partial,
     "operation": _operation,

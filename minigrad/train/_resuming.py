@@ -6,12 +6,13 @@ import contextlib
 import copy
 import math
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from minigrad._C import Tensor
 from minigrad._ops.creation import empty_like
 from minigrad.autograd import no_grad
-from minigrad.train import _checkpoints, _epoch_start, _groups, _position
+from minigrad.train import _checkpoints, _epoch_start, _groups, _lost, _position
+from minigrad.train._batches import map_tensors
 from minigrad.train._checkpoints import Checkpoint
 from minigrad.train._progress import Progress
 from minigrad.train._random import Streams
@@ -19,6 +20,28 @@ from minigrad.train._random import Streams
 if TYPE_CHECKING:
     from minigrad.train._fit import Fit
     from minigrad.train._job import Job
+
+# What every checkpoint that can resume has, and then what those of later versions add.
+_ENTRIES: dict[str, Any] = {
+    **dict.fromkeys(("optimizer_states", "lr_schedulers"), list),
+    **dict.fromkeys(("other_tensors", "gradients", "switches", "callbacks"), dict),
+    "scaler": dict | None,
+    "progress": {
+        key: int | float
+        for key in vars(Progress())
+        if key not in ("has_validated", "defers_averaging")
+    },
+    "random": dict.fromkeys(("minigrad", "random", "numpy"), Tensor | tuple | dict),
+    "data": {
+        "batches": int | float,
+        "loader": dict,
+        "pass": dict | None,
+        "datamodule": dict | None,
+    },
+    "metrics": {"latest": list | tuple, "single": object, "meters": list},
+}
+_ADDED: dict[str, Any] = dict.fromkeys(("changes", "epoch_starts", "batch_end"), dict | None)
+_ADDED |= {"groups": list | None, "stopped_within": tuple | None}
 
 
 @contextlib.contextmanager
@@ -32,11 +55,18 @@ def resuming(fit: Fit, checkpoint: Checkpoint) -> Iterator[None]:
             "fit: this checkpoint has only weights, so it cannot resume a run. Start a new one "
             "from load_from_checkpoint(path)"
         )
+    if checkpoint.get("is_within_step"):
+        raise ValueError(
+            "fit: this checkpoint was saved within a step that had learned from its batch already, "
+            "so a resumed run would count that twice. Save in on_train_batch_end, or start a new "
+            "run from load_from_checkpoint(path)"
+        )
     checkpoint, before = _for_this_rank(checkpoint, fit), _present(fit)
     before["changes"] = fit.attributes.state_dict()
     try:
         with fit.attributes.giving_settings():
             fit.run.hooks.call("on_load_checkpoint", checkpoint)
+        _require(checkpoint, _ENTRIES | {k: _ADDED[k] for k in _ADDED.keys() & checkpoint.keys()})
         _load_place(fit, checkpoint)
         is_loaded = _load_if_it_fits(fit, checkpoint, before)
         _load_stop(fit, checkpoint)
@@ -45,6 +75,7 @@ def resuming(fit: Fit, checkpoint: Checkpoint) -> Iterator[None]:
             with _epoch_start.files_kept((checkpoint.get("changes") or {}).get("files", [])):
                 yield
             _load_changes(fit, checkpoint, is_loaded)
+        _load_rest_of_batch(fit, checkpoint)
         fit.streams().load_state_dict(checkpoint["random"])
     except BaseException:
         fit._pass = None
@@ -55,10 +86,21 @@ def resuming(fit: Fit, checkpoint: Checkpoint) -> Iterator[None]:
         raise
 
 
+def _require(found: dict[str, Any], kinds: dict[str, Any], path: str = "") -> None:
+    for key, kind in kinds.items():
+        is_nested = isinstance(kind, dict)
+        if key not in found or not isinstance(found[key], dict if is_nested else kind):
+            raise ValueError(f"fit: the checkpoint's entry '{path}{key}' is missing or damaged")
+        if is_nested:
+            _require(found[key], kind, f"{path}{key}.")
+
+
 def draw_as_before(checkpoint: Checkpoint, job: Job) -> None:
     """So that `setup` and the `*_dataloader` hooks split the data as in the run that is resumed."""
     ranks = [checkpoint, *checkpoint.get("other_ranks", [])]
     own = ranks[job.rank if len(ranks) == job.size else 0]
+    if "progress" in checkpoint:
+        _require(own, {"data": dict})
     Streams([]).load_state_dict(own.get("data", {}).get("draws", {}).get("setup", {}))
 
 
@@ -118,6 +160,7 @@ def _load_place(fit: Fit, checkpoint: Checkpoint) -> None:
         )
     fit.saved_pass, fit.nonfinite = data["pass"], checkpoint.get("nonfinite")
     fit.epoch_starts, fit.attributes.patience = {}, 1000 + 100 * fit.progress.total_batches
+    fit.attributes.is_strict = run.module.strict_loading
     fit.saved_at = checkpoint.get("saved_at", 0)
 
 
@@ -177,6 +220,17 @@ def _load_stop(fit: Fit, checkpoint: Checkpoint) -> None:
         fit.trainer.should_stop = all(a >= b for a, b in zip(old, new, strict=True))
 
 
+def _load_rest_of_batch(fit: Fit, checkpoint: Checkpoint) -> None:
+    if rest := checkpoint.get("batch_end"):
+        hooks, names = fit.run.hooks, _checkpoints.hook_owners(fit)
+        due = [
+            (hook, leading)
+            for hook, leading in hooks.first["on_train_batch_end"]
+            if names.get(id(getattr(hook, "__self__", None))) in rest["owners"]
+        ]
+        hooks.rest = due, map_tensors(tuple(rest["args"]), lambda x: x.to(fit.trainer._device))
+
+
 def _load_changes(fit: Fit, checkpoint: Checkpoint, is_loaded: bool) -> None:
     """Go through what the run did, in its order: the hook, the epoch's batches, and the rest."""
     attributes, strict = fit.attributes, fit.run.module.strict_loading
@@ -200,8 +254,4 @@ def _load_changes(fit: Fit, checkpoint: Checkpoint, is_loaded: bool) -> None:
     lost = attributes.load(changes, start) if changes else []
     _epoch_start.remove_spent_hooks(fit, made)
     if (lost := [place for each in fit.run.job.gathered(lost) for place in each]) and strict:
-        raise ValueError(
-            f"fit: no checkpoint can hold what the run has put in {', '.join(lost[:5])}. Make it "
-            "again in on_load_checkpoint or on_train_start, or set the module's strict_loading to "
-            "False to go on without it"
-        )
+        raise ValueError(_lost.message(lost))

@@ -1,5 +1,6 @@
 """A resumed run has the first one's objects, each once, or says which it cannot have."""
 
+import collections
 import concurrent.futures
 import copy
 import dataclasses
@@ -7,7 +8,13 @@ import functools
 import itertools
 import json
 import multiprocessing
+import random
+import re
+import sys
 import threading
+import types
+import uuid
+from logging import getLogger
 
 import numpy as np
 import pytest
@@ -17,7 +24,7 @@ from train.test_resumed_state import Ordered, Scale, fit, numbers, resumes_exact
 import minigrad
 from minigrad import nn, optim
 from minigrad.train import Callback
-from minigrad.utils.data import DataLoader, Dataset
+from minigrad.utils.data import DataLoader, Dataset, IterableDataset
 
 
 def with_hooks(**methods):
@@ -218,7 +225,10 @@ def test_a_file_that_a_hook_opens_keeps_its_lines(tmp_path, hook, mode):
     assert (tmp_path / "other").read_text() == "start\n1\n2\n3\n4\n"
 
 
-@pytest.mark.parametrize("make", [threading.Lock, lambda: again_and_again(shuffled())])
+@pytest.mark.parametrize(
+    "make",
+    [lambda: optim.SGD(nn.Linear(1, 1).parameters()), lambda: again_and_again(shuffled())],
+)
 def test_what_no_checkpoint_holds_is_an_error_unless_the_user_sees_to_it(tmp_path, make):
     class Keeps(Ordered):
         count = 0
@@ -330,3 +340,219 @@ def test_a_checkpoint_that_an_epochs_hook_saves_counts_that_hook_once(tmp_path, 
     kind = with_hooks(**{hook: decay})
     whole = fit(kind, max_epochs=3)[0]
     assert fit(kind, max_epochs=3, start=tmp_path / "1")[0].w.item() == whole.w.item()
+
+
+@both_modes
+def test_the_hooks_after_one_that_saves_at_a_batchs_end_are_made_up_for(tmp_path, mode):
+    class Saves(Callback):
+        def on_train_batch_end(self, trainer, *_):
+            trainer.save_checkpoint(tmp_path / str(trainer.global_step))
+
+    def follow(self, outputs, batch, index):
+        self.log("seen", batch.mean(), on_epoch=True)
+        self.w.data += (outputs["loss"] + batch.mean() + self.w.grad + index) / 99
+
+    settings = {"callbacks": lambda: [Saves()], "max_epochs": 2, "mode": mode}
+    kind = with_hooks(on_train_batch_end=follow)
+    whole, trainer = fit(kind, **settings)
+    for step in "3", "8", "11":
+        model, resumed = fit(kind, start=tmp_path / step, **settings)
+        assert model.w.item() == whole.w.item()
+        assert resumed.callback_metrics == trainer.callback_metrics
+
+
+def test_a_checkpoint_from_a_validations_hook_counts_its_draws_once(tmp_path):
+    class Validates(Ordered):
+        def val_dataloader(self):
+            return numbers()
+
+        def validation_step(self, batch, batch_idx):
+            self.beta = minigrad.rand(()).item()
+
+        def on_validation_end(self):
+            self.trainer.save_checkpoint(tmp_path / str(self.global_step))
+
+    whole = fit(Validates, max_epochs=3)[0]
+    assert fit(Validates, max_epochs=3, start=tmp_path / "8")[0].w.item() == whole.w.item()
+
+
+def test_a_checkpoint_from_within_a_step_resumes_only_if_it_has_not_learned_yet(tmp_path):
+    class Saves(Ordered):
+        automatic_optimization = False
+
+        def training_step(self, batch, batch_idx):
+            self.trainer.save_checkpoint(tmp_path / f"before {self.global_step}")
+            self.optimizers().zero_grad()
+            self.manual_backward(super().training_step(batch, batch_idx))
+            self.optimizers().step()
+            self.trainer.save_checkpoint(tmp_path / f"after {self.global_step}")
+
+    whole = fit(Saves, max_steps=6)[0]
+    assert fit(Saves, max_steps=6, start=tmp_path / "before 3")[0].w.item() == whole.w.item()
+    with pytest.raises(ValueError, match="would count that twice"):
+        fit(Saves, max_steps=6, start=tmp_path / "after 3")
+
+
+def test_a_librarys_object_that_is_made_on_demand_or_never_read_is_no_error(tmp_path):
+    class Keeps(Ordered):
+        lock = pattern = logger = None
+
+        def on_train_batch_end(self, *_):
+            self.lock, self.logger = self.lock or threading.Lock(), self.logger or getLogger("a")
+            self.pattern = self.pattern or re.compile(f"{self.global_step}+")
+            self.latest, self.all = uuid.uuid4(), [*getattr(self, "all", []), uuid.uuid4()]
+            with self.lock:
+                self.beta = 1 / len(self.all) + bool(self.pattern.match("11"))
+
+    resumes_exactly(tmp_path, Keeps)
+
+
+@pytest.mark.parametrize(
+    "use", [bool, str, np.asarray, lambda x: x.int, lambda x: isinstance(x, uuid.UUID)]
+)
+def test_a_librarys_object_that_is_lost_raises_when_it_is_used(tmp_path, use):
+    kind = with_hooks(on_train_batch_end=lambda self, *_: setattr(self, "id", uuid.uuid4()))
+    fit(kind, max_steps=3)[1].save_checkpoint(tmp_path / "a")
+    model = copy.deepcopy(fit(kind, max_steps=3, start=tmp_path / "a")[0])
+    with pytest.raises(ValueError, match=r"has put in module\.id\. Make it again"):
+        use(model.id)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: "x" * 400_000,
+        lambda: minigrad.ones(100_000),
+        uuid.uuid4,
+        lambda: Scale(bytes(10**6)),
+    ],
+)
+def test_a_cache_that_is_large_or_opaque_is_filled_anew_with_its_index(tmp_path, make):
+    class Caches(Dataset):
+        def __init__(self):
+            self.cache, self.seen, self.rows = {}, set(), np.zeros((8, 9))
+
+        def __len__(self):
+            return 8
+
+        def __getitem__(self, index):
+            if index not in self.seen:
+                self.cache[index], self.rows[index] = (make(), index), index + 1
+                self.seen.add(index)
+            return minigrad.tensor(float(self.cache[index][1] + self.rows[index, 0]))
+
+    resumes_exactly(tmp_path, Ordered, data=lambda: DataLoader(Caches()))
+    assert (tmp_path / "a").stat().st_size < 100_000
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: np.zeros((2**21 + 9, 1)),
+        lambda: minigrad.zeros(2**22 + 9, 1),
+        lambda: [[0.0] for _ in range(2000)],
+        lambda: [minigrad.zeros(1) for _ in range(2000)],
+        lambda: [collections.OrderedDict({0: 0.0, 1: Scale(1)}) for _ in range(2000)],
+    ],
+)
+@pytest.mark.parametrize("hook", ["on_train_batch_end", "on_train_epoch_end"])
+def test_one_edit_in_a_large_data_set(tmp_path, make, hook):
+    class Large(Dataset):
+        def __init__(self):
+            self.rows = make()
+
+        def __len__(self):
+            return 8
+
+        def __getitem__(self, index):
+            return minigrad.tensor(float(self.rows[index][0]))
+
+    def relabel(self, *_):
+        if self.global_step == 2 or hook == "on_train_epoch_end":
+            self.trainer.train_dataloader.dataset.rows[5][0] += 1
+
+    kind = with_hooks(**{hook: relabel})
+    resumes_exactly(tmp_path, kind, [(3, 11)], data=lambda: DataLoader(Large()))
+
+
+def test_samples_that_are_both_shuffled_and_edited(tmp_path):
+    class Shuffles(IterableDataset):
+        def __init__(self):
+            self.samples = [Scale(n % 7.0) for n in range(1100)]
+
+        def __iter__(self):
+            random.shuffle(self.samples)
+            return (minigrad.tensor(each.by) for each in self.samples[:8])
+
+    def relabel(self):
+        for each in self.trainer.train_dataloader.dataset.samples:
+            each.by += 1
+
+    kind = with_hooks(on_train_epoch_end=relabel)
+    resumes_exactly(tmp_path, kind, [(11, 13)], data=lambda: DataLoader(Shuffles()))
+
+
+def test_one_edit_in_a_long_table_of_the_module(tmp_path):
+    class Counts(Ordered):
+        def __init__(self):
+            super().__init__()
+            self.table = {str(n): [1] for n in range(2000)}
+
+        def on_train_batch_end(self, *_):
+            self.table["5"][0] += 1
+            self.beta = 1 / self.table["5"][0]
+
+    resumes_exactly(tmp_path, Counts)
+
+
+def edited(tmp_path, edit):
+    """A module whose function a checkpoint holds, and that checkpoint after an edit."""
+    kind = with_hooks(on_train_batch_end=lambda self, *_: setattr(self, "made", Scale(numbers)))
+    fit(kind, max_steps=1)[1].save_checkpoint(tmp_path / "a")
+    checkpoint = minigrad.load(tmp_path / "a")
+    records = json.loads(checkpoint["changes"]["records"])
+    edit(records, *(each for each in records if each.get("type") == "Scale"))
+    checkpoint["changes"]["records"] = json.dumps(records).encode()
+    minigrad.save(checkpoint, tmp_path / "a")
+    return kind()
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        lambda records, scale: records.pop(),
+        lambda records, scale: scale.pop("named"),
+        lambda records, scale: scale.update(at=7),
+        lambda records, scale: scale.update(recipe=["name", "lazy", "anything"]),
+    ],
+)
+def test_damaged_attributes_raise_and_change_nothing(tmp_path, monkeypatch, edit):
+    monkeypatch.setitem(sys.modules, "lazy", lazy := types.ModuleType("lazy"))
+    model, asked = edited(tmp_path, edit), []
+    lazy.__file__, lazy.__getattr__ = "lazy.py", asked.append
+    with pytest.raises(ValueError, match=r"damaged|module\.made"):
+        fit(lambda: model, max_steps=2, start=tmp_path / "a")
+    assert model.w.item() == 0
+    assert not hasattr(model, "made")
+    assert "anything" not in asked
+
+
+@pytest.mark.parametrize("entry", ["progress.epoch", "random.numpy", "data.pass", "metrics.meters"])
+def test_an_entry_that_is_missing_or_of_another_kind_is_named(tmp_path, entry):
+    fit(Ordered, max_steps=3)[1].save_checkpoint(tmp_path / "a")
+    checkpoint, model, (part, key) = minigrad.load(tmp_path / "a"), Ordered(), entry.split(".")
+    others = {name: each for name, each in checkpoint[part].items() if name != key}
+    for damaged in others, others | {key: "text"}:
+        minigrad.save(checkpoint | {part: damaged}, tmp_path / "a")
+        with pytest.raises(ValueError, match=f"'{entry}' is missing or damaged"):
+            fit(lambda: model, max_steps=5, start=tmp_path / "a")
+        assert model.w.item() == 0
+
+
+def test_loading_calls_no_function_that_the_file_puts_in_place_of_a_method(tmp_path):
+    def edit(_, scale):
+        scale["named"] |= {".load_state_dict": scale["named"][".by"], "#state_dict": 1}
+
+    model = edited(tmp_path, edit)  # `numbers` takes no argument, so a call would raise
+    fit(lambda: model, max_steps=1, start=tmp_path / "a")
+    assert model.made.by is numbers
