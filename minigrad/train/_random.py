@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from minigrad._observing.trust import is_ours
 from minigrad._ops.random import Generator, default_generator, manual_seed
 from minigrad.nn import Module
 from minigrad.nn._registry import REGISTRIES
@@ -95,11 +96,11 @@ def _parts(holder: Any) -> list[tuple[Any, Any]]:
                 parts.append((name, cell.cell_contents))
     elif isinstance(holder, type):
         parts = _streams_in(vars(holder))
-        if not holder.__module__.startswith("minigrad"):
+        if not is_ours(holder.__module__):
             parts += _streams_in(getattr(sys.modules.get(holder.__module__), "__dict__", {}))
     elif isinstance(holder, Module | types.SimpleNamespace) or not (
         home.partition(".")[0] in sys.stdlib_module_names
-        or (home.startswith("minigrad") and ".data" not in home)
+        or (is_ours(home) and ".data" not in home)
     ):
         own = list(getattr(holder, "__dict__", {}).items())  # a library's thread may change it
         parts = [*(each for each in own if each[0] not in REGISTRIES), ("class", type(holder))]
