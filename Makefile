@@ -43,6 +43,10 @@ build_packages := 'cmake>=3.25' ninja 'pybind11>=2.13' 'numpy>=1.24' 'PyYAML>=5.
 test_packages := pytest pytest-xdist hypothesis matplotlib 'safetensors>=0.8' tensorboardX \
     'mpi4py>=4' mpich onnx 'onnxruntime; python_version < "3.15"'
 torch_packages := torch==2.13.0 expecttest
+# Installed as the manual says, without the PyTorch that they ask for.
+libraries_packages := --no-deps torchvision==0.28.0 timm==1.1.0 einops==0.8.2 torchmetrics==1.9.0 \
+    torchdiffeq==0.2.5 stable-baselines3==2.9.2
+below-libraries_packages := pillow huggingface_hub lightning-utilities scipy gymnasium cloudpickle
 dist_packages := build 'packaging>=24.2'
 macos_packages := ziglang==0.15.2
 cuda_packages := 'nvidia-cuda-nvrtc==13.0.*'
@@ -80,7 +84,7 @@ check: core-tests
 	    awk '{ print } /^test accuracy/ { learned = $$3 + 0 >= 95 } END { exit !learned }' || exit; done
 
 # Each of these keeps one core busy, so they run side by side.
-parity: module .venv/has-test .venv/has-torch
+parity: module .venv/has-test .venv/has-torch .venv/has-libraries .venv/has-below-libraries
 	printf '%s\n' '-m pytest -q tests/parity' tests/parity/opinfo.py \
 	    'tests/parity/opinfo.py --compiled' tests/parity/opinfo_errors.py | \
 	    OMP_WAIT_POLICY=passive xargs -t -L 1 -P 4 $(BIN)/python

@@ -44,6 +44,7 @@ from minigrad._tensor import *
 from minigrad._tensor.control_flow import cond as cond
 from minigrad._tensor.control_flow import while_loop as while_loop
 from minigrad._tensor.interop import *
+from minigrad._tensor.lacking import explain as _explain_what_tensors_lack
 from minigrad._tensor.printing import *
 from minigrad._tensor.typed import *
 from minigrad.autograd import enable_grad as enable_grad
@@ -76,6 +77,7 @@ if _typing.TYPE_CHECKING:
     from minigrad import version as version
     from minigrad._compile.compiled import EagerFallbackWarning as EagerFallbackWarning
     from minigrad._compile.compiled import compile as compile
+    from minigrad._facade import as_torch as as_torch
     from minigrad._serialization import load as load
     from minigrad._serialization import save as save
     from minigrad.amp import GradScaler as GradScaler
@@ -85,11 +87,13 @@ if _typing.TYPE_CHECKING:
     from minigrad.nn.functional import cosine_similarity as cosine_similarity
     from minigrad.nn.functional import pairwise_distance as pairwise_distance
 
+_explain_what_tensors_lack()
 _load_lazily(
     __name__,
     "accelerator amp backends cpu cuda datasets distributed distributions linalg lr mps nn "
     "onnx optim profiler random static testing train transforms utils version",
     GradScaler="amp",
+    as_torch="_facade",
     autocast="amp",
     get_autocast_dtype="amp._autocast",
     is_autocast_enabled="amp._autocast",

@@ -1,89 +1,31 @@
-"""`python -m minigrad check`: what this installation has, and whether it trains."""
+"""minigrad's commands."""
 
 from __future__ import annotations
 
 import argparse
 import sys
-from collections.abc import Callable
 
-import minigrad
-from minigrad import _C, Tensor, cuda, nn, optim, static
-from minigrad.nn.functional import cross_entropy
-
-_STEPS = 60
-_Step = Callable[[Tensor, Tensor], Tensor]
+_USAGE = """\
+python -m minigrad check                  show what this installation has, and whether it trains
+       python -m minigrad run SCRIPT [ARG ...]   run a PyTorch script on minigrad
+       python -m minigrad run -m MODULE [ARG ...]"""
 
 
-def _eager(model: nn.Module, optimizer: optim.Optimizer) -> _Step:
-    def step(x: Tensor, y: Tensor) -> Tensor:
-        optimizer.zero_grad()
-        loss = cross_entropy(model(x), y)
-        loss.backward()
-        optimizer.step()
-        return loss
+def main(arguments: list[str]) -> int:
+    parser = argparse.ArgumentParser("python -m minigrad", _USAGE, __doc__)
+    parser.add_argument("command", choices=["check", "run"])
+    is_run = arguments[:1] == ["run"] and arguments[1:2] not in (["-h"], ["--help"])
+    parser.parse_args(arguments[:1] if is_run else arguments)  # the rest belongs to the script
+    if not is_run:
+        from minigrad._check import check
 
-    return step
+        return 0 if check() else 1
+    if not arguments[1:]:
+        parser.error("run needs a script, or -m and a module")
+    from minigrad._facade import run
 
-
-def _static(model: nn.Module, optimizer: optim.Optimizer) -> _Step:
-    program, executor = static.Program(), static.Executor(minigrad.get_default_device())
-    with static.program_guard(program):
-        scores = model(static.data("x", [None, 1, 8, 8]))
-        loss = cross_entropy(scores, static.data("y", [None], "int64"))
-        optimizer.minimize(loss)
-    return lambda x, y: minigrad.as_tensor(executor.run(program, {"x": x, "y": y}, [loss])[0])
-
-
-def _losses(mode: Callable[[nn.Module, optim.Optimizer], _Step]) -> list[float]:
-    """Learn whether random images are bright or dark."""
-    minigrad.manual_seed(0)
-    x = minigrad.randn(64, 1, 8, 8)
-    y = (x.sum((1, 2, 3)) > 0).long()
-    model = nn.Sequential(
-        nn.Conv2d(1, 4, 3), nn.Tanh(), nn.MaxPool2d(2), nn.Flatten(), nn.Linear(36, 2)
-    )
-    step = mode(model, optim.Adam(model.parameters(), lr=0.02))
-    return [float(step(x, y)) for _ in range(_STEPS)]
-
-
-def _describe_cuda() -> None:
-    try:
-        _C._resolved(minigrad.device("cuda"))
-    except RuntimeError as error:
-        return print(f"cuda: {str(error).partition(': ')[2]}")
-    libraries = (
-        f"{name} {'found' if _C._has_cuda_library(name.lower()) else 'missing'}"
-        for name in ("cuBLAS", "NVRTC")
-    )
-    print(f"cuda: built with {minigrad.version.cuda}, {', '.join(libraries)}")
-    for index in range(cuda.device_count()):
-        name, major, minor, memory, _ = cuda.get_device_properties(index)
-        print(f"cuda:{index}: {name}, sm_{major}{minor}, {memory / 2**30:.1f} GiB")
-
-
-def _trains(device: str) -> bool:
-    with minigrad.device(device):
-        eager, recorded = _losses(_eager), _losses(_static)
-    healthy = True
-    for name, losses in ("eager", eager), ("static", recorded):
-        works = losses[-1] < losses[0] / 2 and abs(losses[-1] - eager[-1]) < 1e-3
-        mode = f"{name} mode" if device == "cpu" else f"{name} mode on {device}"
-        print(f"{mode}: loss {losses[0]:.3f} -> {losses[-1]:.3f}, {'ok' if works else 'FAILED'}")
-        healthy &= works
-    return healthy
-
-
-def _check() -> bool:
-    print(f"minigrad {minigrad.__version__}")
-    print(f"instruction set: {_C._active_isa()} (available: {', '.join(_C._supported_isas())})")
-    print(f"threads: {minigrad.get_num_threads()}")
-    print("devices:", ", ".join(["cpu", *(f"cuda:{i}" for i in range(cuda.device_count()))]))
-    _describe_cuda()
-    return _trains("cpu") & (not cuda.is_available() or _trains("cuda"))
+    run(arguments[1:])
 
 
 if __name__ == "__main__":
-    _parser = argparse.ArgumentParser(prog="python -m minigrad", description=__doc__)
-    _parser.add_argument("command", choices=["check"])
-    _parser.parse_args()
-    sys.exit(0 if _check() else 1)
+    sys.exit(main(sys.argv[1:]))

@@ -8,6 +8,7 @@ from minigrad import _C
 from minigrad._C import Tensor
 from minigrad._ops import reductions
 from minigrad._ops.definition import Dims, operation
+from minigrad._system.lacking import explain_in_module as _explain_in_module
 
 __all__ = ["norm", "vector_norm"]
 
@@ -47,3 +48,6 @@ def norm(
     if not (is_vector or rank == 2 or (ord is None and dim is None)):
         raise RuntimeError(f"linalg.norm: ord={ord!r} defines no norm over {rank} dimensions")
     return reductions.norm(input, ord, dim, keepdim, dtype)
+
+
+_explain_in_module(__name__)

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 from minigrad import _C, _recording
 from minigrad._system.files import write_atomically
+from minigrad._system.lacking import explain_in_module as _explain_in_module
 
 __all__ = ["Average", "Averages", "Event", "ProfilerActivity", "profile", "record_function"]
 
@@ -177,3 +178,6 @@ def record_function(name: str) -> Iterator[None]:
         duration = _C._profile_clock() - start
         for running in _running:
             running._events.append(Event(str(name), "", 0, start, duration, threading.get_ident()))
+
+
+_explain_in_module(__name__)

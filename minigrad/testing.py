@@ -10,6 +10,7 @@ import numpy as np
 from minigrad import _C
 from minigrad._C import Tensor
 from minigrad._data import CPU, as_tensor
+from minigrad._system.lacking import explain_in_module as _explain_in_module
 from minigrad._tensor.interop import Array, as_array, as_numbers, on_host
 
 __all__ = ["assert_close"]
@@ -134,3 +135,6 @@ def assert_close(
         if message := fault(got, wanted):
             message += place
             raise AssertionError(msg(message) if callable(msg) else msg or message)
+
+
+_explain_in_module(__name__)

@@ -15,6 +15,7 @@ import pytest
 import minigrad
 from minigrad import _C
 from minigrad._observing import trust
+from minigrad._system.lacking import present
 
 PACKAGE = Path(minigrad.__file__).parent
 
@@ -58,14 +59,14 @@ def test_a_bad_setting_is_named_at_import(variable):
 
 
 def public_members(owner):
-    names = dir(owner) if inspect.ismodule(owner) else vars(owner)
+    names = dir(owner) if inspect.ismodule(owner) else present(owner, vars(owner))
     return {name for name in names if not name.startswith("_")}
 
 
 def test_no_module_reaches_over_the_layers_through_the_root():
     """import-linter has to allow the root, which is what it takes `_C` for."""
     modules = {module.name for module in pkgutil.iter_modules(minigrad.__path__)}
-    for path in set(PACKAGE.rglob("*.py")) - {PACKAGE / "__main__.py"}:
+    for path in set(PACKAGE.rglob("*.py")) - {PACKAGE / "_check.py"}:
         for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, ast.Import):
                 assert not any(x.name.startswith("minigrad") for x in node.names), path

@@ -11,6 +11,7 @@ import pytest
 
 import minigrad
 from minigrad import _C, Tensor
+from minigrad._system.lacking import present
 
 CMAKE = Path(__file__).parents[1] / "cmake"
 
@@ -56,7 +57,9 @@ def test_each_class_declares_what_it_has_and_nothing_else(stub):
         if isinstance(node, ast.ClassDef) and name != "_FreeDim":  # which passes for an int
             cls, declared = getattr(_C, name), declarations(node.body).keys()
             assert declared <= vars(cls).keys()
-            own = {member for member in vars(cls) if not hasattr(cls.__base__, member)}
+            own = {
+                member for member in present(cls, vars(cls)) if not hasattr(cls.__base__, member)
+            }
             left_out |= {f"{name}.{member}" for member in own - declared}
     # Python and pybind11 add these themselves; pickle does so when it first meets the class.
     python = "__module__", "__dict__", "__weakref__", "__slotnames__", "_pybind11_conduit_v1_"

@@ -23,7 +23,7 @@ OBSERVED, LIBRARY, TRUSTED = "observed", "library", "trusted"
 _OURS = {
     f"minigrad.{name}": TRUSTED
     for name in names("""
-        _C _data _formats _observing _ops _recording _system.interrupts _system.lazy
+        _C _data _formats _observing _ops _recording _system.interrupts _system.lacking _system.lazy
         _system.validation _tensor amp autograd linalg lr nn.functional nn.init nn.parameter optim
         random utils.dlpack
     """)

@@ -7,6 +7,7 @@ import sys
 from typing import Any
 
 from minigrad import _recording
+from minigrad._system import lacking
 
 
 def load_lazily(package: str, submodules: str, **homes: str) -> list[str]:
@@ -18,7 +19,7 @@ def load_lazily(package: str, submodules: str, **homes: str) -> list[str]:
 
     def find(name: str) -> Any:
         if name not in names and name not in homes:
-            raise AttributeError(f"module {package!r} has no attribute {name!r}")
+            raise lacking.error(package, name, dir(sys.modules[package]))
         with _recording.using(None):  # the first use may come in the middle of a trace
             module = importlib.import_module(f"{package}.{homes.get(name, name)}")
         return members.setdefault(name, getattr(module, name) if name in homes else module)

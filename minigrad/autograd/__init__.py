@@ -1,5 +1,6 @@
 """Gradients on request, the switches of the tape, and gradient rules of your own."""
 
+from minigrad._system.lacking import explain_in_module as _explain_in_module
 from minigrad.autograd import _hooks as _hooks
 from minigrad.autograd import _nodes as _nodes
 from minigrad.autograd import functional
@@ -31,3 +32,6 @@ __all__ = [
     "set_detect_anomaly",
     "set_grad_enabled",
 ]
+
+
+_explain_in_module(__name__)

@@ -7,6 +7,7 @@ from typing import Any
 
 from minigrad import _C
 from minigrad._C import Tensor
+from minigrad._system.lacking import explain_in_module as _explain_in_module
 from minigrad.autograd._gradients import grad
 from minigrad.autograd.function import _as_tuple
 from minigrad.autograd.grad_mode import enable_grad
@@ -68,3 +69,6 @@ def hessian(
         )
 
     return jacobian(gradient, inputs, create_graph, strict)
+
+
+_explain_in_module(__name__)

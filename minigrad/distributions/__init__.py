@@ -1,5 +1,6 @@
 """Probability distributions. They trace, so their arguments are validated when a program runs."""
 
+from minigrad._system.lacking import explain_in_module as _explain_in_module
 from minigrad.distributions.bernoulli import Bernoulli
 from minigrad.distributions.categorical import Categorical
 from minigrad.distributions.distribution import Distribution
@@ -12,3 +13,6 @@ __all__ = [
     "Bernoulli", "Categorical", "Distribution", "Independent", "Normal", "Uniform",
     "kl_divergence", "register_kl",
 ]  # fmt: skip
+
+
+_explain_in_module(__name__)

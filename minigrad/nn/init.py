@@ -15,6 +15,7 @@ from minigrad._C import Tensor
 from minigrad._data import CPU, from_numpy
 from minigrad._ops.creation import empty
 from minigrad._ops.random import Generator
+from minigrad._system.lacking import explain_in_module as _explain_in_module
 from minigrad.autograd import no_grad
 
 __all__ = [
@@ -226,3 +227,6 @@ def kaiming_normal_(
 ) -> Tensor:
     """Normal draws with variance gain² / fan."""
     return normal_(tensor, 0, _kaiming(tensor, a, mode, nonlinearity), generator)
+
+
+_explain_in_module(__name__)

@@ -9,6 +9,7 @@ from typing import Any, ClassVar
 
 from minigrad._C import Tensor
 from minigrad._system import validation as rules
+from minigrad._system.lacking import explain_in_module as _explain_in_module
 from minigrad._system.validation import Rule, check
 from minigrad.lr import _formulas as f
 from minigrad.lr._settings import CYCLIC_RULES, PLATEAU_RULES, check_all
@@ -491,3 +492,6 @@ class SequentialLR(_Builtin):
         else:
             self._schedulers[index]._move_to(elapsed)
         self.last_epoch, self._last_lr = n, self._rates()
+
+
+_explain_in_module(__name__)

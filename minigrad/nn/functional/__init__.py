@@ -2,6 +2,7 @@
 
 import typing as _typing
 
+from minigrad._system.lacking import explain_in_module as _explain_in_module
 from minigrad.nn.functional._activations import *
 from minigrad.nn.functional._attention import *
 from minigrad.nn.functional._distances import *
@@ -14,3 +15,6 @@ from minigrad.nn.functional._resizing import *
 
 if not _typing.TYPE_CHECKING:  # which follows the imports by itself
     __all__ = [name for name in dir() if not name.startswith("_")]
+
+
+_explain_in_module(__name__)

@@ -2,6 +2,7 @@
 
 import typing as _typing
 
+from minigrad._system.lacking import explain_in_module as _explain_in_module
 from minigrad.utils.data import dataloader, dataset, distributed, sampler
 from minigrad.utils.data.dataloader import *
 from minigrad.utils.data.dataset import *
@@ -10,3 +11,6 @@ from minigrad.utils.data.sampler import *
 
 if not _typing.TYPE_CHECKING:  # which follows the imports by itself
     __all__ = [*dataloader.__all__, *dataset.__all__, *distributed.__all__, *sampler.__all__]
+
+
+_explain_in_module(__name__)

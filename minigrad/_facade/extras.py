@@ -1,0 +1,164 @@
+"""All that the modules under `torch` have beyond minigrad's own names.
+
+A name here is harmless by its meaning, or else absent: a library can import it, annotate with it
+and derive from it, but any use raises. Whatever can be real belongs in minigrad itself.
+"""
+
+from __future__ import annotations
+
+import enum
+import os
+import re
+import typing
+from collections.abc import Callable, Iterable
+from typing import Any, NoReturn
+
+from minigrad import _C
+from minigrad._system import lacking
+
+
+class _Version(str):
+    """Orders by its numbers against texts and tuples, as PyTorch's does: 2.13 comes after 2.9."""
+
+    def _order(self, other: object) -> int:
+        ours, theirs = (
+            [*map(int, re.findall(r"\d+", re.split("[+a-z]", str(x))[0])), 0, 0][:3]
+            for x in (self, other)
+        )
+        return (ours > theirs) - (ours < theirs)
+
+    def __lt__(self, other: object) -> bool:
+        return self._order(other) < 0
+
+    def __le__(self, other: object) -> bool:
+        return self._order(other) <= 0
+
+    def __gt__(self, other: object) -> bool:
+        return self._order(other) > 0
+
+    def __ge__(self, other: object) -> bool:
+        return self._order(other) >= 0
+
+
+VERSION = _Version("2.13.0+minigrad")  # as in site/
+
+
+def _no(*args: object) -> bool:
+    return False
+
+
+def _nothing(*args: object, **kwargs: object) -> None:
+    return None
+
+
+def _unchanged(target: Any = None, *args: Any, **options: Any) -> Any:
+    """A decorator, with or without options, that only speaks to a compiler which is not there."""
+    return _unchanged if target is None or isinstance(target, bool) else target
+
+
+def _for_later(*args: Any, **options: Any) -> Callable[..., Any]:
+    """The same, for one that always has options."""
+    return _unchanged
+
+
+def _refuse_library(path: str) -> NoReturn:
+    raise OSError(f"{path} is built for PyTorch, and minigrad cannot load it")
+
+
+class _Absent(type):
+    """Calling it raises, and so does making an object of a class that derives from it."""
+
+    reason: str
+
+    def __call__(cls, *args: Any, **kwargs: Any) -> NoReturn:
+        raise NotImplementedError(cls.reason)
+
+    def __getitem__(cls, key: object) -> _Absent:
+        return cls
+
+    def __repr__(cls) -> str:
+        return f"<{cls.reason}>"
+
+
+_HARMLESS: dict[str, dict[str, Any]] = {
+    "torch": {"__version__": VERSION},
+    "torch.version": {"__version__": VERSION},
+    "torch._C": {
+        "_log_api_usage_once": _nothing,
+        "_get_tracing_state": _nothing,
+        # Mere names, while nothing takes them.
+        "DispatchKey": enum.Flag("DispatchKey", "AutocastCPU AutocastCUDA AutocastXPU"),
+        "DispatchKeySet": _unchanged,
+    },
+    "torch._custom_ops": {},
+    "torch._dynamo": {"allow_in_graph": _unchanged, "disable": _unchanged, "is_compiling": _no},
+    "torch._dynamo.utils": {"is_compile_supported": _no},
+    # Code uses these to avoid what PyTorch's compiler gets wrong. Ours gives eager's result.
+    "torch.compiler": {
+        **dict.fromkeys(["allow_in_graph", "assume_constant_result", "disable"], _unchanged),
+        **dict.fromkeys(["is_compiling", "is_dynamo_compiling", "is_exporting"], _no),
+    },
+    "torch.hub": {"_get_torch_home": lambda: os.path.expanduser("~/.cache/torch")},
+    "torch.fx": {"wrap": _unchanged},
+    "torch.jit": {
+        **dict.fromkeys(
+            ["_overload_method", "_script_if_tracing", "export", "ignore", "interface"], _unchanged
+        ),
+        **dict.fromkeys(["script", "script_if_tracing", "unused"], _unchanged),
+        **dict.fromkeys(["is_scripting", "is_tracing"], _no),
+        "annotate": lambda kind, value: value,
+        "Final": typing.Final,
+    },
+    "torch.jit.annotations": {
+        name: getattr(typing, name) for name in ("Dict", "List", "Optional", "Tuple")
+    },
+    # Rules for operators that no library can load.
+    "torch.library": {"register_fake": _for_later},
+    "torch.onnx": {"register_custom_op_symbolic": _nothing},
+    "torch.onnx.symbolic_helper": {"parse_args": _for_later},
+    "torch.onnx.symbolic_opset11": {},
+    "torch.ops": {"load_library": _refuse_library},
+    "torch.optim.optimizer": {"ParamsT": Iterable[Any]},
+    "torch.types": {
+        "_device": _C.device,
+        "_dtype": _C.dtype,
+        "_size": tuple[int, ...],
+        "Number": int | float,
+    },
+}
+
+_ABSENT = {
+    "torch": "complex64 complex128 uint16 uint32 uint64",
+    "torch._C": "DisableTorchFunctionSubclass",
+    "torch.ao.quantization": "DeQuantStub QuantStub",
+    "torch.autograd.functional": "vjp",
+    "torch.fx": "Graph GraphModule Node Proxy Tracer",
+    "torch.fx.graph_module": "_CodeOnlyModule _USER_PRESERVED_ATTRIBUTES_KEY _copy_attr",
+    "torch.fx.node": "Node Target",
+    "torch.fx.proxy": "Proxy",
+    "torch.hub": "HASH_REGEX download_url_to_file get_dir load_state_dict_from_url urlparse",
+    "torch.jit": "ScriptModule load save trace",
+    "torch.jit.annotations": "BroadcastingList2",
+    "torch.library": "Library",
+    "torch.nn": "BatchNorm3d Conv3d SyncBatchNorm",
+    "torch.nn.functional": "grid_sample",
+    "torch.nn.modules.instancenorm": "InstanceNorm2d",
+    "torch.optim": "NAdam RAdam",
+    "torch.utils._pytree": "TreeSpec tree_flatten tree_unflatten",
+    "torch.utils.checkpoint": "checkpoint",
+    "torch.utils.model_zoo": "load_url tqdm",
+}
+
+MODULES = {
+    name.rsplit(".", up)[0] for name in {*_HARMLESS, *_ABSENT} for up in range(name.count("."))
+}
+
+
+def members(module: str, known: Iterable[str]) -> dict[str, Any]:
+    absent = {
+        name: _Absent(
+            name, (), {"reason": lacking.message(module, name, known), "__module__": module}
+        )
+        for name in _ABSENT.get(module, "").split()
+    }
+    return absent | _HARMLESS.get(module, {})
