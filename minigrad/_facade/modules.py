@@ -5,14 +5,13 @@ from __future__ import annotations
 import importlib
 import importlib.abc
 import importlib.util
-import os
 import sys
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
 from minigrad import _recording
-from minigrad._facade import SITE, extras
+from minigrad._facade import extras
 from minigrad._system import lacking
 
 
@@ -25,6 +24,10 @@ def _ours(name: str) -> ModuleType | None:
         return None
     path = "minigrad" + name.removeprefix("torch")
     return importlib.import_module(path) if importlib.util.find_spec(path) else None
+
+
+def _known(name: str) -> list[str]:
+    return dir(ours) if (ours := _ours(name)) else []
 
 
 def _exists(name: str) -> bool:
@@ -40,7 +43,7 @@ def _fill(module: ModuleType) -> None:
                 return importlib.import_module(path)
             value = getattr(ours, member, module) if not member.startswith("__") else module
         if isinstance(value, ModuleType):
-            raise lacking.error(name, member, dir(ours) if ours else ())
+            raise lacking.error(name, member, _known(name))
         return members.setdefault(member, value)
 
     # What is there already needs no search, and so costs what it does under minigrad's own name.
@@ -49,24 +52,25 @@ def _fill(module: ModuleType) -> None:
             member[:2] == "__" or isinstance(value, ModuleType)
         ):
             members[member] = value
-    members.update(extras.members(name, dir(ours)), __getattr__=find, __path__=[])
-    members["__dir__"] = lambda: sorted({*members, *dir(ours or module.__class__)})
+    members.update(extras.members(name, _known(name)), __getattr__=find, __path__=[])
+    members["__dir__"] = lambda: sorted({*members, *_known(name)})
 
 
 class _Finder(importlib.abc.MetaPathFinder, importlib.abc.Loader):
     def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
-        if name.startswith("torch.") and _exists(name):
+        if not name.startswith("torch."):
+            return None
+        if _exists(name):
             return ModuleSpec(name, self, is_package=True)
+        if sys._getframe(2).f_globals["__name__"] != "importlib.util":  # which only asks
+            parent, _, member = name.rpartition(".")
+            raise ModuleNotFoundError(lacking.message(parent, member, _known(parent)), name=name)
         return None
 
     def exec_module(self, module: ModuleType) -> None:
         _fill(module)
 
 
-def install() -> None:
-    spec = ModuleSpec(
-        "torch", finder := _Finder(), origin=os.path.join(SITE, "torch.py"), is_package=True
-    )
-    spec.has_location = True
-    sys.meta_path.insert(0, finder)
-    _fill(sys.modules.setdefault("torch", importlib.util.module_from_spec(spec)))
+def install(torch: ModuleType) -> None:
+    sys.meta_path.insert(0, _Finder())
+    _fill(torch)

@@ -9,4 +9,4 @@ if importlib.util.find_spec("minigrad") is None:  # the parent process had it in
 
 from minigrad._facade import modules
 
-modules.install()
+modules.install(sys.modules[__name__])
