@@ -61,6 +61,7 @@ if _typing.TYPE_CHECKING:
     from minigrad import datasets as datasets
     from minigrad import distributed as distributed
     from minigrad import distributions as distributions
+    from minigrad import hub as hub
     from minigrad import linalg as linalg
     from minigrad import lr as lr
     from minigrad import mps as mps
@@ -90,7 +91,7 @@ if _typing.TYPE_CHECKING:
 _explain_what_tensors_lack()
 _load_lazily(
     __name__,
-    "accelerator amp backends cpu cuda datasets distributed distributions linalg lr mps nn "
+    "accelerator amp backends cpu cuda datasets distributed distributions hub linalg lr mps nn "
     "onnx optim profiler random static testing train transforms utils version",
     GradScaler="amp",
     as_torch="_facade",

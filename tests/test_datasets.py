@@ -15,6 +15,7 @@ import numpy as np
 import pytest
 
 import minigrad
+from minigrad._system import downloads
 from minigrad.datasets import MNIST, FashionMNIST, _download
 from minigrad.utils.data import DataLoader, Subset, default_collate
 
@@ -288,13 +289,13 @@ class TestDownload:
 
     def test_a_silent_mirror_times_out(self, serve, tmp_path, monkeypatch):
         serve("silent")
-        monkeypatch.setattr(_download, "_TIMEOUT_SECONDS", 0.05)
+        monkeypatch.setattr(downloads, "_TIMEOUT_SECONDS", 0.05)
         with pytest.raises(RuntimeError, match="timed out"):
             MNIST(tmp_path, download=True)
 
     def test_a_failure_names_each_mirror_and_leaves_nothing(self, serve, tmp_path):
         serve("forbidden", "half")
-        with pytest.raises(RuntimeError, match=r"forbidden/.*403.*\n.*half/.*checksum") as error:
+        with pytest.raises(RuntimeError, match=r"forbidden/.*403.*\n.*half/.*ends after") as error:
             MNIST(tmp_path, download=True)
         assert str(tmp_path) in str(error.value)
         assert files_under(tmp_path) == []
@@ -349,7 +350,7 @@ class TestDownload:
         self, serve, tmp_path, monkeypatch, behaviour, problem
     ):
         serve(behaviour)
-        monkeypatch.setattr(_download, "_TIMEOUT_SECONDS", 0.1 if "slow" in behaviour else 30)
+        monkeypatch.setattr(downloads, "_TIMEOUT_SECONDS", 0.1 if "slow" in behaviour else 30)
         monkeypatch.setattr(_download, "_MAX_BYTES", 1 << 20)
         with pytest.raises(RuntimeError, match=problem):
             MNIST(tmp_path, download=True)

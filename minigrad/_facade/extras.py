@@ -7,7 +7,6 @@ and derive from it, but any use raises. Whatever can be real belongs in minigrad
 from __future__ import annotations
 
 import enum
-import os
 import re
 import typing
 from collections.abc import Callable, Iterable
@@ -98,7 +97,6 @@ _HARMLESS: dict[str, dict[str, Any]] = {
         **dict.fromkeys(["allow_in_graph", "assume_constant_result", "disable"], _unchanged),
         **dict.fromkeys(["is_compiling", "is_dynamo_compiling", "is_exporting"], _no),
     },
-    "torch.hub": {"_get_torch_home": lambda: os.path.expanduser("~/.cache/torch")},
     "torch.fx": {"wrap": _unchanged},
     "torch.jit": {
         **dict.fromkeys(
@@ -136,7 +134,6 @@ _ABSENT = {
     "torch.fx.graph_module": "_CodeOnlyModule _USER_PRESERVED_ATTRIBUTES_KEY _copy_attr",
     "torch.fx.node": "Node Target",
     "torch.fx.proxy": "Proxy",
-    "torch.hub": "HASH_REGEX download_url_to_file get_dir load_state_dict_from_url urlparse",
     "torch.jit": "ScriptModule load save trace",
     "torch.jit.annotations": "BroadcastingList2",
     "torch.library": "Library",
@@ -146,7 +143,6 @@ _ABSENT = {
     "torch.optim": "NAdam RAdam",
     "torch.utils._pytree": "TreeSpec tree_flatten tree_unflatten",
     "torch.utils.checkpoint": "checkpoint",
-    "torch.utils.model_zoo": "load_url tqdm",
 }
 
 MODULES = {

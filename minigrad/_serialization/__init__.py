@@ -11,7 +11,7 @@ from minigrad._C import Tensor
 from minigrad._serialization import container, pytorch, structure
 from minigrad._system import files
 
-_MapLocation = _data.DeviceLike | Mapping[Any, Any] | Callable[[Tensor, str], Tensor | None]
+MapLocation = _data.DeviceLike | Mapping[Any, Any] | Callable[[Tensor, str], Tensor | None]
 _VERSION, _STRUCTURE, _CHECKSUM = "minigrad.version", "minigrad.structure", "minigrad.crc32"
 
 
@@ -58,7 +58,7 @@ def save(
 @_recording.acts_at_once
 def load(
     f: files.File,
-    map_location: _MapLocation = None,
+    map_location: MapLocation = None,
     *,
     weights_only: bool | None = True,
     mmap: bool | None = None,

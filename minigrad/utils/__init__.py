@@ -5,8 +5,8 @@ import typing as _typing
 from minigrad._system.lazy import load_lazily as _load_lazily
 
 if _typing.TYPE_CHECKING:
-    from minigrad.utils import data, dlpack, hooks
+    from minigrad.utils import data, dlpack, hooks, model_zoo
 
-__all__ = ["data", "dlpack", "hooks"]
+__all__ = ["data", "dlpack", "hooks", "model_zoo"]
 
-_load_lazily(__name__, "data dlpack hooks")
+_load_lazily(__name__, "data dlpack hooks model_zoo")
