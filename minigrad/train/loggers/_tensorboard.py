@@ -31,21 +31,18 @@ class TensorBoardLogger(FolderLogger):
     ) -> None:
         if log_graph:
             raise NotImplementedError("TensorBoardLogger: log_graph is not supported")
-        _tensorboardx()
+        _tensorboard()
         super().__init__(save_dir, name, version, prefix)
         self._default_hp_metric, self._sub_dir, self._options = default_hp_metric, sub_dir, kwargs
         self._writer: Any = None
 
     @property
     def experiment(self) -> Any:
-        """tensorboardX's `SummaryWriter`."""
+        """The `utils.tensorboard.SummaryWriter`."""
         _recording.refuse_in_trace("write to TensorBoard", "Use self.log(), or a batch's hook")
         if self._writer is None:
-            # It names a file by the second, so a `test` right after `fit` would overwrite it.
-            suffix = f".{os.urandom(4).hex()}{self._options.get('filename_suffix', '')}"
-            folder = str(self._file(os.fspath(self._sub_dir or "")))
-            options = {**self._options, "filename_suffix": suffix}
-            self._writer = _tensorboardx().SummaryWriter(folder, **options)
+            folder = self._file(os.fspath(self._sub_dir or ""))
+            self._writer = _tensorboard().SummaryWriter(folder, **self._options)
         return self._writer
 
     def log_metrics(self, metrics: Mapping[str, Any], step: int | None = None) -> None:
@@ -63,7 +60,7 @@ class TensorBoardLogger(FolderLogger):
         if metrics:
             self.log_metrics(metrics, 0)
             tags = {self._prefix + name: value for name, value in metrics.items()}
-            for summary in _tensorboardx().summary.hparams(dict(_flat(self.hparams)), tags):
+            for summary in _tensorboard().summary.hparams(dict(_flat(self.hparams)), tags):
                 self.experiment._get_file_writer().add_summary(summary)
 
     def save(self) -> None:
@@ -84,5 +81,8 @@ def _flat(values: Mapping[Any, Any], path: str = "") -> Iterator[tuple[str, Any]
             yield f"{path}{name}", value if isinstance(value, int | float) else str(value)
 
 
-def _tensorboardx() -> Any:
-    return import_extra("tensorboardX", "TensorBoardLogger", "tensorboard", ModuleNotFoundError)
+def _tensorboard() -> Any:
+    import_extra("tensorboardX", "TensorBoardLogger", "tensorboard", ModuleNotFoundError)
+    from minigrad.utils import tensorboard
+
+    return tensorboard
