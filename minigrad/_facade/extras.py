@@ -139,7 +139,7 @@ _ABSENT = {
     "torch.library": "Library",
     "torch.nn": "BatchNorm3d Conv3d SyncBatchNorm",
     "torch.nn.functional": "grid_sample",
-    "torch.nn.modules.instancenorm": "InstanceNorm2d",
+    "torch.nn.modules.batchnorm": "SyncBatchNorm",
     "torch.optim": "NAdam RAdam",
     "torch.utils._pytree": "TreeSpec tree_flatten tree_unflatten",
     "torch.utils.checkpoint": "checkpoint",

@@ -113,4 +113,4 @@ def _members(module: Module) -> Any:
 
 def _is_built_in(module: Module, name: str) -> bool:
     is_member = any(name in vars(module)[registry] for registry in REGISTRIES)
-    return is_member or name in (*REGISTRIES, "_call_hooks", "_call_block")
+    return is_member or name in (*REGISTRIES, "_call_hooks", "_call_block", "_state_hooks")

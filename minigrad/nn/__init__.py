@@ -7,7 +7,6 @@ from minigrad._system.lazy import load_lazily as _load_lazily
 # Each module lists its public names in its own __all__.
 from minigrad.nn import functional as functional
 from minigrad.nn import init as init
-from minigrad.nn import modules as modules
 from minigrad.nn import utils as utils
 from minigrad.nn._attention import *
 from minigrad.nn._clip import ClipGradByGlobalNorm as ClipGradByGlobalNorm
@@ -21,6 +20,7 @@ from minigrad.nn._transformer import *
 from minigrad.nn.parameter import *
 
 if _TYPE_CHECKING:
+    from minigrad.nn import modules as modules
     from minigrad.nn import parallel as parallel
 else:
-    _load_lazily(__name__, "parallel")
+    _load_lazily(__name__, "modules parallel")

@@ -203,7 +203,8 @@ class ModuleDict(_Dict):
 
     def __init__(self, modules: Any = None) -> None:
         super().__init__()
-        self.update(() if modules is None else modules)
+        if modules is not None:  # a subclass may give `update` another meaning
+            self.update(modules)
 
 
 class ParameterDict(_OfParameters, _Dict):

@@ -1,4 +1,4 @@
-"""The call of a module that has hooks."""
+"""A module's hooks, and the call of a module that has some."""
 
 from __future__ import annotations
 
@@ -19,18 +19,30 @@ _Values = tuple[Any, ...]
 
 
 class Hook(NamedTuple):
-    kind: Literal["forward_pre", "forward", "backward_pre", "backward"]
+    kind: Literal[
+        "forward_pre", "forward", "backward_pre", "backward", "save_pre", "save", "load_pre", "load"
+    ]
     function: Callable[..., Any]
     with_kwargs: bool = False
     always_call: bool = False
 
 
-def add(module: Module, hook: Hook, prepend: bool) -> RemovableHandle:
+def without_module(hook: Callable[..., Any], module: Module, *args: Any) -> Any:
+    return hook(*args)
+
+
+def in_place(hook: Callable[..., Any], *args: Any) -> None:
+    """It must change its arguments, since its result would be lost for a submodule."""
+    if hook(*args) is not None:
+        raise RuntimeError("a state_dict post-hook must return None")
+
+
+def add(module: Module, hook: Hook, prepend: bool = False) -> RemovableHandle:
     if not callable(hook.function):
         raise TypeError(f"expected a function as a hook, got {type(hook.function).__name__}")
-    if module._call_hooks is None:
-        module._call_hooks = OrderedDict()
-    hooks = module._call_hooks
+    table = "_state_hooks" if hook.kind.startswith(("save", "load")) else "_call_hooks"
+    if (hooks := getattr(module, table)) is None:
+        setattr(module, table, hooks := OrderedDict())
     handle = RemovableHandle(hooks)
     while handle.id in hooks:  # a pickled module brings the numbers of another process
         handle = RemovableHandle(hooks)
@@ -41,6 +53,18 @@ def add(module: Module, hook: Hook, prepend: bool) -> RemovableHandle:
 
 def _hooks_of(module: Module, *kinds: str) -> list[Hook]:
     return [hook for hook in (module._call_hooks or {}).values() if hook.kind in kinds]
+
+
+def state_hooks(module: Module, *kinds: str) -> list[Hook]:
+    return [hook for hook in (module._state_hooks or {}).values() if hook.kind in kinds]
+
+
+def customizes(module: Module, method: str) -> bool:
+    """Whether the user's code takes part in `_save_to_state_dict` or `_load_from_state_dict`."""
+    if getattr(getattr(module, method), "__module__", "") != "minigrad.nn._module":
+        return True
+    kind = method.split("_")[1]
+    return bool(module._state_hooks and state_hooks(module, kind, f"{kind}_pre"))
 
 
 def call(module: Module, args: _Values, kwargs: dict[str, Any]) -> Any:

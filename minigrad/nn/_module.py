@@ -5,16 +5,18 @@ from __future__ import annotations
 import textwrap
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial
 from typing import Any, TypeVar
 
 from minigrad import _C, _recording
 from minigrad._C import Tensor
 from minigrad._data import DeviceLike, named_gpu
 from minigrad._formats import preserve_format
+from minigrad._ops.creation import empty_like
 from minigrad._recording import acts_at_once
 from minigrad._tensor import parse_to
 from minigrad.autograd._handles import RemovableHandle
-from minigrad.nn import _hooks, _state
+from minigrad.nn import _hooks, _loading, _state
 from minigrad.nn._registry import (
     REGISTRIES,
     Registry,
@@ -44,6 +46,8 @@ class Module:
     _modules: dict[str, Module | None]
     _training: bool
     _unsaved_buffers: tuple[str, ...] = ()
+    _version = 1  # of its entries in a state dict, whose `_metadata` records it
+    _state_hooks: OrderedDict[int, _hooks.Hook] | None = None
     _call_hooks: OrderedDict[int, _hooks.Hook] | None = None
     # Precedes the hooks. It may give a `with` block for the call, and inside that gives None.
     _call_block: Callable[[], Any] | None = None
@@ -62,9 +66,8 @@ class Module:
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
-        for name in ("_load_from_state_dict", "_save_to_state_dict", "_call_impl"):
-            if name in vars(cls):
-                raise NotImplementedError(f"{cls.__name__} overrides {name}, which is never called")
+        if "_call_impl" in vars(cls):
+            raise NotImplementedError(f"{cls.__name__} overrides _call_impl, which is never called")
         for name in ("__init__", "reset_parameters"):
             if name in vars(cls):
                 setattr(cls, name, acts_at_once(vars(cls)[name]))
@@ -313,6 +316,11 @@ class Module:
         _state.convert(self, lambda x: x.type(dst_type))
         return self
 
+    @acts_at_once
+    def to_empty(self: _M, *, device: DeviceLike, recurse: bool = True) -> _M:
+        """Give parameters and buffers new memory on the device, without their values."""
+        return self._apply(lambda x: empty_like(x, device=device), recurse=recurse)
+
     def half(self: _M) -> _M:
         """The same as `to(float16)`."""
         return self.to(_C.float16)
@@ -347,26 +355,81 @@ class Module:
 
         It also has the result of `get_extra_state()`, for each module that defines that.
         """
-        state: OrderedDict[str, Any] = OrderedDict() if destination is None else destination
-        for name, tensor in _state.saved_tensors(self):
-            state[prefix + name] = tensor if keep_vars else tensor.detach()
-        if get_extra_state := getattr(self, "get_extra_state", None):
-            state[prefix + _state.EXTRA] = get_extra_state()
+        if destination is None:
+            destination = OrderedDict()
+            destination._metadata = OrderedDict()
+        metadata = {"version": self._version}
+        if hasattr(destination, "_metadata"):
+            destination._metadata[prefix[:-1]] = metadata
+        for hook in _hooks.state_hooks(self, "save_pre") if self._state_hooks else ():
+            hook.function(self, prefix, keep_vars)
+        self._save_to_state_dict(destination, prefix, keep_vars)
         for name, child in self._modules.items():
             if child is not None:
-                child.state_dict(destination=state, prefix=f"{prefix}{name}.", keep_vars=keep_vars)
-        return state
+                child.state_dict(
+                    destination=destination, prefix=f"{prefix}{name}.", keep_vars=keep_vars
+                )
+        for hook in _hooks.state_hooks(self, "save") if self._state_hooks else ():
+            if (other := hook.function(self, destination, prefix, metadata)) is not None:
+                destination = other
+        return destination  # type: ignore[no-any-return]
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        """Add this module's own entries, and not those of its children."""
+        for name, tensor in _state.saved_tensors(self):
+            destination[prefix + name] = tensor if keep_vars else tensor.detach()
+        if get_extra_state := getattr(self, "get_extra_state", None):
+            destination[prefix + _state.EXTRA] = get_extra_state()
 
     @acts_at_once
     def load_state_dict(
         self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
-    ) -> _state.IncompatibleKeys:
+    ) -> _loading.IncompatibleKeys:
         """Copy in the values of `state_dict`. If anything does not fit, nothing changes.
 
         The values are tensors, NumPy arrays or PyTorch's tensors. With `assign` they replace the
         module's own, which then have their dtypes. Tied weights stay tied.
         """
-        return _state.load(self, state_dict, strict, assign)
+        return _loading.load(self, state_dict, strict, assign)
+
+    def _load_from_state_dict(
+        self,
+        state_dict: dict[str, Any],
+        prefix: str,
+        local_metadata: dict[str, Any],
+        strict: bool,
+        missing_keys: list[str],
+        unexpected_keys: list[str],
+        error_msgs: list[str],
+    ) -> None:
+        """Load this module's own entries. Override it to read those of an older `_version`."""
+        faults = missing_keys, unexpected_keys, error_msgs
+        _loading.load_own(self, state_dict, prefix, local_metadata, strict, *faults)
+
+    def register_state_dict_pre_hook(self, hook: Callable[..., Any]) -> RemovableHandle:
+        """Call `hook(module, prefix, keep_vars)` before `state_dict`."""
+        return _hooks.add(self, _hooks.Hook("save_pre", hook))
+
+    def register_state_dict_post_hook(self, hook: Callable[..., Any]) -> RemovableHandle:
+        """Call `hook(module, state_dict, prefix, local_metadata)`, which may edit the dict."""
+        return self._register_state_dict_hook(partial(_hooks.in_place, hook))
+
+    def _register_state_dict_hook(self, hook: Callable[..., Any]) -> RemovableHandle:
+        return _hooks.add(self, _hooks.Hook("save", hook))
+
+    def register_load_state_dict_pre_hook(self, hook: Callable[..., Any]) -> RemovableHandle:
+        """Call `hook` before loading, with the module and `_load_from_state_dict`'s arguments."""
+        return _hooks.add(self, _hooks.Hook("load_pre", hook))
+
+    def _register_load_state_dict_pre_hook(
+        self, hook: Callable[..., Any], with_module: bool = False
+    ) -> RemovableHandle:
+        hook = hook if with_module else partial(_hooks.without_module, hook)
+        return self.register_load_state_dict_pre_hook(hook)
+
+    def register_load_state_dict_post_hook(self, hook: Callable[..., Any]) -> RemovableHandle:
+        """Call `hook(module, incompatible_keys)` after loading. It may edit those two lists."""
+        return _hooks.add(self, _hooks.Hook("load", hook))
 
     # ---- Printing ----
 

@@ -30,6 +30,12 @@ _Mask = Tensor | None
 _Block = Callable[[Tensor], Tensor]
 
 
+def _get_activation_fn(activation: str | _Block) -> _Block:
+    if isinstance(activation, str) and activation not in ("relu", "gelu"):
+        raise RuntimeError(f"expected 'relu', 'gelu' or a function, got {activation!r}")
+    return getattr(F, activation) if isinstance(activation, str) else activation
+
+
 class _TransformerLayer(Module):
     """A chain of residual blocks: one for each name in `_attentions`, and then a perceptron."""
 
@@ -55,8 +61,6 @@ class _TransformerLayer(Module):
         dtype: _C.dtype | None = None,
     ) -> None:
         super().__init__()
-        if isinstance(activation, str) and activation not in ("relu", "gelu"):
-            raise RuntimeError(f"expected 'relu', 'gelu' or a function, got {activation!r}")
         options: dict[str, Any] = {"bias": bias, "device": device, "dtype": dtype}
         for name in self._attentions:
             layer = MultiheadAttention(d_model, nhead, dropout, batch_first=batch_first, **options)
@@ -70,7 +74,7 @@ class _TransformerLayer(Module):
         for block in blocks:
             self.add_module(f"dropout{block}", Dropout(dropout))
         self.norm_first = norm_first
-        self.activation = getattr(F, activation) if isinstance(activation, str) else activation
+        self.activation = _get_activation_fn(activation)
 
     def _residual(
         self, x: Tensor, norm: _Block, block: Callable[..., Tensor], *args: Any

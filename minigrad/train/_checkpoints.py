@@ -7,6 +7,7 @@ import dataclasses
 import io
 import os
 import time
+from collections import OrderedDict
 from typing import TYPE_CHECKING, Any
 
 from minigrad._C import Tensor
@@ -51,7 +52,8 @@ def make(run: Run, fit: Fit | None) -> Checkpoint:
         "epoch": trainer._progress.epoch,
         "global_step": trainer._progress.global_step,
         "saved_at": saved_at,
-        "state_dict": run.module.state_dict(),
+        "state_dict": (state := run.module.state_dict()),
+        "state_metadata": getattr(state, "_metadata", None),  # a file keeps only a dict's items
         **_hyperparameters.saved(run.module),
         **({} if fit is None else training_state(fit)),
     }
@@ -168,6 +170,13 @@ def training_state(fit: Fit, with_gradients: bool = False) -> Checkpoint:
     }
 
 
+def weights_in(checkpoint: Checkpoint) -> Any:
+    """Its state dict, with the versions that its modules had."""
+    state: Any = OrderedDict(given := checkpoint["state_dict"])
+    state._metadata = getattr(given, "_metadata", None) or checkpoint.get("state_metadata")
+    return state
+
+
 def load_weights(run: Run, checkpoint: Checkpoint) -> None:
     run.hooks.call("on_load_checkpoint", checkpoint)
-    run.module.load_state_dict(checkpoint["state_dict"], run.module.strict_loading)
+    run.module.load_state_dict(weights_in(checkpoint), run.module.strict_loading)

@@ -308,7 +308,7 @@ class TrainModule(_hyperparameters.HasHyperparameters, DataHooks, ModelHooks, Mo
         module: _M = _hyperparameters.construct(cls, checkpoint, kwargs)
         module.on_load_checkpoint(checkpoint)
         strict = module.strict_loading if strict is None else strict
-        module.load_state_dict(checkpoint["state_dict"], strict)
+        module.load_state_dict(_checkpoints.weights_in(checkpoint), strict)
         return module.to(map_location) if isinstance(map_location, str | _C.device) else module
 
 

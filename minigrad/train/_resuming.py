@@ -177,7 +177,7 @@ def _load_if_it_fits(fit: Fit, checkpoint: Checkpoint, before: Checkpoint) -> bo
 
 def _load_learned(fit: Fit, checkpoint: Checkpoint, strict: bool) -> None:
     trainer, run = fit.trainer, fit.run
-    run.module.load_state_dict(checkpoint["state_dict"], strict)
+    run.module.load_state_dict(_checkpoints.weights_in(checkpoint), strict)
     _position.load_loader_state(fit.source.loader, checkpoint["data"]["loader"])
     configured, groups = checkpoint.get("groups") or [fit.configured_groups] * 2
     is_known = "groups" in checkpoint and configured == fit.configured_groups

@@ -214,3 +214,17 @@ def test_custom_layers_find_the_base_classes_and_their_tools():
     assert nn.modules.module.Module is nn.modules.Module is nn.Module
     assert (nn.modules.utils._single(3), nn.modules.utils._pair([1, 2])) == ((3,), (1, 2))
     assert nn.init._calculate_correct_fan(m.empty(4, 3, 2), "fan_out") == 8
+
+
+@pytest.mark.parametrize("kind", [nn.Conv1d, nn.ConvTranspose1d])
+@pytest.mark.parametrize("affine", [False, True])
+def test_a_fused_batch_norm_gives_the_same_result(kind, affine):
+    from minigrad.nn.utils.fusion import fuse_conv_bn_eval
+
+    net = nn.Sequential(kind(2, 3, 2, bias=affine), nn.BatchNorm1d(3, affine=affine))
+    for parameter in net.parameters():
+        nn.init.normal_(parameter)
+    net(x := m.randn(4, 2, 5))
+    with pytest.raises(AssertionError, match="evaluation mode"):
+        fuse_conv_bn_eval(*net)
+    m.testing.assert_close(fuse_conv_bn_eval(*net.eval(), net[0].transposed)(x), net(x))

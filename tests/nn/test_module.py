@@ -360,8 +360,8 @@ def test_a_hook_can_follow_a_failure_and_remove_itself():
 
 
 def test_an_override_that_would_never_be_called_is_refused():
-    with pytest.raises(NotImplementedError, match="_load_from_state_dict"):
-        type("Old", (nn.Module,), {"_load_from_state_dict": lambda *args: None})
+    with pytest.raises(NotImplementedError, match="_call_impl"):
+        type("Old", (nn.Module,), {"_call_impl": lambda *args: None})
 
 
 class Metric(nn.Module):

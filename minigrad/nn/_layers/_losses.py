@@ -33,6 +33,19 @@ class _Loss(Call):
             self.register_buffer(name, weight)
 
 
+class _WeightedLoss(_Loss):
+    """PyTorch's base class, which custom losses extend."""
+
+    def __init__(
+        self,
+        weight: Tensor | None = None,
+        size_average: bool | None = None,
+        reduce: bool | None = None,
+        reduction: str = "mean",
+    ) -> None:
+        super().__init__(size_average, reduce, reduction, weight=weight)
+
+
 class _AgainstTarget(_Loss):
     def forward(self, input: Tensor, target: Tensor) -> Any:
         return self._apply_to(input, target)

@@ -123,6 +123,7 @@ class _TrackingNorm(_Norm):
         "{num_features}, eps={eps}, momentum={momentum}, affine={affine}, bias={has_bias}, "
         "track_running_stats={track_running_stats}"
     )
+    _version = 2  # PyTorch's, since it has `num_batches_tracked`
     _ranks: tuple[int, ...]
 
     running_mean: Tensor | None

@@ -9,3 +9,7 @@ def _single(x: _arguments.Sizes) -> tuple[int, ...]:
 
 def _pair(x: _arguments.Sizes) -> tuple[int, ...]:
     return _arguments.repeated(x, 2)
+
+
+def _triple(x: _arguments.Sizes) -> tuple[int, ...]:
+    return _arguments.repeated(x, 3)
