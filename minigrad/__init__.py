@@ -32,6 +32,7 @@ from minigrad._ops.creation import *
 from minigrad._ops.elementary import *
 from minigrad._ops.indexing import *
 from minigrad._ops.logic import *
+from minigrad._ops.numerical import *
 from minigrad._ops.ordering import *
 from minigrad._ops.products import *
 from minigrad._ops.random import *
@@ -45,6 +46,7 @@ from minigrad._tensor.control_flow import cond as cond
 from minigrad._tensor.control_flow import while_loop as while_loop
 from minigrad._tensor.interop import *
 from minigrad._tensor.lacking import explain as _explain_what_tensors_lack
+from minigrad._tensor.memory import *
 from minigrad._tensor.printing import *
 from minigrad._tensor.typed import *
 from minigrad.autograd import enable_grad as enable_grad

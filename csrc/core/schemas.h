@@ -172,10 +172,11 @@ struct AvgPool : Along {
 inline constexpr AvgPool kAvgPool;
 
 struct Resize : Along {
-  enum Method { kArea, kNearest, kNearestExact, kLinear, kCubic };
+  enum Method { kArea, kNearest, kNearestExact, kLinear, kCubic, kSmoothLinear, kSmoothCubic };
 
   Field<Dim> outputs = length("size");
-  Field<Method> method = choice<Method>("method", "area nearest nearest-exact linear cubic");
+  Field<Method> method = choice<Method>(
+      "method", "area nearest nearest-exact linear cubic smooth-linear smooth-cubic");
   Field<bool> align_corners = flag("align_corners");
   Field<double> scale_factor = real("scale_factor", 0);  // 0 for the ratio of the sizes
 };

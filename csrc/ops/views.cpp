@@ -351,7 +351,7 @@ Primitive select_op =
            },
        .gradient = placed_in_zeros};
 
-// Only autograd uses it, and it stays within the extent of its input.
+// Its callers check the bounds. In a program it stays within the extent of its input.
 Primitive as_strided_op =
     Op{.name = "as_strided",
        .tags = kView,

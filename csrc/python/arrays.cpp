@@ -100,13 +100,46 @@ Typed<"tuple[int, bool, tuple[int, ...], Tensor]"> describe_memory(const Tensor&
                         strides, alias(x));
 }
 
+int64_t storage_bytes(const Storage& storage) {
+  const auto* const borrowed = std::get_deleter<GiveBack>(storage.owner);
+  return borrowed ? borrowed->bytes : storage.owned_bytes;
+}
+
+// The caller has checked the layout, and found its `extent`. An offset of -1 is that of x.
+Tensor as_strided(const Tensor& x, const Dims& shape, const Ints& strides, int64_t offset,
+                  int64_t extent) {
+  const Tensor from = devices_known() ? lifted(x) : x;
+  if (context().recorder &&
+      (!strides_known() || offset >= 0 || !from->is_dense() || extent > from->extent())) {
+    fail<ErrorKind::Trace>(
+        "as_strided: a program does not know the memory around a tensor. Use unfold(), expand() "
+        "or slices");
+  }
+  if (!context().recorder) require_values(x, "as_strided()");
+  byte_size(shape, x->dtype);
+  const Layout to = {shape, strides, offset < 0 ? from->offset : offset};
+  const int64_t end = from->offset + from->extent();
+  const int64_t stored =
+      std::max(end, storage_bytes(*from->storage) / int64_t(item_size(x->dtype)));
+  if (extent > 0 && extent > stored - to.offset) {
+    fail("as_strided: shape ", shape, " with strides ", strides, " from offset ", to.offset,
+         " is out of bounds for a storage of ", stored, " elements");
+  }
+  const bool inside = extent == 0 || (to.offset >= from->offset && to.offset + extent <= end);
+  if (context().grad_enabled && requires_grad(from) && !(inside && from->is_injective())) {
+    fail(
+        "as_strided: no gradient can be found for a view that leaves its input, or whose input "
+        "overlaps itself. Take it of the tensor that owns the memory, or detach() first");
+  }
+  return apply_one(as_strided_op, {from}, describe_view(to, *from));
+}
+
 // The same layout over a copy of the whole storage, which `memo` keeps for its other tensors.
 Tensor copy_with_storage(const Tensor& x, py::dict memo) {
   require_values(x, "deepcopy");
   const py::tuple key = py::make_tuple("storage", reinterpret_cast<uintptr_t>(x->storage.get()));
   if (!memo.contains(key)) {
-    const auto* const borrowed = std::get_deleter<GiveBack>(x->storage->owner);
-    const int64_t bytes = borrowed ? borrowed->bytes : x->storage->owned_bytes;
+    const int64_t bytes = storage_bytes(*x->storage);
     if (bytes < (x->offset + x->extent()) * item_size(x->dtype)) return clone(alias(x));
     const Tensor whole = Tensor::make(Layout{{bytes}, {1}}, DType::UInt8, x->storage);
     memo[key] = py::make_tuple(clone(whole), whole);  // so that no other storage gets its address
@@ -227,6 +260,33 @@ py::tuple accept_capsule(py::handle capsule) {
 
 }  // namespace
 
+Tensor view_as_dtype(const Tensor& x, DType dtype) {
+  if (dtype == x->dtype) return detach(x);
+  if (context().recorder)
+    fail<ErrorKind::Trace>("view: a program cannot see one piece of memory as two dtypes");
+  require_values(x, "view()");
+  if (x->storage->on_write) fail("view: a computed weight has only one dtype; clone() it first");
+  const Tensor bits = alias(x);
+  bits->dtype = dtype;
+  const int64_t from = item_size(x->dtype), to = item_size(dtype);
+  if (from == to) return bits;
+  bool fits = x->rank() > 0 && (x->strides.back() == 1 || x->numel() == 0) &&
+              reinterpret_cast<uintptr_t>(x->storage->data) % to == 0;
+  const auto rescaled = [&](int64_t count) {
+    fits &= !__builtin_mul_overflow(count, from, &count) && count % to == 0;
+    return count / to;
+  };
+  bits->offset = rescaled(x->offset);
+  for (int d = 0; d < x->rank() - 1; ++d) bits->strides[d] = rescaled(x->strides[d]);
+  if (fits) bits->shape.back() = rescaled(x->sizes().back()), bits->strides.back() = 1;
+  if (!fits) {
+    fail("view: ", x, " with strides ", x->strides, " and offset ", x->offset,
+         " cannot be viewed as ", dtype,
+         ": it needs a contiguous last dimension, and rows that start and end on whole elements");
+  }
+  return bits;
+}
+
 py::object item(const Tensor& x, std::string_view reader) {
   require_values(x, reader);
   if (x->numel() != 1) fail(reader, " needs a tensor of one element, got shape ", x->shape);
@@ -246,7 +306,7 @@ struct Stamp {
     if (tensors.size() != seen.size()) return false;
     return std::equal(tensors.begin(), tensors.end(), seen.begin(),
                       [](const Tensor& x, const auto& old) {
-                        return x->storage == old.first->storage &&
+                        return x->storage == old.first->storage && x->dtype == old.first->dtype &&
                                x->storage->writes == old.second && x->same_elements(*old.first);
                       });
   }
@@ -277,6 +337,7 @@ void define_arrays(py::module_& module) {
     gpu_of({DeviceType::CUDA});
     return cuda_driver->index_of(reinterpret_cast<const void*>(address));
   });
+  module.def("_as_strided", as_strided);
   module.def("_copy_with_storage", copy_with_storage);
   module.def("_to_capsule", [](const Tensor& x, bool versioned, bool copied, uintptr_t stream) {
     return (versioned ? lend<dlpack::VersionedLoan> : lend<dlpack::LegacyLoan>)(x, copied, stream);

@@ -106,6 +106,7 @@ void define_errors(py::module_& module);
 void define_values(py::module_& module);
 void define_tensor_type(py::module_& module);
 void define_operation_type(py::module_& module);
+void define_overrides(py::module_& module);
 void define_functions(py::module_& module);
 void define_primitives(py::module_& module);
 void define_arrays(py::module_& module);
@@ -123,6 +124,9 @@ void run_without_gil(const Plan& plan, const Tensors& inputs, std::vector<Event>
 
 // The graph as plain data, and its outside tensors by value.
 py::tuple describe_job(const Job& job, py::function keeps);
+
+// The same memory with another dtype, and without a history.
+Tensor view_as_dtype(const Tensor& x, DType dtype);
 
 Tensor get_item(const Tensor& x, py::handle key);
 void set_item(const Tensor& x, py::handle key, py::handle value);

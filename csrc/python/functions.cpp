@@ -129,8 +129,13 @@ void define_elementwise(Definer& define) {
 
 void define_views(Definer& define, py::module_& module) {
   define.method(
-      "view", [](const Tensor& x, py::args shape) { return view(x, sizes_in("view", shape)); },
-      "The same elements in another shape. One size may be -1.");
+      "view",
+      [](const Tensor& x, py::args shape) {
+        if (shape.size() == 1 && Py_IS_TYPE(shape[0].ptr(), Py_TYPE(from_dtype(x->dtype).ptr())))
+          return view_as_dtype(x, shape[0].cast<DType>());
+        return view(x, sizes_in("view", shape));
+      },
+      "The same elements in another shape, where one size may be -1, or their bits as a dtype.");
   module.attr("reshape") = define.method(
       "reshape",
       [](const Tensor& x, py::args shape) { return reshape(x, sizes_in("reshape", shape)); },
@@ -245,10 +250,11 @@ void define_layers(Definer& define, py::module_& module) {
   module.def("linear", linear, "input"_a, "weight"_a, "bias"_a = py::none(),
              "input @ weight.T + bias");
   module.def("_conv2d", conv2d);
-  for (const char* name : {"linear", "_conv2d"})  // so that autocast sees them
-    module.attr(name) = make_operation(module.attr(name), module.attr(name));
   module.def("_max_pool2d", max_pool2d);
   module.def("_dropout", dropout);
+  // So that autocast and __torch_function__ see them.
+  for (const char* name : {"linear", "_conv2d", "_max_pool2d", "_dropout"})
+    module.attr(name) = make_operation(module.attr(name), module.attr(name));
   module.def("_nll_loss", [](const Tensor& x, const Tensor& target, const MaybeTensor& weight,
                              const py::str& reduction, int64_t ignore) {
     return nll_loss(x, target, weight, chosen<Reduction>(kReductions, reduction), ignore);

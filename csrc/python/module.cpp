@@ -15,6 +15,7 @@ PYBIND11_MODULE(_C, module) {
   define_values(module);
   define_tensor_type(module);
   define_operation_type(module);
+  define_overrides(module);
   define_functions(module);
   define_primitives(module);
   define_arrays(module);

@@ -3,6 +3,7 @@
 
 #include "ops/autocast.h"
 #include "python/binding.h"
+#include "python/overrides.h"
 
 // The type of the public functions and methods. It passes a usual call straight on, and sends any
 // other to call_in_full() in minigrad/_ops/definition.py, so that rare options cost nothing unused.
@@ -41,10 +42,12 @@ bool is_usual(const OperationObject& self, PyObject* const* args, size_t count, 
 }
 
 PyObject* call_operation(PyObject* object, PyObject* const* args, size_t flags, PyObject* names) {
+  const size_t count = PyVectorcall_NARGS(flags);
+  if (has_override({args, count + (names ? PyTuple_GET_SIZE(names) : 0)})) [[unlikely]]
+    return call_override(object, args, count, names);
   if (autocast_rules && is_autocasting()) [[unlikely]]
     return call_under_autocast(object, args, flags, names);
   const OperationObject& self = as_operation(object);
-  const size_t count = PyVectorcall_NARGS(flags);
   if (is_usual(self, args, count, names))
     return PyObject_Vectorcall(self.usual, args, flags, names);
   return guarded<PyObject*>(nullptr, [&] {

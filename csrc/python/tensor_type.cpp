@@ -6,6 +6,7 @@
 #include "ops/autocast.h"
 #include "program/builder.h"
 #include "python/binding.h"
+#include "python/overrides.h"
 #include "python/tape_access.h"
 
 // The Tensor type: its lifetime, operators and attributes. Its methods come from functions.cpp and
@@ -31,6 +32,13 @@ py::object make_object(PyTypeObject* type, Tensor tensor) {
   new (&as_object(self)->tensor) Tensor(std::move(tensor));
   as_object(self)->dict = as_object(self)->weak_references = nullptr;
   return py::reinterpret_steal<py::object>(self);
+}
+
+PyTypeObject* tensor_class(py::handle given) {
+  auto* const type = reinterpret_cast<PyTypeObject*>(given.ptr());
+  if (!PyType_Check(given.ptr()) || !PyType_IsSubtype(type, tensor_type))
+    fail<ErrorKind::Type>("expected a subclass of Tensor");
+  return type;
 }
 
 void destroy(PyObject* self) {
@@ -92,6 +100,8 @@ PyObject* binary_slot(PyObject* left, PyObject* right) {
 
 template <Primitive& op>
 PyObject* in_place_slot(PyObject* self, PyObject* other) {
+  if (const std::array args = {self, other}; has_override(args)) [[unlikely]]
+    return call_override(concat(op.name, "_"), args);
   return with_operands(self, other, [](const Operand& target, const Operand& b) {
     in_place(op, *target.tensor, b);
     return *target.tensor;
@@ -196,12 +206,16 @@ Py_ssize_t length(PyObject* self) {
 }
 
 PyObject* subscript(PyObject* self, PyObject* key) {
+  if (const std::array args = {self, key}; has_override(args)) [[unlikely]]
+    return call_override("__getitem__", args);
   return slot([&] { return wrap(get_item(unwrap(self), key)); });
 }
 
 int assign_subscript(PyObject* self, PyObject* key, PyObject* value) {
   return guarded(-1, [&] {
     if (!value) fail<ErrorKind::Type>("elements of a tensor cannot be deleted");
+    if (const std::array args = {self, key, value}; has_override(args)) [[unlikely]]
+      return py::reinterpret_steal<py::object>(call_override("__setitem__", args)) ? 0 : -1;
     set_item(unwrap(self), key, value);
     return 0;
   });
@@ -253,7 +267,7 @@ void write_data(const Tensor& x, py::handle value) {
   if (requires_grad(x) && !is_floating(data->dtype)) {
     fail("data: a tensor that requires a gradient cannot hold ", data->dtype);
   }
-  if (x->storage == data->storage && x->same_elements(*data)) return;
+  if (x->storage == data->storage && x->dtype == data->dtype && x->same_elements(*data)) return;
   if (x->storage->on_write) {
     if (!known_equal(x->shape, data->shape)) fail("data: a computed ", x, " cannot become ", data);
     return void(copy_(detach(x, true), detach(data)));
@@ -428,13 +442,15 @@ void define_tensor_type(py::module_& module) {
 
   // A new leaf of this class over the same elements.
   module.def("_subclass", [](Typed<"type[_T]"> type, const Tensor& data) {
-    auto* const subclass = reinterpret_cast<PyTypeObject*>(type.ptr());
-    if (!PyType_Check(type.ptr()) || !PyType_IsSubtype(subclass, tensor_type))
-      fail<ErrorKind::Type>("expected a subclass of Tensor");
+    PyTypeObject* const subclass = tensor_class(type);
     Tensor leaf = alias(data);
     leaf->silent = false;
     leaf->storage->on_write = {};
     return Typed<"_T">(make_object(subclass, std::move(leaf)));
+  });
+  // A view of this class, which has the history.
+  module.def("_as_subclass", [](Typed<"type[_T]"> type, const Tensor& x) {
+    return Typed<"_T">(make_object(tensor_class(type), expand(x, x->shape)));
   });
 }
 

@@ -14,6 +14,7 @@ from typing import Any, NoReturn
 
 from minigrad import _C
 from minigrad._system import lacking
+from minigrad._tensor.overrides import DisableTorchFunctionSubclass
 
 
 class _Version(str):
@@ -85,6 +86,7 @@ _HARMLESS: dict[str, dict[str, Any]] = {
     "torch._C": {
         "_log_api_usage_once": _nothing,
         "_get_tracing_state": _nothing,
+        "DisableTorchFunctionSubclass": DisableTorchFunctionSubclass,  # this one is real
         # Mere names, while nothing takes them.
         "DispatchKey": enum.Flag("DispatchKey", "AutocastCPU AutocastCUDA AutocastXPU"),
         "DispatchKeySet": _unchanged,
@@ -127,7 +129,6 @@ _HARMLESS: dict[str, dict[str, Any]] = {
 
 _ABSENT = {
     "torch": "complex64 complex128 uint16 uint32 uint64",
-    "torch._C": "DisableTorchFunctionSubclass",
     "torch.ao.quantization": "DeQuantStub QuantStub",
     "torch.autograd.functional": "vjp",
     "torch.fx": "Graph GraphModule Node Proxy Tracer",
@@ -141,7 +142,6 @@ _ABSENT = {
     "torch.nn.functional": "grid_sample",
     "torch.nn.modules.batchnorm": "SyncBatchNorm",
     "torch.optim": "NAdam RAdam",
-    "torch.utils._pytree": "TreeSpec tree_flatten tree_unflatten",
     "torch.utils.checkpoint": "checkpoint",
 }
 

@@ -16,8 +16,8 @@ from minigrad._system import lacking
 
 
 def _ours(name: str) -> ModuleType | None:
-    """minigrad's private modules have nothing to do with PyTorch's."""
-    if "._" in name:
+    """minigrad's private modules have nothing to do with PyTorch's, apart from one."""
+    if "._" in name and name != "torch.utils._pytree":
         return None
     parent, _, _ = name.rpartition(".")
     if parent and not hasattr(_ours(parent), "__path__"):

@@ -12,11 +12,11 @@ from minigrad import _C
 from minigrad._C import Tensor
 from minigrad._data import DeviceLike, checked_device, checked_dtype, finished, tensor
 from minigrad._formats import preserve_format, strided
-from minigrad._ops.definition import _into, method
+from minigrad._ops.definition import _into, method, whole
 
 __all__ = [
     "arange", "empty", "empty_like", "eye", "full", "full_like", "linspace", "logspace", "ones",
-    "ones_like", "zeros", "zeros_like",
+    "ones_like", "scalar_tensor", "zeros", "zeros_like",
 ]  # fmt: skip
 
 Shape = Sequence[int]
@@ -74,6 +74,11 @@ def full(size: Shape, fill_value: Any, **options: Any) -> Tensor:
     return _made("full", make, _dtype_of(fill_value), **options)
 
 
+def scalar_tensor(s: Any, **options: Any) -> Tensor:
+    """A 0-d tensor that holds this number. Unlike with `full`, its dtype is by default a float."""
+    return full((), s, **options | {"dtype": options.get("dtype") or _C.get_default_dtype()})
+
+
 def zeros(*sizes: Any, size: Shape | None = None, **options: Any) -> Tensor:
     """A tensor of zeros. The options are those of `full`."""
     return full(shape_of(sizes, size), 0.0, **options)
@@ -109,21 +114,25 @@ def made_like(make: Callable[..., Tensor], input: Tensor, *args: Any, **options:
     return finished(result.contiguous(layout), requires_grad)
 
 
+@whole
 def full_like(input: Tensor, fill_value: Any, **options: Any) -> Tensor:
     """As `full`, with the shape of `input` and by default its dtype and device."""
     return made_like(full, input, fill_value, **options)
 
 
+@whole
 def zeros_like(input: Tensor, **options: Any) -> Tensor:
     """Zeros with the shape of `input` and by default its dtype and device."""
     return full_like(input, 0, **options)
 
 
+@whole
 def ones_like(input: Tensor, **options: Any) -> Tensor:
     """Ones with the shape of `input` and by default its dtype and device."""
     return full_like(input, 1, **options)
 
 
+@whole
 def empty_like(input: Tensor, **options: Any) -> Tensor:
     """As `empty`, with the shape of `input` and by default its dtype and device."""
     return full_like(input, 0, **options)

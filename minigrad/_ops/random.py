@@ -14,7 +14,7 @@ from minigrad._data import CPU, DeviceLike, checked_device, finished, tensor
 from minigrad._ops import ordering
 from minigrad._ops.checks import checked
 from minigrad._ops.creation import Shape, _made, made_like, shape_of
-from minigrad._ops.definition import Operand, method, operation
+from minigrad._ops.definition import Operand, method, operation, whole
 from minigrad._recording import _P, _R
 
 __all__ = [
@@ -196,11 +196,13 @@ def randn(
     return _made("randn", make, _C.get_default_dtype(), **options)
 
 
+@whole
 def rand_like(input: Tensor, **options: Any) -> Tensor:
     """As `rand`, with the shape of `input` and by default its dtype and device."""
     return made_like(rand, input, **options)
 
 
+@whole
 def randn_like(input: Tensor, **options: Any) -> Tensor:
     """As `randn`, with the shape of `input` and by default its dtype and device."""
     return made_like(randn, input, **options)
@@ -229,6 +231,7 @@ def randint(
     )
 
 
+@whole
 def randint_like(input: Tensor, low: int = 0, high: int | None = None, **options: Any) -> Tensor:
     """As `randint`, with the shape of `input` and by default its dtype and device."""
     return made_like(lambda size, **rest: randint(low, high, size, **rest), input, **options)

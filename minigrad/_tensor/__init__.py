@@ -17,6 +17,7 @@ from minigrad import _C, _data, _formats, _recording
 from minigrad._C import Size, Tensor, result_type
 from minigrad._formats import channels_last, contiguous_format, memory_format, preserve_format
 from minigrad._ops.definition import attribute, method, operation
+from minigrad._tensor import overrides as overrides
 from minigrad._tensor.interop import Array, as_array, on_host
 from minigrad._tensor.typed import constructed
 
@@ -97,10 +98,14 @@ def layout(self: Tensor) -> _formats.layout:
     return _formats.strided
 
 
-@attribute
-def is_sparse(self: Tensor) -> bool:
-    """False, since every tensor is dense."""
+def _never(self: Tensor) -> bool:
+    """False, since every tensor is dense, holds its numbers, and is on the CPU or a CUDA GPU."""
     return False
+
+
+_KINDS = "ipu maia meta mkldnn mps mtia nested quantized sparse sparse_csr vulkan xla xpu"
+for _name in _KINDS.split():
+    setattr(Tensor, f"is_{_name}", property(_never))
 
 
 @attribute

@@ -5,7 +5,7 @@ from minigrad._system.lacking import explain_in_class
 
 # Each has its in-place form too. Those for other layouts and devices get Python's own error.
 _NAMES = """
-    H addbmm addmv addr adjoint angle apply arccosh arcsinh as_strided as_subclass
+    H addbmm addmv addr adjoint angle apply arccosh arcsinh as_strided
     bitwise_left_shift bitwise_right_shift cauchy cdouble cfloat cholesky cholesky_inverse
     cholesky_solve coalesce conj copysign corrcoef cov cummax cummin deg2rad dequantize det diagflat
     diagonal_scatter dim_order dsplit fix fliplr flipud float_power fmax fmin frexp gcd geometric

@@ -146,7 +146,7 @@ def _resize(g: Graph, at: Call, x: Value) -> Value:
         places = (centres * (1 / scale if scale else ratio)).to("float32").to("int64")
         last = g.scalar(inputs) - 1
         return g.Gather(x, g.Where(places > last, last, places), axis=dim)
-    if method == "area" or (scale % 1 and not aligned):
+    if method in ("area", "smooth-linear", "smooth-cubic") or (scale % 1 and not aligned):
         return _as_product(g, at, x, "resize")
     if method.startswith("nearest"):
         mode, places_by = {"mode": "nearest", "nearest_mode": "floor"}, "asymmetric"

@@ -137,7 +137,9 @@ NOT_OPERATIONS = {
     *("get_default_dtype", "set_default_dtype", "is_anomaly_enabled", "is_inference_mode_enabled"),
     *("register_hook", "register_post_accumulate_grad_hook", "retain_grad", "retains_grad"),
     *("is_autocast_enabled", "get_autocast_dtype", "save", "load"),
-    *("detach_", *settings.__all__),
+    *("is_ipu", "is_maia", "is_meta", "is_mkldnn", "is_mps", "is_mtia", "is_nested", "is_xla"),
+    *("is_quantized", "is_sparse_csr", "is_vulkan", "is_xpu"),
+    *("as_torch", "detach_", *settings.__all__),
 }
 
 

@@ -211,7 +211,7 @@ template <class T, int N, int Lines, bool backward>
   constexpr int64_t kAhead = 512 / sizeof(T);  // tuned on channels-last images that exceed L2
   const int64_t input_line = p.inputs * p.inner, output_line = p.outputs * p.inner;
   for (int64_t o = 0, reached = 0; o < p.outputs; ++o) {
-    const Neighbours<T>& around = p.neighbours[o];
+    const Neighbours around = p.neighbours[o];
     const int64_t shared = reached - around.first;  // inputs that earlier outputs have too
     reached = around.first + around.count;
     for (int64_t i = begin; i < end; i += N) {
@@ -223,7 +223,7 @@ template <class T, int N, int Lines, bool backward>
         values[l] = load_pack<N>(p.from + output + l * output_line);
       }
       for (int64_t k = 0; k < around.count; ++k, input += p.inner) {
-        const T weight = around.weights[k < 3 ? k : 3];
+        const T weight = p.weights[around.weights + k * p.weight_step];
 #pragma GCC unroll 4
         for (int l = 0; l < Lines; ++l) {
           const int64_t at = input + l * input_line;

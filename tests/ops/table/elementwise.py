@@ -192,5 +192,6 @@ ROWS = [
     Row("a.masked_fill_(b, c)", "np.where(b, c, a)", X, mask(X), ""),
     Row("F.relu(a), F.tanh(a), F.sigmoid(a)", "a.clip(0), np.tanh(a), 1 / (1 + np.exp(-a))", X),
     Row("(a * b + 1).tanh() * a", "np.tanh(a * b + 1) * a", X, "k", sizes=BLOCKS),
+    Row("m.nextafter(a, b), a.clone().nextafter_(b)", "[np.nextafter(a, b)] * 2", X, X, fixed="b"),
 ]
 # fmt: on

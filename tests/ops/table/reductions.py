@@ -59,5 +59,7 @@ ROWS = [
     Row("m.cdist(a, b), m.cdist(a, b, 1), m.cdist(a, b, compute_mode='use_mm_for_euclid_dist')",
         "[np.linalg.norm(a[:, None] - b, p, -1) for p in (2, 1, 2)]",
         X, "j k", without="layouts"),
+    Row("m.trapezoid(a, b), m.trapz(a, dx=3, dim=0)",
+        "((a[:, 1:] + a[:, :-1]) * np.diff(b)).sum(1) / 2, (a[1:] + a[:-1]).sum(0) * 1.5", X, "k"),
 ]
 # fmt: on

@@ -86,6 +86,9 @@ ROWS = [
     Row("a.tril_(1), b.triu_()", "np.tril(a, 1), np.triu(b)", X, X),
     Row("m.diag(a, 1), m.diag(b, -1), m.diag_embed(a)",
         "np.diag(a, 1), np.diag(b, -1), a[..., None] * np.eye(4)", X, "n"),
+    Row("a.as_subclass(m.Tensor)", "a", X),
     Row("a.fill_diagonal_(7)", "np.where(np.eye(*a.shape), 7, a)", X),
+    Row("m.as_strided(a, (2, 3), (1, 2)), a.as_strided((2,), (5,), 1)",
+        "a.ravel()[[[0, 2, 4], [1, 3, 5]]], a.ravel()[[1, 6]]", X, without="empty layouts static"),
 ]
 # fmt: on

@@ -1,0 +1,107 @@
+"""Tensors over memory that exists already: another tensor's, an array's or a buffer's."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from minigrad import _C, _data, _recording
+from minigrad._C import Tensor
+from minigrad._data.gpu_arrays import adopted
+from minigrad._ops.definition import operation
+from minigrad._tensor.interop import from_dlpack
+
+__all__ = ["as_strided", "asarray", "frombuffer"]
+
+
+@operation()
+def as_strided(
+    input: Tensor, size: Sequence[int], stride: Sequence[int], storage_offset: int | None = None
+) -> Tensor:
+    """A view of the input's storage with this shape and these strides, in elements.
+
+    The offset counts from the start of the storage, and is by default the input's own.
+    """
+    size, stride = ([operator.index(n) for n in numbers] for numbers in (size, stride))
+    offset = 0 if storage_offset is None else operator.index(storage_offset)
+    if len(size) != len(stride) or min([offset, *size, *stride]) < 0:
+        raise RuntimeError(
+            f"as_strided: expected a stride for each size, and nothing negative, got {size}, "
+            f"{stride} and the offset {offset}"
+        )
+    last = sum(max(n - 1, 0) * step for n, step in zip(size, stride, strict=True))
+    if max([offset + last, *size, *stride]) >= 2**56:
+        raise RuntimeError(f"as_strided: {size}, {stride} and the offset {offset} are too large")
+    extent = last + 1 if all(size) else 0
+    return _C._as_strided(input, size, stride, -1 if storage_offset is None else offset, extent)
+
+
+def _elements(buffer: Any, dtype: _C.dtype, count: int, offset: int) -> np.ndarray[Any, Any]:
+    if _recording.state.recording is not None:
+        _recording.refuse("a program cannot follow the changes of a buffer; wrap it beforehand")
+    if not isinstance(dtype, _C.dtype):
+        raise TypeError(f"frombuffer: expected a dtype such as minigrad.float32, got {dtype!r:.60}")
+    return np.frombuffer(buffer, f"i{dtype.itemsize}", count, offset)
+
+
+def frombuffer(
+    buffer: Any, *, dtype: _C.dtype, count: int = -1, offset: int = 0, requires_grad: bool = False
+) -> Tensor:
+    """A vector that shares the bytes of a buffer from `offset` on: all, or `count` elements.
+
+    Bytes that are not aligned for the dtype cannot be shared. If they are read-only, they are
+    copied.
+    """
+    array = _elements(buffer, dtype, count, offset)
+    if not array.flags.aligned:
+        if array.flags.writeable:
+            raise ValueError(
+                f"frombuffer: the bytes at offset {offset} are not aligned for {dtype}; pass a "
+                "copy of them, or bytes() of the buffer"
+            )
+        array = array.copy()
+    return _data.finished(_C._share_array(array, dtype), requires_grad)
+
+
+def _is_buffer(obj: object) -> bool:
+    try:
+        memoryview(obj)  # type: ignore[arg-type]
+    except TypeError:
+        return False
+    return True
+
+
+def asarray(
+    obj: Any,
+    *,
+    dtype: _C.dtype | None = None,
+    device: _data.DeviceLike = None,
+    copy: bool | None = None,
+    requires_grad: bool | None = None,
+) -> Tensor:
+    """As `as_tensor`, but it also reads a buffer's bytes as `dtype`, and can force or bar a copy.
+
+    By default the result requires a gradient if `obj` does.
+    """
+    source = adopted(obj)
+    if isinstance(obj, np.ndarray) and _data.can_share(obj):
+        source = _data.from_numpy(obj)
+    elif not isinstance(source, Tensor | np.ndarray | np.generic | list | tuple):
+        if hasattr(obj, "__dlpack__") or type(obj).__name__ == "PyCapsule":
+            source = from_dlpack(obj)
+        elif _is_buffer(obj):
+            source = frombuffer(obj, dtype=dtype or _C.get_default_dtype())
+    result = _data.as_tensor(source, dtype, device)
+    if copy is False and result is not source:
+        raise ValueError(
+            f"asarray: this {type(obj).__name__} needs a copy to become {result.dtype} on "
+            f"{result.device}"
+        )
+    if copy and result is source:
+        result = result.clone()
+    if requires_grad is None or requires_grad == result.requires_grad:
+        return result
+    return result.requires_grad_() if requires_grad else result.detach()
