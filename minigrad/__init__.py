@@ -72,6 +72,7 @@ if _typing.TYPE_CHECKING:
     from minigrad import optim as optim
     from minigrad import profiler as profiler
     from minigrad import random as random
+    from minigrad import serialization as serialization
     from minigrad import static as static
     from minigrad import testing as testing
     from minigrad import train as train
@@ -94,7 +95,7 @@ _explain_what_tensors_lack()
 _load_lazily(
     __name__,
     "accelerator amp backends cpu cuda datasets distributed distributions hub linalg lr mps nn "
-    "onnx optim profiler random static testing train transforms utils version",
+    "onnx optim profiler random serialization static testing train transforms utils version",
     GradScaler="amp",
     as_torch="_facade",
     autocast="amp",

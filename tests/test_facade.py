@@ -179,13 +179,42 @@ def test_an_absent_name_can_be_mentioned_but_not_used(python):
     """)
 
 
+def test_the_meta_device_can_only_be_compared(python):
+    python("""
+        import pytest, torch
+
+        x, meta = torch.ones(1), torch.device("meta")
+        assert x.device != meta and meta.type == "meta" and meta == torch.device("meta")
+        assert x.device == torch.device("cpu") and isinstance(x.device, torch.device | None)
+        for use in x.to, torch.nn.Linear(1, 1).to, lambda device: torch.ones(1, device=device):
+            with pytest.raises(RuntimeError, match="meta"):
+                use(meta)
+        with pytest.raises(NotImplementedError, match="meta device"), meta:
+            pass
+        moved = torch.compile(lambda x: x.to(torch.device("cpu")) + 1, fullgraph=True)
+        assert moved(x).item() == moved(x).item() == 2
+    """)
+
+
+def test_saved_modules_and_the_version_come_back(python):
+    python("""
+        import io, torch
+
+        class Net(torch.nn.Linear): ...
+        torch.save([Net(1, 2), torch.__version__], file := io.BytesIO())
+        with torch.serialization.safe_globals([Net, torch.nn.modules.linear.Linear]):
+            net, version = torch.load(io.BytesIO(file.getvalue()))
+        assert (type(net), net.out_features, version) == (Net, 2, torch.__version__)
+    """)
+
+
 def test_no_extra_name_hides_a_real_one(python):
     python("""
         from minigrad._facade import extras, modules
 
         for module in extras.MODULES:
             hidden = extras.members(module, ()).keys() & set(modules._known(module))
-            assert hidden <= {"__version__"}, (module, hidden)
+            assert hidden <= {"__version__", "device"}, (module, hidden)
     """)
 
 

@@ -29,7 +29,7 @@ import safetensors.numpy
 
 import minigrad
 from minigrad import nn, static
-from minigrad._serialization import can_save
+from minigrad._serialization import can_save, save_safetensors
 from minigrad._system import files
 
 # Every later version must open this file and find `everything()`, so neither may change.
@@ -66,8 +66,8 @@ def described(value):
     return type(value), struct.pack("d", value) if isinstance(value, float) else value
 
 
-def saved(value):
-    minigrad.save(value, file := io.BytesIO())
+def saved(value, save=minigrad.save):
+    save(value, file := io.BytesIO())
     return file.getvalue()
 
 
@@ -77,7 +77,8 @@ def loaded(content, **options):
 
 def assert_survives(value):
     assert can_save(value)
-    assert described(loaded(saved(value))) == described(value)
+    for save in minigrad.save, save_safetensors:
+        assert described(loaded(saved(value, save))) == described(value)
 
 
 def file_of(header, data=b""):
@@ -97,6 +98,9 @@ def nested(depth, value=1):
     for _ in range(depth):
         value = {"a": value}
     return value
+
+
+each_format = pytest.mark.parametrize("save", [minigrad.save, save_safetensors])
 
 
 @pytest.fixture
@@ -120,12 +124,13 @@ class TestValues:
             assert_survives(view)
 
     @pytest.mark.parametrize("code", "?bBhHiIlLqQefdFD")
-    def test_numpy(self, code):
+    @each_format
+    def test_numpy(self, code, save):
         array = np.arange(6).astype(code).reshape(2, 3)
         assert_survives([array, array.T, array[::-1], array[:0], array[1, 1, ...]])
-        scalar = loaded(saved(array[1, 1]))
+        scalar = loaded(saved(array[1, 1], save))
         assert isinstance(scalar, np.generic) and (scalar.dtype, scalar) == (code, array[1, 1])
-        assert described(loaded(saved(array.astype(f">{code}")))) == described(array)
+        assert described(loaded(saved(array.astype(f">{code}"), save))) == described(array)
 
     def test_plain_values_and_keys(self):
         values = [*everything()["numbers"], 10**5000, -math.nan, "", "\udc80", "\\", b"", b"x", ()]
@@ -142,10 +147,12 @@ class TestValues:
     def test_subclasses_come_back_as_their_base(self):
         point = collections.namedtuple("Point", "x y")(1, 2)
         value = [collections.defaultdict(list, a=[1]), collections.Counter("aa"), point]
-        assert described(loaded(saved(value))) == described([{"a": [1]}, {"a": 2}, (1, 2)])
+        got = loaded(saved(value, save_safetensors))
+        assert described(got) == described([{"a": [1]}, {"a": 2}, (1, 2)])
+        assert described(loaded(saved(value))) == described([{"a": [1]}, value[1], (1, 2)])
 
     def test_ties_stay_and_all_else_owns_its_memory(self, path):
-        x = minigrad.zeros(2, 3, 4)
+        path, x = path.with_suffix(".safetensors"), minigrad.zeros(2, 3, 4)
         tied = {"a": x.permute(1, 2, 0), "b": x, "c": [x.detach(), x]}
         minigrad.save(tied | {"d": x.clone(), "e": x[0], "f": np.zeros(1)}, path)
         before, got = path.read_bytes(), minigrad.load(path)
@@ -172,37 +179,41 @@ class TestRefusedValues:
         ("value", "message"),
         [
             (len, "builtin_function"),
-            (1j, "complex"),
             (signal.SIGINT, "Signals"),
             (np.array(["a"]), "U1 array"),
             (np.array([None]), "object array"),
             (np.timedelta64(1, "s"), "timedelta64"),
             (np.ma.array([1]), "MaskedArray"),
-            ({frozenset(): 1}, "frozenset"),
             ({type("Hashable", (dict,), {"__hash__": lambda self: 0})()}, "Hashable"),
-            (nn.ReLU(), "ReLU"),
         ],
     )
     def test_the_place_is_named_and_nothing_is_written(self, value, message, path):
-        for target in (path, file := io.BytesIO()):
+        for target in (path, path.with_suffix(".safetensors"), file := io.BytesIO()):
             with pytest.raises(TypeError, match=rf"{message}.* at obj\['a'\]\[1\]"):
                 minigrad.save({"a": [minigrad.ones(1), value]}, target)
         assert not can_save(value) and not file.getvalue() and not os.listdir(path.parent)
+
+    @pytest.mark.parametrize("value", [1j, frozenset("a"), bytearray(b"\xff")])
+    def test_what_only_pytorchs_format_holds(self, value):
+        assert not can_save(value) and described(loaded(saved(value))) == described(value)
 
     def test_modules_and_optimizers_point_to_state_dict(self):
         model = nn.Linear(1, 1)
         for value in (model, minigrad.optim.SGD(model.parameters(), 0.1)):
             with pytest.raises(TypeError, match=r"state_dict\(\)"):
-                saved(value)
+                saved(value, save_safetensors)
             assert_survives(value.state_dict())
+        with pytest.raises(TypeError, match=r"SGD at obj; save its state_dict\(\)"):
+            saved(value)
 
-    def test_cycles_and_depth(self):
+    @each_format
+    def test_cycles_and_depth(self, save):
         cycle = {"a": []}
         cycle["a"].append(cycle)
         for value, message in [(cycle, r"\['a'\]\[0\] contains itself"), (nested(101), "100 deep")]:
             assert not can_save(value)
             with pytest.raises(ValueError, match=message):
-                saved(value)
+                saved(value, save)
 
     def test_a_trace(self, path):
         for use in (lambda x: minigrad.save(x, path), lambda x: minigrad.load(FIXTURE)):
@@ -221,13 +232,13 @@ class TestOtherTools:
     def test_safetensors_reads_every_key_of_a_state_dict(self, path):
         model = nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2).half(), nn.Linear(2, 2))
         model[2].weight = model[0].weight
-        minigrad.save(state := model.state_dict(), path)
+        minigrad.save(state := model.state_dict(), path := path.with_suffix(".safetensors"))
         theirs = safetensors.numpy.load_file(path)
         assert theirs.keys() == state.keys()
         assert all(described(theirs[name]) == described(x.numpy()) for name, x in state.items())
 
     def test_safetensors_reads_all_that_we_write(self):
-        theirs = dict(safetensors.deserialize(saved(everything())))
+        theirs = dict(safetensors.deserialize(saved(everything(), save_safetensors)))
         assert theirs["tensors.7"] == {"dtype": "BF16", "shape": [3], "data": b"\0\0\x80?@@"}
 
     def test_we_read_what_safetensors_writes(self):
@@ -252,7 +263,7 @@ class TestOtherTools:
 class TestMapLocation:
     @pytest.fixture
     def from_gpu(self):
-        header, data = parts(saved([x := minigrad.ones(2), x.detach()]))
+        header, data = parts(saved([x := minigrad.ones(2), x.detach()], save_safetensors))
         return file_of(json.dumps(header).replace("cpu", "cuda:15").encode(), data)
 
     @pytest.mark.parametrize(
@@ -273,7 +284,8 @@ class TestMapLocation:
 
 
 class TestWriting:
-    def test_paths_and_files_get_the_same_bytes(self, path):
+    @each_format
+    def test_paths_and_files_get_the_same_bytes(self, path, save):
         class Slow(io.RawIOBase):
             content = b""
 
@@ -281,12 +293,12 @@ class TestWriting:
                 self.content += bytes(data[:5])
                 return len(data[:5])
 
-        minigrad.save(value := everything(), str(path))
-        minigrad.save(value, slow := Slow())
-        assert path.read_bytes() == slow.content == saved(value)
+        save(value := everything(), str(path))
+        save(value, slow := Slow())
+        assert path.read_bytes() == slow.content == saved(value, save)
         with gzip.open(path, "wb") as file:
             file.write(b"prefix")
-            minigrad.save(value, file)
+            save(value, file)
         with gzip.open(path) as file:
             file.read(6)
             assert described(minigrad.load(file)) == described(value)
@@ -456,9 +468,10 @@ def test_the_descriptor_of_a_file_without_a_name_gets_the_data(tmp_path):
         assert minigrad.load(file) == "whole" and not os.listdir(tmp_path)
 
 
-def test_any_byte_that_is_true_comes_back_true(tmp_path):
+@each_format
+def test_any_byte_that_is_true_comes_back_true(tmp_path, save):
     mask = np.array([0, 255, 2], np.uint8).view(bool)
-    minigrad.save([mask, minigrad.from_numpy(mask)], tmp_path / "file")
+    save([mask, minigrad.from_numpy(mask)], tmp_path / "file")
     assert [x.tolist() for x in minigrad.load(tmp_path / "file")] == [[False, True, True]] * 2
 
 
@@ -485,7 +498,10 @@ BAD_FILES = {
     "deep structure": (ours("[" * 50_000), "more than 128 deep"),
     "newer": (ours("anything", "2"), "version '2'.* newer minigrad"),
     "pickle": (pickle.dumps({}), "not a safetensors file or torch.save's"),
-    "one hash": (saved({i * (2**61 - 1) for i in range(1001)}), "keys with the same hash"),
+    "one hash": (
+        saved({i * (2**61 - 1) for i in range(1001)}, save_safetensors),
+        "keys with the same hash",
+    ),
     "unknown": (ours('{"devices":{},"value":["eval","1"]}'), "unknown value"),
 }
 

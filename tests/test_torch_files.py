@@ -12,12 +12,20 @@ import pickle
 import pickletools
 import random
 import struct
+import tracemalloc
 import zipfile
 from pathlib import Path, PureWindowsPath
 
 import numpy as np
 import pytest
-from test_serialization import DTYPES, assert_refused_in_little_memory, described, loaded, saved
+from test_serialization import (
+    DTYPES,
+    assert_refused_in_little_memory,
+    described,
+    everything,
+    loaded,
+    saved,
+)
 
 import minigrad
 
@@ -145,6 +153,72 @@ class TestFixtures:
                 loaded(content[:end])
 
 
+class TestWriting:
+    def test_the_name_chooses_the_format(self, tmp_path):
+        for name, is_zip in ("a.pt", True), ("a", True), ("a.safetensors", False):
+            with open(tmp_path / f"handle-{name}", "wb") as file:
+                minigrad.save(1, file), minigrad.save(1, tmp_path / name)
+            assert zipfile.is_zipfile(tmp_path / name) == zipfile.is_zipfile(file.name) == is_zip
+
+    def test_static_writes_safetensors_under_any_name(self, tmp_path):
+        model, path = minigrad.nn.Linear(1, 1), tmp_path / "model.pt"
+        minigrad.static.save_inference_model(path, [minigrad.ones(1, 1)], model)
+        assert path.read_bytes()[8:9] == b"{"
+
+    def test_views_keep_their_strides_and_share_memory(self):
+        grid = minigrad.arange(24.0).view(2, 3, 4)
+        views = [grid[1].t(), grid[1, :, 1::2], grid[1, 2, 3].expand(2, 2), grid[0, 2], grid[2:]]
+        got = loaded(content := saved(views))
+        assert described(got) == described(views)
+        assert [x.stride() for x in got] == [x.stride() for x in views]
+        got[0][3, 2] = -1
+        assert got[1][2, 1] == got[2][0, 1] == -1 and got[3].data_ptr() + 16 == got[0].data_ptr()
+        assert records_of(content)["data/0"] == grid.flatten()[8:].numpy().tobytes()
+
+    def test_tensors_over_one_array_stay_tied_unless_their_dtypes_differ(self):
+        array = np.arange(6, dtype="f4")
+        given = [minigrad.from_numpy(x) for x in (array[2:], array[:4], array.view("i4"))]
+        a, b, bits = got = loaded(saved(given))
+        assert described(got) == described(given)
+        a[0] = 9
+        assert b.tolist() == [0, 1, 9, 3] and minigrad.equal(bits, given[2])
+
+    def test_a_lone_column_does_not_bring_its_matrix(self):
+        column = minigrad.arange(2**21).view(2, 4, -1)[..., 5].t()
+        assert len(content := saved(column)) < 2000 and loaded(content).tolist() == column.tolist()
+
+    def test_large_values_are_written_in_pieces(self, tmp_path):
+        array = np.arange(5_000_001)
+        value = [minigrad.from_numpy(array), array, array[:600_000].tobytes()]
+        tracemalloc.start()
+        minigrad.save(value, tmp_path / "large.pt")
+        peak, _ = tracemalloc.get_traced_memory()[1], tracemalloc.stop()
+        assert peak < array.nbytes / 2
+        assert described(minigrad.load(tmp_path / "large.pt")) == described(value)
+
+    def test_what_is_repeated_or_deep_comes_back(self):
+        deep = minigrad.ones(1)
+        for _ in range(99):
+            deep = argparse.Namespace(inner=deep)
+        arrays, got = loaded(saved([[np.ones(100_000)] * 2000, deep]))
+        assert arrays[0] is arrays[-1] and got == deep
+
+    def test_a_state_dict_keeps_its_versions(self):
+        state = minigrad.nn.BatchNorm1d(1).state_dict()
+        assert loaded(saved(state))._metadata == state._metadata == {"": {"version": 2}}
+
+    def test_damage_is_refused_or_changes_nothing(self):
+        rng, content = random.Random(0), saved(everything())
+        for _ in range(300):
+            assert outcome(content[: rng.randrange(len(content))]) is ValueError
+            got = outcome(mutated(content, rng))
+            assert got is ValueError or described(got) == described(everything())
+
+    def test_a_second_save_does_not_pass_for_the_first(self):
+        with pytest.raises(ValueError, match="several saves"):
+            loaded(saved(1) + saved(2))
+
+
 def test_saves_in_the_older_format_can_follow_each_other():
     file = io.BytesIO(stream(tensor(1, (2,))) + stream(tensor(3, (1,))))
     assert [minigrad.load(file).tolist() for _ in range(2)] == [[2, 3], [4]]
@@ -247,7 +321,8 @@ DOUBLED = b")" + b"q\0h\0\x86" * 100
 CHAIN = b"()q\0" + b"h\0\x85q\0" * 200 + b"t"  # each item is built before the next, which holds it
 EXPANDED = tensor(0, (2**40,), (0,))
 BAD_FILES = {
-    "module": (archive(b"ctorch.nn.modules.linear\nLinear\n)\x81}b"), r"\.Linear'.*state_dict\(\)"),
+    "module": (archive(b"ctorch.nn.modules.linear\nLinear\n)\x81}b"), "Linear with corrupt"),
+    "class": (archive(b"cnowhere\nNet\n)\x81}b"), r"'nowhere\.Net'.*Import it.*skip_unknown"),
     "script": (archive(b"N", **{"constants.pkl": b""}), r"TorchScript.*state_dict\(\)"),
     "sparse": (archive(call("torch._utils._rebuild_sparse_tensor")), "Sparse.*to_dense"),
     "quantized": (archive(call("torch._utils._rebuild_qtensor")), "Quantized.*dequantize"),

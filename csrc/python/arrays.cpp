@@ -105,6 +105,14 @@ int64_t storage_bytes(const Storage& storage) {
   return borrowed ? borrowed->bytes : storage.owned_bytes;
 }
 
+// All the bytes that x lies in. Where their owner has not said how many, they end with x.
+Tensor whole_storage(const Tensor& x) {
+  require_values(x, "untyped_storage()");
+  const int64_t end = x->extent() ? (x->offset + x->extent()) * item_size(x->dtype) : 0;
+  const int64_t bytes = std::max(end, storage_bytes(*x->storage));
+  return Tensor::make(Layout{{bytes}, {1}}, DType::UInt8, x->storage);
+}
+
 // The caller has checked the layout, and found its `extent`. An offset of -1 is that of x.
 Tensor as_strided(const Tensor& x, const Dims& shape, const Ints& strides, int64_t offset,
                   int64_t extent) {
@@ -338,6 +346,7 @@ void define_arrays(py::module_& module) {
     return cuda_driver->index_of(reinterpret_cast<const void*>(address));
   });
   module.def("_as_strided", as_strided);
+  module.def("_whole_storage", whole_storage);
   module.def("_copy_with_storage", copy_with_storage);
   module.def("_to_capsule", [](const Tensor& x, bool versioned, bool copied, uintptr_t stream) {
     return (versioned ? lend<dlpack::VersionedLoan> : lend<dlpack::LegacyLoan>)(x, copied, stream);

@@ -164,11 +164,6 @@ void define_views(Definer& define, py::module_& module) {
               "A view of a range along one dimension.");
   define.both("select", mg::select, "dim"_a, "index"_a,
               "A view of one position along one dimension.");
-  // The caller has checked that the view lies within the memory of x.
-  module.def("_as_strided", [](const Tensor& x, const Dims& shape, const Ints& strides,
-                               int64_t offset) {
-    return apply_one(as_strided_op, {x}, describe_view({shape, strides, x->offset + offset}, *x));
-  });
   define.both(
       "detach", [](const Tensor& x) { return detach(x); }, "The same elements without a history.");
 }

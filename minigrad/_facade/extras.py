@@ -80,8 +80,34 @@ class _Absent(type):
         return f"<{cls.reason}>"
 
 
+class _Meta(str):
+    """No tensor is on this device, and any use but a comparison raises."""
+
+    type, index = "meta", None  # type: ignore[assignment]
+
+    def __enter__(self) -> NoReturn:
+        raise NotImplementedError("minigrad lacks PyTorch's meta device")
+
+    __exit__ = _nothing
+
+
+class _Devices(type):
+    def __instancecheck__(cls, value: object) -> bool:
+        return isinstance(value, _C.device)
+
+    def __subclasscheck__(cls, kind: type) -> bool:
+        return issubclass(kind, _C.device)
+
+
+class device(metaclass=_Devices):
+    """minigrad's, but it also names "meta", with which libraries compare a tensor's device."""
+
+    def __new__(cls, type: Any, index: int | None = None) -> Any:
+        return _Meta(type) if type == "meta" else _C.device(type, index)
+
+
 _HARMLESS: dict[str, dict[str, Any]] = {
-    "torch": {"__version__": VERSION},
+    "torch": {"device": device, "__version__": VERSION},
     "torch.version": {"__version__": VERSION},
     "torch._C": {
         "_log_api_usage_once": _nothing,

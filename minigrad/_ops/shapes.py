@@ -64,10 +64,14 @@ def numel(input: Tensor) -> int:
     return math.prod(input.shape)
 
 
-@operation(native=_view, unless=("size",))
-def view(self: Tensor, *sizes: Any, size: Shape | None = None) -> Tensor:
-    """The same elements in another shape. One size may be -1."""
-    return _view(self, shape_of(sizes, size))
+@operation(native=_view, unless=("size", "dtype"))
+def view(
+    self: Tensor, *sizes: Any, size: Shape | None = None, dtype: _C.dtype | None = None
+) -> Tensor:
+    """The same elements in another shape, where one size may be -1, or their bits as a dtype."""
+    if dtype is not None and (sizes or size is not None):
+        raise TypeError("view: expected sizes or a dtype, got both")
+    return _view(self, shape_of(sizes, size) if dtype is None else dtype)
 
 
 @operation(native=_C.reshape, unless=("shape",))

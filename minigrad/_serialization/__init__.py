@@ -1,4 +1,4 @@
-"""Saving tensors and plain values as one safetensors file; loading those, and PyTorch's files."""
+"""Saving and loading, in PyTorch's format and as safetensors."""
 
 import io
 import json
@@ -9,6 +9,7 @@ from typing import IO, Any
 from minigrad import _C, _data, _recording
 from minigrad._C import Tensor
 from minigrad._serialization import container, pytorch, structure
+from minigrad._serialization.pickling import Pickler
 from minigrad._system import files
 
 MapLocation = _data.DeviceLike | Mapping[Any, Any] | Callable[[Tensor, str], Tensor | None]
@@ -17,7 +18,7 @@ _VERSION, _STRUCTURE, _CHECKSUM = "minigrad.version", "minigrad.structure", "min
 
 @_recording.acts_at_once
 def can_save(value: object) -> bool:
-    """Whether `save` takes this value, with all that it contains."""
+    """Whether `save_safetensors` takes this value, with all that it contains."""
     with suppress(TypeError, ValueError):
         return bool(structure.Encoder(value))
     return False
@@ -31,16 +32,28 @@ def save(
     pickle_protocol: int = 2,
     _use_new_zipfile_serialization: bool = True,
 ) -> None:
-    """Write tensors and plain values in containers to a binary file, or atomically to a path.
+    """Write tensors, modules and plain values to a binary file, or atomically to a path.
 
-    The file is always safetensors, whatever PyTorch's options for the format say.
+    The file is PyTorch's zip archive, whatever the options say, or safetensors if its name ends in
+    `.safetensors`.
     """
+    _recording.refuse_in_trace("save a file", "Save it outside the function")
+    path = files.path_of(f, "save", "write")
+    if str(path or getattr(f, "name", "")).lower().endswith(".safetensors"):
+        return save_safetensors(obj, f)
+    pickler = Pickler(obj)
+    with _writing(f, path) as file:
+        pytorch.write(pickler, file)
+
+
+@_recording.acts_at_once
+def save_safetensors(obj: object, f: files.File) -> None:
+    """Whatever the file's name is."""
     _recording.refuse_in_trace("save a file", "Save it outside the function")
     path, encoded = files.path_of(f, "save", "write"), structure.Encoder(obj)
     entries, text = encoded.entries, json.dumps(encoded.structure, separators=(",", ":"))
     metadata = {"format": "pt", _VERSION: "1", _STRUCTURE: text}
-    file: Any
-    with nullcontext(f) if path is None else files.replacing(path) as file:
+    with _writing(f, path) as file:
         # Only a file of our own is sure to go back, so for others the checksum takes a first pass.
         goes_back = path is not None and file.seekable()
         crc = "0" * 8 if goes_back else container.stream(entries, text, lambda *_: None)
@@ -51,6 +64,12 @@ def save(
         if goes_back:
             file.seek(0)
             files.write_all(file, container.header(entries, metadata | {_CHECKSUM: crc}))
+
+
+@contextmanager
+def _writing(f: Any, path: str | None) -> Iterator[Any]:
+    with nullcontext(f) if path is None else files.replacing(path) as file:
+        yield file
         if hasattr(file, "flush"):
             file.flush()
 
@@ -62,12 +81,16 @@ def load(
     *,
     weights_only: bool | None = True,
     mmap: bool | None = None,
+    skip_unknown: bool = False,
 ) -> Any:
     """What `save` or `torch.save` wrote, or any other safetensors file as a dict.
 
     `map_location` is a device, a dict from saved devices to new ones, or a function of a CPU tensor
     and its saved device. No code from the file ever runs, whatever `weights_only` is, and all of it
     is read at once, whatever `mmap` is. A bad file raises ValueError.
+
+    Whole modules need their classes imported. With `skip_unknown`, no class is needed: a module
+    comes as a bare `Module` for its `state_dict()`, and other objects as `serialization.Unknown`.
     """
     _recording.refuse_in_trace("load a file", "Load it before the call")
     path = files.path_of(f, "load", "read")
@@ -78,7 +101,8 @@ def load(
             file = io.BytesIO(file.read())
         origin, start = file.tell(), file.read(32)
         file.seek(origin)
-        made, devices, build = (pytorch.read if pytorch.recognizes(start) else _read)(file)
+        is_pickle = pytorch.recognizes(start)
+        made, devices, build = pytorch.read(file, skip_unknown) if is_pickle else _read(file)
     for name, device in devices.items():
         made[name] = _placed(made[name], device, map_location)
     with _refusing(label):

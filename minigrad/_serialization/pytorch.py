@@ -5,29 +5,33 @@ import math
 import struct
 import zipfile
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
+from types import SimpleNamespace
 from typing import IO, Any
 
 from minigrad import _C, _data
 from minigrad._C import Tensor
 from minigrad._serialization import container
+from minigrad._serialization.objects import Unknown
+from minigrad._serialization.pickling import Pickler
+from minigrad._serialization.storages import CODES, unchecked_view
 from minigrad._serialization.structure import TENSOR_DTYPES, Contents
 from minigrad._serialization.unpickling import REFERENCE, Pickle
+from minigrad._system import files
 from minigrad._tensor.interop import Array
 from minigrad.nn import Parameter
 
 _ZIP, _MAGIC = b"PK\x03\x04", (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
 _NEWEST = {"version": 10, ".data/version": 10, ".format_version": 1}  # as of PyTorch 2.13
 _STREAM_VERSION = 1001
+_ALIGNMENT = 64  # of each record, for `torch.load(mmap=True)`
 _MAX_ELEMENTS = 2**56  # so that no count of bytes overflows, even for an expanded view
 
-_CODES = {"Bool": "BOOL", "Byte": "U8", "Char": "I8", "Short": "I16", "Int": "I32", "Long": "I64"}
-_CODES |= {"Half": "F16", "BFloat16": "BF16", "Float": "F32", "Double": "F64"}
 _TENSOR, _FROM_TYPE = "torch._utils._rebuild_tensor_v2", "torch._tensor._rebuild_from_type_v2"
 _BUILDERS = [f"torch._utils._rebuild_{x}" for x in ("tensor", "parameter", "parameter_with_state")]
 _NAMES: dict[str, Any] = {name: name for name in (_TENSOR, _FROM_TYPE, *_BUILDERS)}
-_NAMES |= {f"torch.{name}Storage": code for name, code in _CODES.items()}
+_NAMES |= {f"torch.{name}Storage": code for name, code in CODES.items()}
 _NAMES |= {str(dtype).replace("minigrad", "torch"): dtype for dtype in TENSOR_DTYPES.values()}
 _NAMES |= {"torch.Tensor": Tensor, "torch.Size": _C.Size, "torch.device": _C.device}
 _NAMES["torch.torch_version.TorchVersion"] = str
@@ -38,6 +42,10 @@ _REMEDIES = {
     "torch.ComplexFloatStorage": "Complex tensors are not supported; save view_as_real(x)",
 }
 _REMEDIES["torch.ComplexDoubleStorage"] = _REMEDIES["torch.ComplexFloatStorage"]
+_REMEDY = (
+    "Import it first if it is a Module, or else allow it with minigrad.serialization.safe_globals. "
+    "load(..., skip_unknown=True) gives just the tensors and plain values"
+)
 
 # By key and dtype's code: the device, and the number of elements.
 _Storages = dict[tuple[str, str], tuple[str, int]]
@@ -50,16 +58,42 @@ def recognizes(start: bytes) -> bool:
     return start[8:9] != b"{" and (start.startswith(_ZIP) or _MAGIC in start)
 
 
-def read(file: IO[bytes]) -> Contents:
+def write(pickler: Pickler, file: IO[bytes]) -> None:
+    """In one pass, without seeking, so that any file gets the same bytes."""
+    position = 0
+
+    def take(data: bytes | memoryview) -> int:
+        nonlocal position
+        files.write_all(file, data)
+        position += len(data)
+        return len(data)
+
+    def record(name: str, pieces: Iterable[bytes | memoryview]) -> None:
+        info = zipfile.ZipInfo(f"archive/{name}")
+        padding = -(position + 30 + len(info.filename) + 4 + 20) % _ALIGNMENT  # 20 for zip64
+        info.extra = b"FB" + struct.pack("<H", padding) + bytes(padding)
+        with archive.open(info, "w", force_zip64=True) as stream:
+            for piece in pieces:
+                stream.write(piece)
+
+    sink: Any = SimpleNamespace(write=take, flush=lambda: None)
+    with zipfile.ZipFile(sink, "w") as archive:
+        record("data.pkl", pickler.pieces())
+        record("byteorder", [b"little"])
+        for key, stretch in enumerate(pickler.storages.stretches):
+            record(f"data/{key}", stretch.pieces())
+        record("version", [b"3\n"])
+
+
+def read(file: IO[bytes], is_lenient: bool) -> Contents:
     """The storages as flat tensors, their devices, and a function that builds the value on them."""
     origin, is_zip, end = file.tell(), file.read(4) == _ZIP, file.seek(0, 2)
     made, swapped = dict[Any, Any](), False
 
     def parse(source: IO[bytes], end: int) -> Pickle:
-        pickle = Pickle(source, end, _NAMES, partial(_make, made))
-        if names := list(pickle.unknown):
-            usual = "Save only tensors and plain values: of a module, its state_dict()"
-            remedy = next((_REMEDIES[name] for name in names[:3] if name in _REMEDIES), usual)
+        pickle = Pickle(source, end, _NAMES, partial(_make, made), is_lenient)
+        if names := pickle.unknown:
+            remedy = next((_REMEDIES[name] for name in names[:3] if name in _REMEDIES), _REMEDY)
             shown = ", ".join(map(repr, names[:3]))
             raise ValueError(f"it needs {shown}, and no code from a file is run. {remedy}")
         return pickle
@@ -128,6 +162,8 @@ def _archive(file: IO[bytes], origin: int, end: int) -> _Records:
         raise ValueError("it is a TorchScript archive, which is code; save its state_dict()")
     if "data.pkl" not in infos:
         raise ValueError("it is a zip archive without a data.pkl, so torch.save did not write it")
+    if min(info.header_offset for info in infos.values()) > origin:
+        raise ValueError("it is corrupt, or holds several saves; give each a file of its own")
     for name, newest in _NEWEST.items():
         if name in infos and (version := int(fetch(infos[name])[:20].tobytes())) > newest:
             raise ValueError(f"it has {name} {version}, which needs a newer minigrad")
@@ -154,6 +190,8 @@ def _storages(pickle: Pickle) -> _Storages:
                 code in TENSOR_DTYPES and view in ([], [None]) and 0 <= count < _MAX_ELEMENTS
             ):
                 storages.setdefault((key, code), (device[:40], count))
+            case "storage", Unknown(), *_:
+                pass
             case _:
                 raise ValueError("it has a storage that is corrupt, or from before PyTorch 0.4")
     return storages
@@ -162,7 +200,7 @@ def _storages(pickle: Pickle) -> _Storages:
 def _make(made: dict[Any, Any], name: str, args: Any) -> Any:
     """What PyTorch pickles as a call with these arguments, or None. Hooks are never saved."""
     if name == REFERENCE:
-        return made[args[2], args[1]]
+        return made.get((args[2], args[1]))
     match name.rpartition(".")[2], args:
         case "_rebuild_tensor", (Tensor(), int(), tuple(), tuple()):
             return _view(*args)
@@ -189,4 +227,4 @@ def _view(storage: Tensor, offset: int, shape: tuple[int, ...], strides: tuple[i
     last = offset + sum(max(n - 1, 0) * stride for n, stride in zip(shape, strides, strict=True))
     if max(last, math.prod(filter(None, shape))) >= _MAX_ELEMENTS or (all(shape) and last >= count):
         raise ValueError(f"it has a tensor of shape {shape} outside its storage of {count}")
-    return _C._as_strided(storage.detach(), shape, strides, offset if all(shape) else 0).detach()
+    return unchecked_view(storage, offset if all(shape) else 0, shape, strides)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,10 +12,10 @@ import numpy as np
 from minigrad import _C, _data, _recording
 from minigrad._C import Tensor
 from minigrad._data.gpu_arrays import adopted
-from minigrad._ops.definition import operation
+from minigrad._ops.definition import method, operation
 from minigrad._tensor.interop import from_dlpack
 
-__all__ = ["as_strided", "asarray", "frombuffer"]
+__all__ = ["UntypedStorage", "as_strided", "asarray", "frombuffer"]
 
 
 @operation()
@@ -87,7 +88,11 @@ def asarray(
     By default the result requires a gradient if `obj` does.
     """
     source = adopted(obj)
-    if isinstance(obj, np.ndarray) and _data.can_share(obj):
+    if isinstance(obj, UntypedStorage):
+        # Those who pass bytes go on to view them as wider elements, which must be aligned.
+        source = obj._bytes.clone() if obj.data_ptr() % 8 and copy is None else obj._bytes
+        source = source.view(dtype or _C.get_default_dtype())
+    elif isinstance(obj, np.ndarray) and _data.can_share(obj):
         source = _data.from_numpy(obj)
     elif not isinstance(source, Tensor | np.ndarray | np.generic | list | tuple):
         if hasattr(obj, "__dlpack__") or type(obj).__name__ == "PyCapsule":
@@ -105,3 +110,63 @@ def asarray(
     if requires_grad is None or requires_grad == result.requires_grad:
         return result
     return result.requires_grad_() if requires_grad else result.detach()
+
+
+class UntypedStorage:
+    """The bytes that tensors lie in, or those of a file. `asarray` makes a tensor over them."""
+
+    def __init__(self, size: int = 0, *, device: _data.DeviceLike = None) -> None:
+        self._bytes: Tensor = _C._full(
+            (operator.index(size),), 0, _C.uint8, _data.checked_device(device)
+        )
+
+    @classmethod
+    def _over(cls, data: Tensor) -> UntypedStorage:
+        storage = object.__new__(cls)
+        storage._bytes = data
+        return storage
+
+    @classmethod
+    def from_file(
+        cls, filename: str | os.PathLike[str], shared: bool = False, nbytes: int = 0
+    ) -> UntypedStorage:
+        """Map the first `nbytes` of a file. Writes reach the file only if it is `shared`."""
+        _recording.refuse_in_trace("map a file", "Load it before the call")
+        if not nbytes:
+            return cls(device="cpu")
+        mapped = np.memmap(filename, np.uint8, "r+" if shared else "c", shape=(nbytes,))
+        return cls._over(_data.from_numpy(np.asarray(mapped)))
+
+    @property
+    def device(self) -> _C.device:
+        """Where the bytes are."""
+        return self._bytes.device
+
+    def data_ptr(self) -> int:
+        """The address of the first byte."""
+        return self._bytes.data_ptr()
+
+    def nbytes(self) -> int:
+        """How many bytes there are."""
+        return self._bytes.numel()
+
+    size = __len__ = nbytes
+
+    def untyped(self) -> UntypedStorage:
+        """The storage itself."""
+        return self
+
+    def __getitem__(self, index: int | slice) -> Any:
+        if not isinstance(index, slice):
+            return self._bytes[operator.index(index)].item()
+        if index.step not in (None, 1):
+            raise RuntimeError(f"a slice of a storage needs a step of 1, got {index.step}")
+        # The part is a storage of its own, so that a tensor over all of it counts as whole.
+        part = self._bytes[index]
+        return self._over(_data.from_numpy(part.numpy()) if part.is_cpu else part)
+
+
+@method
+def untyped_storage(self: Tensor) -> UntypedStorage:
+    """All the memory that this tensor and its views lie in."""
+    return UntypedStorage._over(_C._whole_storage(self))

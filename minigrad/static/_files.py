@@ -84,7 +84,9 @@ def save(program: Program, path: File) -> None:
             "assigned": sorted(changes_of(program).assigned),
             "code": _checksum(program),
         }
-        _serialization.save({"format": _STATE, "version": _VERSIONS[_STATE], **state}, path)
+        _serialization.save_safetensors(
+            {"format": _STATE, "version": _VERSIONS[_STATE], **state}, path
+        )
 
 
 def _misfits(state: State, found: dict[str, str]) -> list[str]:
@@ -217,7 +219,7 @@ def _write_model(path: File, graph: Graph, tensors: dict[int, Tensor]) -> None:
         _model_in(content, None)
     except ValueError as error:
         raise ValueError(f"save_inference_model: the file would not load: {error}") from None
-    _serialization.save(content, path)
+    _serialization.save_safetensors(content, path)
 
 
 def _model_in(content: Any, place: _C.device | None) -> tuple[Program, list[str], list[Tensor]]:

@@ -11,7 +11,7 @@ from collections import OrderedDict
 from typing import TYPE_CHECKING, Any
 
 from minigrad._C import Tensor
-from minigrad._serialization import can_save, load, save
+from minigrad._serialization import can_save, load, save_safetensors
 from minigrad.train import _epoch_start, _groups, _hyperparameters, _position
 from minigrad.train._batches import map_tensors
 
@@ -128,7 +128,7 @@ def _unreported(fit: Fit, key: Any, state: Any) -> Any:
 
 
 def _as_bytes(state: Any) -> bytes:
-    save(copy.deepcopy(state), file := io.BytesIO())
+    save_safetensors(copy.deepcopy(state), file := io.BytesIO())
     return file.getvalue()
 
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from minigrad import _recording
-from minigrad._serialization import save
+from minigrad._serialization import save_safetensors
 from minigrad._system.validation import check
 from minigrad.amp import GradScaler
 from minigrad.optim import Optimizer
@@ -349,7 +349,7 @@ class Trainer(TrainerProperties):
             logger.save()
         if self.is_global_zero:
             Path(filepath).parent.mkdir(parents=True, exist_ok=True)
-            save(checkpoint, filepath)
+            save_safetensors(checkpoint, filepath)
         self.strategy.barrier()
 
     def print(self, *args: Any, **kwargs: Any) -> None:

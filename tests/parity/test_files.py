@@ -1,14 +1,16 @@
 """`load` gives what `torch.load` gives. As a script, this writes tests/fixtures/torch-*.pt."""
 
 import copy
+import inspect
 import io
 import warnings
 
+import numpy as np
 import pytest
 import safetensors.torch
 import torch
 from optim.runs import SCHEDULERS, Problem, Schedulers, assert_close, each_optimizer, run, stepper
-from test_serialization import DTYPES, described, loaded
+from test_serialization import DTYPES, described, everything, loaded
 from test_torch_files import STREAM, ZIP, records_of, training, values, zipped
 
 import minigrad
@@ -19,6 +21,11 @@ each_format = pytest.mark.parametrize("is_zip", [True, False], ids=["zip", "stre
 def saved(value, is_zip=True, **options):
     torch.save(value, file := io.BytesIO(), _use_new_zipfile_serialization=is_zip, **options)
     return file.getvalue()
+
+
+def in_pytorch(value, **options):
+    minigrad.save(value, file := io.BytesIO())
+    return torch.load(io.BytesIO(file.getvalue()), **options)
 
 
 def assert_same(ours, theirs):
@@ -48,8 +55,9 @@ def test_layouts(is_zip, name):
         x[1, 2, 3, 4],
         x[:1].expand(2, -1, -1, -1),
     ]
-    for ours, theirs in zip(loaded(saved(views, is_zip)), views, strict=True):
-        assert_same(ours, theirs)
+    got = loaded(saved(views, is_zip))
+    for ours, theirs, back in zip(got, views, in_pytorch(got), strict=True):
+        assert_same(ours, theirs), assert_same(ours, back)
         assert ours.clone().tolist() == theirs.tolist()
 
 
@@ -74,6 +82,114 @@ def test_a_model_computes_the_same(is_zip):
     )
 
 
+def test_pytorch_reads_all_that_we_write():
+    back = loaded(saved(in_pytorch(everything(), weights_only=False)))
+    assert described(back) == described(everything())
+
+
+@pytest.mark.parametrize("mmap", [False, True])
+def test_its_safe_loader_reads_tensors_and_plain_values(mmap, tmp_path):
+    value = {k: v for k, v in everything().items() if k not in ("numpy", "paths", "arguments")}
+    value["more"] = [b"", bytes(range(256)) * 20_000, bytearray(b"a"), 1j, (), set(), {}]
+    minigrad.save(value, tmp_path / "file.pt")
+    got = torch.load(tmp_path / "file.pt", mmap=mmap)
+    assert described(loaded(saved(got))) == described(value)
+    a, b, c = got["tied"].values()
+    assert a is b and a.data_ptr() == c.data_ptr() and a.data_ptr() % 64 == 0
+
+
+def test_it_reads_arrays_once_they_are_allowed():
+    kinds = [np.ndarray, np.dtype, np.dtypes.Float64DType]
+    with torch.serialization.safe_globals(
+        [*kinds, *(x.__reduce__()[0] for x in (np.ones(1), np.float64(1)))]
+    ):
+        assert described(in_pytorch(value := [np.ones(2), np.float64(2)])) == described(value)
+
+
+SIZES = "in_features out_features in_channels out_channels num_features num_embeddings"
+SIZES += " embedding_dim input_size hidden_size embed_dim d_model normalized_shape num_channels"
+ARGUMENTS = dict.fromkeys([*SIZES.split(), "in1_features", "in2_features"], 4)
+ARGUMENTS |= dict.fromkeys(["num_heads", "nhead", "num_groups", "output_size", "size"], 2)
+ARGUMENTS |= dict(upscale_factor=2, downscale_factor=2, kernel_size=3, padding=1, dim=1, value=1.0)
+ARGUMENTS |= dict(unflattened_size=(2, 2), num_layers=2, dim_feedforward=8, threshold=1.0)
+LAYERS = [
+    name
+    for name, kind in vars(minigrad.nn).items()
+    if inspect.isclass(kind)
+    and issubclass(kind, minigrad.nn.Module)
+    and name in torch.nn.modules.__all__
+]
+
+
+def layer(nn, name):
+    given = ARGUMENTS | {
+        f"{x}coder_layer": getattr(nn, f"Transformer{x.title()}coderLayer")(4, 2, 8)
+        for x in ("en", "de")
+    }
+    kind = nn.RNNBase if name in ("RNN", "GRU", "LSTM") else getattr(nn, name)
+    options = {k: given[k] for k in inspect.signature(kind).parameters if k in given}
+    return getattr(nn, name)(**options | ({"mode": "GRU"} if name == "RNNBase" else {}))
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("name", LAYERS)
+def test_every_layer_arrives_with_the_attributes_of_the_other_side(name):
+    ours, theirs = layer(minigrad.nn, name), layer(torch.nn, name)
+    got = loaded(saved(theirs))
+    if "_apply_to" in ours.forward.__code__.co_names or getattr(ours, "_settings", ()):
+        assert set(got._settings) == set(ours._settings)
+    assert list(got.state_dict()) == list(ours.state_dict()) and repr(got) == repr(ours)
+    for key, value in vars(ours).items():
+        if key[0] != "_" and not isinstance(value, minigrad.Tensor | minigrad.nn.Module):
+            assert getattr(got, key) == value, key
+    unused = {"name", "enable_nested_tensor", "use_nested_tensor", "mask_check"}
+    back = in_pytorch(ours, weights_only=False)
+    assert {key for key in vars(theirs) if not hasattr(back, key)} <= unused
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    "source",
+    [
+        "Sequential(Conv1d(3, 2, 4, padding='same', padding_mode='reflect'), BatchNorm1d(2))",
+        "Sequential(Conv2d(2, 2, 3, padding=(1, 2), padding_mode='circular'), MaxPool2d(2, 1))",
+        "Sequential(Upsample(scale_factor=2, mode='linear'), Softplus(3), ELU(2), Dropout())",
+        "Sequential(Flatten(0, 1), RNNCell(4, 3, nonlinearity='relu'), GRUCell(3, 2))",
+        "LSTM(4, 3, 2, bidirectional=True, proj_size=2)",
+        "GRU(4, 3, bias=False, batch_first=True)",
+        "TransformerEncoder(TransformerEncoderLayer(4, 2, 8, activation='gelu'), 2)",
+        "TransformerEncoderLayer(4, 2, 8, activation=tanh, norm_first=True, batch_first=True)",
+    ],
+)
+def test_whole_modules_compute_the_same_on_the_other_side(source):
+    ours, theirs = (
+        eval(source, vars(f.nn) | {"tanh": f.tanh}).double().eval() for f in (minigrad, torch)
+    )
+    x = np.random.RandomState(0).randn(2, 3, 4)
+    pairs = [(loaded(saved(theirs, is_zip)), theirs) for is_zip in (True, False)]
+    for ours, theirs in *pairs, (ours, in_pytorch(ours, weights_only=False)):  # noqa: B020
+        a, b = ours(minigrad.tensor(x)), theirs(torch.tensor(x))
+        a, b = (y[0] if isinstance(y, tuple) else y for y in (a, b))
+        assert_close(a.detach().numpy(), b.detach().numpy())
+
+
+def test_unknown_classes_can_be_skipped():
+    model = torch.nn.Sequential(torch.nn.Bilinear(1, 1, 1), torch.nn.LocalResponseNorm(1))
+    model.register_forward_hook(print)
+    value = {"model": model, "complex": torch.ones(1, dtype=torch.cfloat), "epoch": 3}
+    value |= {"sparse": torch.eye(2).to_sparse(), "optimizer": torch.optim.SGD(model.parameters())}
+    got = loaded(saved(value), skip_unknown=True)
+    assert got["epoch"] == 3 and isinstance(got["complex"], minigrad.serialization.Unknown)
+    for name, theirs in model.state_dict().items():
+        assert_same(got["model"].state_dict()[name], theirs)
+
+
+def test_a_module_with_hooks_is_refused():
+    (model := torch.nn.ReLU()).register_forward_hook(torch.nn.Identity())
+    with pytest.raises(ValueError, match="ReLU has hooks"):
+        loaded(saved(model))
+
+
 def test_without_checksums_and_big_endian():
     torch.serialization.set_crc32_options(False)
     try:
@@ -94,7 +210,28 @@ def test_safetensors_of_every_dtype():
         assert_same(got[name], theirs)
 
 
+def assert_pytorch_resumes(start):
+    (theirs, their_parts, their_step), (ours, parts, step) = start(torch), start(minigrad)
+    run(step, 7)
+    for own, given in zip(theirs.params, ours.params, strict=True):
+        own.data.copy_(torch.tensor(given.detach().numpy()))
+    states = in_pytorch([part.state_dict() for part in parts])
+    assert described(loaded(saved(states))) == described([part.state_dict() for part in parts])
+    if {type(part).__name__ for part in parts} & {
+        "MultiStepLR",
+        "LambdaLR",
+        "CyclicLR",
+        "OneCycleLR",
+    }:
+        return  # it reads their states, but its own have other entries, as docs/files.md says
+    for part, state in zip(their_parts, states, strict=True):
+        part.load_state_dict(state)
+    run(their_step, 20), run(step, 20)
+    assert_close(ours.values(), theirs.values())
+
+
 def assert_resumes(start):
+    assert_pytorch_resumes(start)
     (theirs, their_parts, their_step), (ours, parts, step) = start(torch), start(minigrad)
     run(their_step, 7)
     ours.take_weights(theirs)
@@ -151,8 +288,8 @@ def test_the_saved_shape_of_a_cycle_wins(theirs, ours):
 @pytest.mark.parametrize(
     ("source", "message"),
     [
-        ("nn.Sequential(nn.Linear(1, 1))", r"container\.Sequential.*state_dict\(\)"),
-        ("optim.SGD([ones(1)])", r"sgd\.SGD.*state_dict\(\)"),
+        ("nn.Sequential(nn.Softshrink(), nn.CTCLoss())", r"loss\.CTCLoss.*skip_unknown"),
+        ("optim.SGD([ones(1)])", r"sgd\.SGD.*skip_unknown"),
         ("eye(2).to_sparse()", "Sparse"),
         ("eye(2).to_sparse_csr()", "Sparse"),
         ("quantize_per_tensor(ones(2), 0.1, 0, qint8)", "Quantized"),

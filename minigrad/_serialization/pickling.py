@@ -1,0 +1,284 @@
+"""Writing the pickle that `torch.save` would, as far as can be in what its safe loader takes.
+
+`pickle.Pickler` cannot name PyTorch's functions without importing them, and would copy each array.
+"""
+
+import enum
+import functools
+import pickle as op
+import struct
+from argparse import Namespace
+from collections import Counter, OrderedDict, defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import PurePath
+from typing import Any
+
+import numpy as np
+
+from minigrad import _C, _recording, nn
+from minigrad._serialization import objects
+from minigrad._serialization.storages import PIECE_BYTES, Storages
+from minigrad._serialization.structure import MAX_DEPTH, PATHS, Steps, shown
+from minigrad._serialization.unpickling import FACTORIES, NUMPY_CODES
+
+_CONSTANTS = {None: op.NONE, True: op.NEWTRUE, False: op.NEWFALSE}
+_Later = Callable[[], Iterable[bytes | memoryview]]
+
+
+def _text(value: str) -> bytes:
+    data = str.encode(value, "utf-8", "surrogatepass")
+    return op.BINUNICODE + struct.pack("<I", len(data)) + data
+
+
+def _integer(value: int) -> bytes:
+    if -(2**31) <= value < 2**31:
+        return op.BININT + struct.pack("<i", value)
+    data = value.to_bytes(value.bit_length() // 8 + 1, "little", signed=True)
+    is_short = len(data) < 256
+    return (
+        (op.LONG1 if is_short else op.LONG4) + len(data).to_bytes(4 - 3 * is_short, "little") + data
+    )
+
+
+def _tuple(*items: bytes) -> bytes:
+    return op.MARK + b"".join(items) + op.TUPLE
+
+
+def _global(module: str, name: str) -> bytes:
+    outer, _, last = name.rpartition(".")
+    if outer:
+        return _call("builtins.getattr", _global(module, outer), _text(last))
+    return op.GLOBAL + f"{module}\n{name}\n".encode()
+
+
+def _call(name: str, *args: bytes) -> bytes:
+    return _global(*name.rsplit(".", 1)) + _tuple(*args) + op.REDUCE
+
+
+def _bytes(data: memoryview, is_raw: bool = False) -> Iterator[bytes | memoryview]:
+    """Protocol 2 has only text for them, which is slow and may be twice as long."""
+    pieces = [data[at : at + PIECE_BYTES] for at in range(0, len(data), PIECE_BYTES)]
+    if is_raw or len(data) >= 2**31:
+        yield op.BINBYTES8 + struct.pack("<Q", len(data))
+        yield from pieces
+        return
+    size = len(data) + sum(int(np.count_nonzero(np.asarray(x) > 127)) for x in pieces)
+    yield _global("_codecs", "encode") + op.BINUNICODE + struct.pack("<I", size)
+    yield from (str(piece, "latin-1").encode() for piece in pieces)
+    yield _text("latin1") + op.TUPLE2 + op.REDUCE
+
+
+def _array(value: Any) -> Iterator[bytes | memoryview]:
+    array = np.asarray(value, value.dtype.newbyteorder("="), "C")
+    order, code = array.dtype.str[0], array.dtype.str[1:]
+    state = _tuple(_integer(3), _text(order), op.NONE * 3, *map(_integer, (-1, -1, 0)))
+    dtype = _call("numpy.dtype", _text(code), op.NEWFALSE, op.NEWTRUE) + state + op.BUILD
+    # PyTorch's safe loader takes arrays only if it is told to, so large ones may as well be fast.
+    data = _bytes(array.reshape(-1).view("u1").data, is_raw=array.nbytes > PIECE_BYTES)
+    home = np.uint8(0).__reduce__()[0].__module__
+    if isinstance(value, np.ndarray):
+        empty = _global("numpy", "ndarray"), _tuple(_integer(0)), _text("b")
+        yield _call(f"{home}._reconstruct", *empty) + op.MARK + _integer(1)
+        yield _tuple(*map(_integer, array.shape)) + dtype + op.NEWFALSE
+        yield from data
+        yield op.TUPLE + op.BUILD
+    else:
+        yield _global(home, "scalar") + dtype
+        yield from data
+        yield op.TUPLE2 + op.REDUCE
+
+
+class Pickler:
+    """Describes one object, and raises if it cannot. Elements are read only by `pieces`.
+
+    Inside a module, where code depends on them, types are kept exactly or else refused.
+    """
+
+    def __init__(self, root: object) -> None:
+        self.storages = Storages()
+        self._parts: list[bytes | _Later] = [op.PROTO + b"\2"]
+        self._numbers: dict[int, tuple[bytes, object]] = {}  # with the object, so its id stays
+        self._is_exact = False
+        self._add(root, (), ())
+        self._parts.append(op.STOP)
+
+    def pieces(self) -> Iterator[bytes | memoryview]:
+        small = bytearray()
+        for part in self._parts:
+            for piece in [part] if isinstance(part, bytes) else part():
+                if len(small) + len(piece) < PIECE_BYTES:
+                    small += piece
+                else:
+                    yield from (bytes(small), piece)
+                    small.clear()
+        yield bytes(small)
+
+    def _remember(self, value: object) -> None:
+        number = struct.pack("<I", len(self._numbers))
+        self._numbers[_identity(value)] = number, value
+        self._parts.append(op.LONG_BINPUT + number)
+
+    def _add(self, value: Any, path: Steps, outer: tuple[int, ...], is_key: bool = False) -> None:
+        kind, put = type(value), self._parts.append
+        if value is None or kind is bool:
+            put(_CONSTANTS[value])
+        elif kind is int:
+            put(_integer(value))
+        elif kind is float:
+            put(op.BINFLOAT + struct.pack(">d", value))
+        elif isinstance(value, str) and not isinstance(value, enum.Enum):
+            put(_text(value))
+        elif known := self._numbers.get(_identity(value)):
+            put(op.LONG_BINGET + known[0])
+        elif kind in (_C.Tensor, nn.Parameter, nn.Buffer):
+            put(
+                functools.partial(self._tensor, self.storages.add(_recording.settled(value)), value)
+            )
+            self._remember(value)
+        elif kind in (np.ndarray, np.memmap) or isinstance(value, np.number | np.bool_):
+            if value.dtype.str[1:] not in NUMPY_CODES:
+                raise _refusal(f"{value.dtype} array", path)
+            put(functools.partial(_array, value))
+            if isinstance(value, np.ndarray):
+                self._remember(value)
+        elif kind is bytes:
+            put(lambda: _bytes(memoryview(value)))
+        elif simple := _simple(value):
+            put(simple)
+        elif id(value) in outer or len(outer) == MAX_DEPTH:
+            fault = "contains itself" if id(value) in outer else f"nests over {MAX_DEPTH} deep"
+            raise ValueError(f"save: {shown(path)} {fault}")
+        elif not self._add_container(value, path, (*outer, id(value)), is_key):
+            self._add_object(value, path, outer)
+
+    def _tensor(self, number: int, value: _C.Tensor) -> list[bytes]:
+        x, (kind, key, count, offset, strides) = self.storages.view(number)
+        device, hooks = _text(str(x.device)), _call("collections.OrderedDict")
+        storage = _text("storage"), _global("torch", kind), _text(key), device, _integer(count)
+        layout = [_integer(offset), *(_tuple(*map(_integer, n)) for n in (x.shape, strides))]
+        learns, is_parameter = _CONSTANTS[value.requires_grad], type(value) is nn.Parameter
+        rest = *layout, op.NEWFALSE if is_parameter else learns, hooks
+        code = _call("torch._utils._rebuild_tensor_v2", _tuple(*storage) + op.BINPERSID, *rest)
+        return [
+            _call("torch._utils._rebuild_parameter", code, learns, hooks) if is_parameter else code
+        ]
+
+    def _add_container(self, value: Any, path: Steps, outer: tuple[int, ...], is_key: bool) -> bool:
+        kind, put = type(value), self._parts.append
+        if not self._is_exact and isinstance(value, tuple) and hasattr(value, "_fields"):
+            kind = tuple
+        elif not self._is_exact and isinstance(value, dict) and kind is not Counter and not is_key:
+            kind = OrderedDict if isinstance(value, OrderedDict) else dict
+        if kind in (tuple, list, set, frozenset):
+            is_set = kind in (set, frozenset)
+            put(_global("builtins", kind.__name__) if is_set else b"")
+            put(op.MARK if kind is tuple else op.EMPTY_LIST + op.MARK)
+            for i, item in enumerate(value):
+                self._add(item, (*path, i), outer, is_key or is_set)
+            put(op.TUPLE if kind is tuple else op.APPENDS + (op.TUPLE1 + op.REDUCE) * is_set)
+        elif kind is Counter:  # the safe loader fills only dicts and ordered ones
+            put(_global("collections", "Counter") + op.EMPTY_DICT)
+            self._add_items(value, path, outer)
+            put(op.TUPLE1 + op.REDUCE)
+        elif kind is Namespace:
+            put(_global("argparse", "Namespace") + op.EMPTY_TUPLE + op.NEWOBJ + op.EMPTY_DICT)
+            self._add_items(vars(value), path, outer)
+            put(op.BUILD)
+        elif kind is defaultdict and value.default_factory in FACTORIES:
+            put(
+                _call(
+                    "collections.defaultdict", _global("builtins", value.default_factory.__name__)
+                )
+            )
+            self._add_items(value, path, outer)
+        elif kind in (dict, OrderedDict):
+            put(op.EMPTY_DICT if kind is dict else _call("collections.OrderedDict"))
+            self._add_items(value, path, outer)
+            if kind is OrderedDict and (metadata := getattr(value, "_metadata", None)) is not None:
+                self._add({"_metadata": metadata}, path, outer)
+                put(op.BUILD)
+        else:
+            return False
+        if self._is_exact and kind not in (tuple, frozenset) and id(value) not in self._numbers:
+            self._remember(value)
+        return True
+
+    def _add_items(self, value: Any, path: Steps, outer: tuple[int, ...]) -> None:
+        self._parts.append(op.MARK)
+        for i, (key, item) in enumerate(value.items()):
+            self._add(key, (*path, f"<key {i}>"), outer, is_key=True)
+            is_short = type(key) is str or (type(key) is int and abs(key) < 2**53)
+            self._add(item, (*path, key if is_short else f"<item {i}>"), outer)
+        self._parts.append(op.SETITEMS)
+
+    def _add_object(self, value: Any, path: Steps, outer: tuple[int, ...]) -> None:
+        """A module, or something that it holds, or that the user has allowed."""
+        put, kind = self._parts.append, type(value)
+        is_module = isinstance(value, nn.Module)
+        if not (is_module or self._is_exact or any(map(objects.is_allowed, (kind, value)))):
+            raise _refusal(
+                kind.__name__, path, "; save its state_dict()" * hasattr(kind, "state_dict")
+            )
+        outer = (*outer, id(value))
+        if kind is functools.partial:
+            put(_global("functools", "partial"))
+            self._add((value.func,), path, outer)
+            put(op.REDUCE)
+            self._add((value.func, value.args, value.keywords, None), path, outer)
+            put(op.BUILD)
+        elif (
+            isinstance(value, enum.Enum)
+            and value in list(type(value))
+            and (name := objects.name_of(kind))
+        ):
+            put(_global(*name))
+            self._add((value.value,), path, outer)
+            put(op.REDUCE)
+        elif not is_module and callable(value) and (name := objects.name_of(value)):
+            put(_global(*name))
+        elif (known := objects.class_of(value)) and (name := objects.name_of(known)):
+            try:
+                state = objects.state_of(value)
+            except TypeError as error:
+                raise _refusal(kind.__name__, path, f": {error}. {_REMEDY}") from None
+            put(_global(*name) + op.EMPTY_TUPLE + op.NEWOBJ)
+            self._remember(value)
+            was_exact, self._is_exact = self._is_exact, True
+            put(op.EMPTY_DICT)
+            self._add_items(state, path, outer)
+            put(op.BUILD)
+            self._is_exact = was_exact
+        else:
+            raise _refusal(kind.__name__, path, f": it is local, or not plain data. {_REMEDY}")
+
+
+_REMEDY = "Save the module's state_dict()"
+
+
+def _identity(value: object) -> int:
+    """A compiled module is the module whose attributes it shares."""
+    return -id(vars(value)) if isinstance(value, nn.Module) else id(value)
+
+
+def _simple(value: Any) -> bytes | None:
+    """The code for a value that holds no others."""
+    kind = type(value)
+    if kind is _C.dtype:
+        return _global("torch", str(value).rpartition(".")[2])
+    if kind is _C.device:
+        index = [] if value.index is None else [_integer(value.index)]
+        return _call("torch.device", _text(value.type), *index)
+    if kind is _C.Size:
+        return _call("torch.Size", _tuple(*map(_integer, value)))
+    if isinstance(value, PurePath) and kind in PATHS.values():
+        return _call(f"pathlib.{kind.__name__}", _text(str(value)))
+    if kind is complex:
+        parts = (op.BINFLOAT + struct.pack(">d", x) for x in (value.real, value.imag))
+        return _call("builtins.complex", *parts)
+    if kind is bytearray:
+        return _call("builtins.bytearray", b"".join(_bytes(memoryview(value))))
+    return None
+
+
+def _refusal(what: str, path: Steps, more: str = "") -> TypeError:
+    return TypeError(f"save: a file cannot hold the {what} at {shown(path)}{more}")
