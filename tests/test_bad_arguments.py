@@ -140,7 +140,7 @@ def test_extreme_windows_work_or_are_refused(setting, value):
         ("object.__new__(nn.Parameter)", TypeError, "not safe"),
         ("F.cross_entropy(x, i[:, 0])", IndexError, "target 3 is out of range for 3 classes"),
         ("F.cross_entropy(x, i[0])", ValueError, "(2, 3) need 2 targets, got shape (3,)"),
-        ("F.interpolate(x[None, None], 4, antialias=True)", NotImplementedError, "antialias"),
+        ("F.interpolate(x[None, None], 4, antialias=True)", ValueError, "antialias"),
         ("nn.Conv2d(2, 1, 1)(x[None])", RuntimeError, "needs 2 input channels"),
         ("nn.Conv2d(1, 1, 3)(x[None])", RuntimeError, "conv2d: a window of size 3"),
         ("nn.Conv2d(1, 1, 3, 2, 'same')", ValueError, "'same' with stride 1"),

@@ -69,6 +69,7 @@ def test_each_class_declares_what_it_has_and_nothing_else(stub):
         "Tensor.__delitem__",  # which only raises
         "Tensor.__rdiv__",
         "Tensor.__rmatmul__",
+        "Tensor.__torch_function__",
         "dtype.__numpy_dtype__",
         "dtype.dtype",
     }

@@ -165,7 +165,6 @@ _ABSENT = {
     "torch.jit.annotations": "BroadcastingList2",
     "torch.library": "Library",
     "torch.nn": "BatchNorm3d Conv3d SyncBatchNorm",
-    "torch.nn.functional": "grid_sample",
     "torch.nn.modules.batchnorm": "SyncBatchNorm",
     "torch.optim": "NAdam RAdam",
     "torch.utils.checkpoint": "checkpoint",

@@ -20,7 +20,7 @@ _LOSSES = """binary_cross_entropy_with_logits cosine_embedding_loss cross_entrop
     l1_loss margin_ranking_loss mse_loss nll_loss smooth_l1_loss triplet_margin_loss"""
 _CPU = {
     "lower": f"{_PRODUCTS} inner tensordot",
-    "float32": f"{_LOSSES} binary_cross_entropy cdist pad prod quantile trace",
+    "float32": f"{_LOSSES} binary_cross_entropy cdist grid_sample pad prod quantile trace",
     "widest": "index_copy",
 }
 _CUDA = {
@@ -29,7 +29,7 @@ _CUDA = {
         expm1 group_norm gumbel_softmax interpolate layer_norm log log10 log1p log2 log_softmax
         logsumexp norm normalize pairwise_distance pow prod reciprocal rms_norm rsqrt sinh softmax
         softplus square sum tan vector_norm""",
-    "widest": "addcdiv addcmul atan2 cross dot index_put inner scatter_add tensordot",
+    "widest": "addcdiv addcmul atan2 cross dot grid_sample index_put inner scatter_add tensordot",
     "unsafe": "binary_cross_entropy",
 }
 _POLICIES = [

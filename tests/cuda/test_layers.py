@@ -130,3 +130,5 @@ def test_resizing_finds_every_window_of_an_input(mode):
     corners = [False, True] if mode.startswith("bi") else [None]
     for settings in [{**size, "align_corners": align} for size in sizes for align in corners]:
         check(lambda x, s=settings: F.interpolate(x, mode=mode, **s), x)
+        if mode.startswith("bi"):
+            check(lambda x, s=settings: F.interpolate(x, mode=mode, antialias=True, **s), x)

@@ -170,7 +170,7 @@ def test_values_are_checked_in_every_mode(mode):
         ("nn.AvgPool2d(5)(x)", RuntimeError, "does not fit"),
         ("F.interpolate(x, 2, 2)", ValueError, "either a size"),
         ("F.interpolate(x, 2, mode='linear')", NotImplementedError, "'linear'"),
-        ("F.interpolate(x, 2, mode='bilinear', antialias=True)", NotImplementedError, "antialias"),
+        ("F.interpolate(x, 2, antialias=True)", ValueError, "antialias"),
         ("F.binary_cross_entropy_with_logits(x, x[0])", ValueError, "target of shape"),
         ("F.cross_entropy(x, x, ignore_index=0)", RuntimeError, "ignore_index"),
         ("F.layer_norm([1.0], (1,))", TypeError, "expected a tensor"),

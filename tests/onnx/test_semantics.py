@@ -197,7 +197,12 @@ def test_windows_at_the_border(axes):
 
 def test_resampling_that_onnx_lacks_needs_fixed_sizes():
     def function(x):
-        return F.interpolate(x, scale_factor=1.7, mode="bicubic"), F.adaptive_avg_pool2d(x, 4)
+        smooth = F.interpolate(x, (2, 4), mode="bilinear", antialias=True)
+        return (
+            F.interpolate(x, scale_factor=1.7, mode="bicubic"),
+            smooth,
+            F.adaptive_avg_pool2d(x, 4),
+        )
 
     check(function, x := randn(2, 2, 5, 6))
     with pytest.raises(

@@ -111,3 +111,26 @@ def two_updates(name, p, g):
             change = first / (1 - 0.9**t) / second
         p = p - 0.1 * change
     return p
+
+
+def antialiased(x, sizes, reach):
+    """With a triangle for a reach of 1, and a cubic for 2."""
+    for size in sizes:
+        length = x.shape[2]
+        centres = (np.arange(size) + 0.5) * length / size
+        d = abs(np.arange(length)[:, None] + 0.5 - centres) / max(length / size, 1)
+        cubic = np.where(d < 1, 1.5 * d**3 - 2.5 * d**2 + 1, -0.5 * (d - 1) * (d - 2) ** 2)
+        weights = (d < reach) * (1 - d if reach == 1 else cubic)
+        x = x.swapaxes(2, 3) @ (weights / weights.sum(0))
+    return x
+
+
+def sampled(x, grid, padding):
+    """Bilinear, with aligned corners, for a grid within -2 and 2."""
+    h, w = x.shape[2:]
+    padded = np.pad(x, [(0, 0), (0, 0), (h, h), (w, w)], padding)
+    across, down = (
+        np.maximum(1 - abs((grid[..., [d]] + 1) * (n - 1) / 2 - np.arange(-n, 2 * n)), 0)
+        for d, n in enumerate((w, h))
+    )
+    return np.einsum("nchw,nijh,nijw->ncij", padded, down, across)

@@ -12,6 +12,7 @@ from minigrad.nn.functional._losses import *
 from minigrad.nn.functional._normalization import *
 from minigrad.nn.functional._pooling import *
 from minigrad.nn.functional._resizing import *
+from minigrad.nn.functional._sampling import *
 
 if not _typing.TYPE_CHECKING:  # which follows the imports by itself
     __all__ = [name for name in dir() if not name.startswith("_")]

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
-from minigrad import _C
+from minigrad import _C, _recording
 from minigrad._C import Tensor
 from minigrad._formats import contiguous_format
 from minigrad._ops.creation import arange
@@ -21,6 +22,8 @@ from minigrad.nn.functional._arguments import (
 )
 
 __all__ = ["interpolate", "pad", "pixel_shuffle", "pixel_unshuffle", "unfold"]
+
+_CACHED_PIXELS = 1 << 16  # tuned on RGB images, for an L2 cache of about 1 MB
 
 # For each mode, the method of the `resize` primitive, and the spatial dimensions that it needs.
 _MODES = {
@@ -91,17 +94,46 @@ def pad(
     return x.clone() if x is input else x
 
 
+def _resized_along(x: Tensor, dim: int, size: int, scale: float, **settings: Any) -> Tensor:
+    return _C._apply("resize", [x], dim=x.ndim + dim, size=size, scale_factor=scale, **settings)[0]
+
+
 def resized(
-    x: Tensor, sizes: Sequence[int], mode: str, scales: Sequence[float] = (), aligned: bool = False
+    x: Tensor,
+    sizes: Sequence[int],
+    method: str,
+    scales: Sequence[float] = (),
+    aligned: bool = False,
 ) -> Tensor:
     """Gives the last dimensions these sizes, one at a time."""
     order = range(-len(sizes), 0)
     # The last dimension is the dearest per element, so it goes when there are fewest of them.
     grows = not are_known(sizes[-1], x.shape[-1]) or sizes[-1] > x.shape[-1]
     for d in reversed(order) if grows else order:
-        along = {"dim": x.ndim + d, "size": sizes[d], "scale_factor": scales[d] if scales else 0.0}
-        (x,) = _C._apply("resize", [x], **along, method=_MODES[mode][0], align_corners=aligned)
+        scale = scales[d] if scales else 0.0
+        x = _resized_along(x, d, sizes[d], scale, method=method, align_corners=aligned)
     return x
+
+
+def _resized_bytes(
+    images: Tensor, sizes: Sequence[int], method: str, scales: Sequence[float], aligned: bool
+) -> Tensor:
+    """As in PyTorch and Pillow, the width goes first, and each pass rounds and clips."""
+    x = images.float()
+    for d in -1, -2:  # each in the place of the height, where the kernel is vectorized
+        scale = scales[d] if scales else 0.0
+        x = _resized_along(x.mT, -2, sizes[d], scale, method=method, align_corners=aligned)
+        x = x.add_(0.5).floor_().clamp_(0, 255)
+    return x.to(_C.uint8)
+
+
+def by_images(function: Callable[..., Tensor], pixels: int, *batches: Tensor) -> Tensor:
+    """`function(*batches)`, for a few images at a time, so that its steps stay in the cache."""
+    if _recording.state.recording is not None or len(batches[0]) * pixels <= _CACHED_PIXELS:
+        return function(*batches)
+    count = max(_CACHED_PIXELS // pixels, 1)
+    parts = list(map(function, *(batch.split(count) for batch in batches)))
+    return _C.cat(parts) if len(parts) > 1 else parts[0]
 
 
 @composed
@@ -117,10 +149,13 @@ def interpolate(
     """Resize the spatial dimensions of an (N, C, ...) input, to a size or by a factor.
 
     The modes are "nearest", "nearest-exact", "area", "linear", "bilinear", "trilinear", "bicubic".
+    With `antialias`, "bilinear" and "bicubic" average over all that they shrink, as Pillow does.
     """
     count = input.ndim - 2
-    if antialias:
-        raise NotImplementedError("interpolate: antialias is not supported")
+    if antialias and (mode not in ("bilinear", "bicubic") or count != 2):
+        raise ValueError(
+            "interpolate: antialias needs (N, C, H, W) images, and bilinear or bicubic"
+        )
     if mode not in _MODES or not 1 <= count <= 3 or _MODES[mode][1] not in (None, count):
         raise NotImplementedError(f"interpolate: no mode {mode!r} for shape {tuple(input.shape)}")
     if align_corners is not None and _MODES[mode][1] is None:
@@ -136,10 +171,16 @@ def interpolate(
     if are_known(*sizes) and min(sizes) < 1:
         raise RuntimeError(f"interpolate: cannot resize {tuple(input.shape)} to {sizes}")
     scales = given if size is None and not recompute_scale_factor else ()
+    method = ("smooth-" if antialias else "") + _MODES[mode][0]
+    settings = sizes, method, scales, bool(align_corners)
     if input.dtype is not _C.uint8:
-        return resized(input, sizes, mode, scales, bool(align_corners))
-    levels = resized(input.float(), sizes, mode, scales, bool(align_corners))
-    return (levels + 0.5).clamp(0, 255).to(_C.uint8)
+        return resized(input, *settings)
+    if _MODES[mode][1] != 2:
+        return (resized(input.float(), *settings) + 0.5).clamp(0, 255).to(_C.uint8)
+    pixels = input.shape[2] * input.shape[3]
+    return _C._arranged_like(
+        by_images(lambda x: _resized_bytes(x, *settings), pixels, input), input
+    )
 
 
 def _regrouped(
