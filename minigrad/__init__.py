@@ -26,6 +26,7 @@ from minigrad._data.limits import *
 from minigrad._data.types import *
 from minigrad._formats import *
 from minigrad._ops.arithmetic import *
+from minigrad._ops.bits import *
 from minigrad._ops.checks import *
 from minigrad._ops.copies import *
 from minigrad._ops.creation import *

@@ -149,3 +149,15 @@ def test_the_nearest_formula_is_used():
         kl_divergence(Narrow(0, 1), Bernoulli(0.5))
     with pytest.raises(TypeError, match="Distribution"):
         register_kl(Normal, float)
+
+
+@pytest.mark.parametrize(("a", "b"), [(1.0, 1.0), (0.2, 0.2), (0.01, 0.03), (2.0, 30.0)])
+def test_beta_draws_have_its_moments(a, b):
+    m.manual_seed(0)
+    beta = m.distributions.Beta(m.tensor([a], dtype=m.float64), b)
+    x = beta.sample((20000,))
+    assert x.shape == (20000, 1) and 0 < x.min() < x.max() < 1
+    for power in 1, 2, 3, 4:
+        moment = math.prod((a + k) / (a + b + k) for k in range(power))
+        assert abs((x**power).mean() - moment) < 4 * (x**power).std() / 20000**0.5
+    assert beta.variance.item() == pytest.approx(x.var().item(), rel=0.05)

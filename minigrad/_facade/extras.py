@@ -1,7 +1,8 @@
 """All that the modules under `torch` have beyond minigrad's own names.
 
-A name here is harmless by its meaning, or else absent: a library can import it, annotate with it
-and derive from it, but any use raises. Whatever can be real belongs in minigrad itself.
+A name here is private in PyTorch and real, or harmless by its meaning, or else absent: a library
+can import it, annotate with it and derive from it, but any use raises. Whatever is public and can
+be real belongs in minigrad itself.
 """
 
 from __future__ import annotations
@@ -15,6 +16,7 @@ from typing import Any, NoReturn
 from minigrad import _C
 from minigrad._system import lacking
 from minigrad._tensor.overrides import DisableTorchFunctionSubclass
+from minigrad.distributions.beta import _sample_dirichlet
 
 
 class _Version(str):
@@ -107,12 +109,12 @@ class device(metaclass=_Devices):
 
 
 _HARMLESS: dict[str, dict[str, Any]] = {
-    "torch": {"device": device, "__version__": VERSION},
+    "torch": {"device": device, "__version__": VERSION, "_sample_dirichlet": _sample_dirichlet},
     "torch.version": {"__version__": VERSION},
     "torch._C": {
         "_log_api_usage_once": _nothing,
         "_get_tracing_state": _nothing,
-        "DisableTorchFunctionSubclass": DisableTorchFunctionSubclass,  # this one is real
+        "DisableTorchFunctionSubclass": DisableTorchFunctionSubclass,
         # Mere names, while nothing takes them.
         "DispatchKey": enum.Flag("DispatchKey", "AutocastCPU AutocastCUDA AutocastXPU"),
         "DispatchKeySet": _unchanged,

@@ -20,7 +20,7 @@ from minigrad._ops.shapes import at_least, diagonal, distinct_dims
 
 __all__ = [
     "cat", "clone", "column_stack", "concat", "concatenate", "diag", "diag_embed", "dstack", "flip",
-    "hstack", "repeat_interleave", "roll", "stack", "tile", "tril", "tril_indices", "triu",
+    "hstack", "repeat_interleave", "roll", "rot90", "stack", "tile", "tril", "tril_indices", "triu",
     "triu_indices", "vstack",
 ]  # fmt: skip
 
@@ -166,6 +166,17 @@ def flip(input: Tensor, *axes: Any, dims: Shape | None = None) -> Tensor:
     flipped = distinct_dims("flip", shape_of(axes, dims), input.ndim)
     rising = [dim for dim in range(input.ndim) if dim in flipped]
     return _C._arranged_like(_C._apply("flip", [input], dims=rising)[0], input)
+
+
+@operation()
+def rot90(input: Tensor, k: int = 1, dims: Sequence[int] = (0, 1)) -> Tensor:
+    """A copy that is turned `k` times by 90 degrees, from the first of `dims` to the second."""
+    if len(dims) != 2 or input.ndim < 2:
+        raise RuntimeError(f"rot90: expected two dimensions, got {dims} of {input.ndim}")
+    first, second = distinct_dims("rot90", dims, input.ndim)
+    if k % 2 == 0:
+        return input.flip(first, second) if k % 4 else input.clone(memory_format=contiguous_format)
+    return input.flip(second if k % 4 == 1 else first).transpose(first, second)
 
 
 @operation()

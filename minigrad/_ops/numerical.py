@@ -1,6 +1,8 @@
-"""What numerical methods need: neighbouring floats, and integration."""
+"""What numerical methods need: neighbouring floats, integration and histograms."""
 
 from __future__ import annotations
+
+import math
 
 from minigrad import _C
 from minigrad._C import Tensor
@@ -8,7 +10,7 @@ from minigrad._data.limits import finfo
 from minigrad._ops.definition import operation, widened
 from minigrad._ops.shapes import differ, wrap_dim
 
-__all__ = ["nextafter", "trapezoid", "trapz"]
+__all__ = ["histc", "nextafter", "trapezoid", "trapz"]
 
 
 @operation(in_place=True)
@@ -53,3 +55,18 @@ def trapezoid(
 
 
 trapz = trapezoid
+
+
+@operation(widen=True)
+def histc(input: Tensor, bins: int = 100, min: float = 0, max: float = 0) -> Tensor:
+    """How many elements lie in each of equal bins, which by default span all of them."""
+    x = input.detach().flatten()
+    if min == max and x.shape[0] != 0:
+        min, max = x.min().item(), x.max().item()
+    if min == max:
+        min, max = min - 1, max + 1
+    if bins < 1 or not (min < max and math.isfinite(max - min)):
+        raise RuntimeError(f"histc: expected bins and a finite range, got {bins}, {min} and {max}")
+    inside = (x >= min) & (x <= max)
+    places = _C.where(inside, (x - min) * bins / (max - min), 0).long().clamp(max=bins - 1)
+    return places.new_zeros(bins).scatter_add(0, places, inside.long()).to(x.dtype)

@@ -308,9 +308,19 @@ def chunk(input: Tensor, chunks: int, dim: int = 0) -> tuple[Tensor, ...]:
 
 
 @operation()
-def tensor_split(input: Tensor, indices_or_sections: Any, dim: int = 0) -> tuple[Tensor, ...]:
+def tensor_split(
+    input: Tensor,
+    indices_or_sections: Any = None,
+    dim: int = 0,
+    *,
+    indices: Any = None,
+    sections: Any = None,
+) -> tuple[Tensor, ...]:
     """Views of the parts between these positions, or of this many nearly equal parts."""
-    total, cuts = _size_to_split("tensor_split", input, dim), indices_or_sections
+    given = [x for x in (indices_or_sections, indices, sections) if x is not None]
+    if len(given) != 1:
+        raise TypeError("tensor_split: expected either positions or a number of sections")
+    total, cuts = _size_to_split("tensor_split", input, dim), given[0]
     cuts = cuts.tolist() if isinstance(cuts, Tensor) else cuts
     if not isinstance(cuts, tuple | list):
         if cuts < 1:

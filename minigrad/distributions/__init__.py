@@ -2,6 +2,7 @@
 
 from minigrad._system.lacking import explain_in_module as _explain_in_module
 from minigrad.distributions.bernoulli import Bernoulli
+from minigrad.distributions.beta import Beta
 from minigrad.distributions.categorical import Categorical
 from minigrad.distributions.distribution import Distribution
 from minigrad.distributions.independent import Independent
@@ -10,7 +11,7 @@ from minigrad.distributions.normal import Normal
 from minigrad.distributions.uniform import Uniform
 
 __all__ = [
-    "Bernoulli", "Categorical", "Distribution", "Independent", "Normal", "Uniform",
+    "Bernoulli", "Beta", "Categorical", "Distribution", "Independent", "Normal", "Uniform",
     "kl_divergence", "register_kl",
 ]  # fmt: skip
 

@@ -48,3 +48,13 @@ def test_an_identity_grid_gives_the_image_and_a_wild_one_no_error(mode, padding)
 def test_bad_arguments_are_named(call, error):
     with pytest.raises(error, match=r"grid_sample|affine_grid"):
         call(m.ones(2, 1, 3, 3), m.zeros(2, 1, 1, 2))
+
+
+def test_least_squares_takes_the_shortest_solution():
+    found = m.linalg.lstsq(m.ones(3, 2), m.tensor([1.0, 2, 3]))
+    m.testing.assert_close(found.solution, m.ones(2))
+    assert found.rank == 1
+    with pytest.raises(NotImplementedError, match="no gradient"):
+        m.linalg.lstsq(m.eye(2, requires_grad=True), m.ones(2))
+    with pytest.raises(RuntimeError, match="same rows"):
+        m.linalg.lstsq(m.eye(2), m.ones(3))

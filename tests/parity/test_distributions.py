@@ -75,3 +75,10 @@ def test_the_divergence_of_a_uniform_from_a_normal():
         for d in (minigrad.distributions, torch.distributions)
     )
     assert ours == pytest.approx(theirs)
+
+
+@pytest.mark.parametrize("use", ["p.mean", "p.variance", "p.entropy()", "p.log_prob(x)"])
+def test_beta(use):
+    case = "float64", lambda d, a, b: d.Beta(3 * a, b), A, B, B[0]
+    (y, grads), (expected, their_grads) = (outcome(m, use, *case) for m in (minigrad, torch))
+    np.testing.assert_allclose([y, *grads], [expected, *their_grads], rtol=1e-6)

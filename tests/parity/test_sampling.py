@@ -4,10 +4,10 @@ import itertools
 
 import numpy as np
 import pytest
+import torch
 
 import minigrad
 
-torch = pytest.importorskip("torch")
 random = np.random.default_rng(0)
 
 
@@ -27,7 +27,7 @@ def compare(function, *arrays, atol=1e-10):
 @pytest.mark.parametrize("mode", ["bilinear", "bicubic"])
 @pytest.mark.parametrize("align_corners", [False, True])
 def test_antialiasing(mode, align_corners):
-    x = random.uniform(0, 255, (2, 3, 23, 31))
+    x = random.uniform(0, 255, (2, 5, 23, 31))  # with fewer channels, PyTorch fails on some bytes
     sizes = [{"size": size} for size in [(1, 1), (23, 4), (7, 50), (22, 30), (60, 31)]]
     for size in [*sizes, {"scale_factor": 0.37}, {"scale_factor": (1.7, 0.5)}]:
         settings = size | {"mode": mode, "align_corners": align_corners}
@@ -55,3 +55,14 @@ def test_a_batch_of_large_images_under_affine_grids(aligned):
 
     compare(warp, random.normal(size=(5, 1, 9, 8)), random.normal(size=(5, 2, 3)), atol=1e-8)
     compare(lambda F, t: F.affine_grid(t, (1, 1, 1, 3), False), random.normal(size=(1, 2, 3)))
+
+
+@pytest.mark.parametrize("driver", [None, "gels", "gelsd"])
+def test_least_squares_as_for_a_perspective(driver):
+    for a, b in ((8, 8), (8,)), ((2, 5, 3), (2, 5, 4)), ((2, 3, 5), (2, 3)), ((5, 2), (5,)):
+        arrays = random.normal(size=a), random.normal(size=b)
+        ours, theirs = (
+            m.linalg.lstsq(*map(m.from_numpy, arrays), driver=driver) for m in (minigrad, torch)
+        )
+        for x, y in zip(ours, theirs, strict=True):
+            np.testing.assert_allclose(x.numpy(), y.numpy(), atol=1e-9, strict=True)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import operator
 from collections.abc import Iterable, Iterator, Sequence
 
 from minigrad import _C
@@ -59,7 +58,7 @@ def _taps(
 
 
 def _weighted(values: Iterable[Tensor], weights: Sequence[Tensor]) -> Tensor:
-    return functools.reduce(operator.iadd, map(operator.mul, values, weights))
+    return functools.reduce(Tensor.add_, map(Tensor.mul, values, weights))
 
 
 def _sampled(input: Tensor, grid: Tensor, mode: str, padding_mode: str, aligned: bool) -> Tensor:
@@ -116,7 +115,7 @@ def grid_sample(
         raise RuntimeError(f"grid_sample: the images of shape {tuple(input.shape)} have no pixels")
     settings = mode, padding_mode, bool(align_corners)
     pixels = grid.shape[1] * grid.shape[2]
-    return by_images(lambda *batch: _sampled(*batch, *settings), pixels, input, grid)
+    return by_images(lambda x, g: _sampled(x, g, *settings), pixels, input, grid)
 
 
 @composed

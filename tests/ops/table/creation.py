@@ -23,7 +23,8 @@ ROWS = [
     Row("m.eye(a.shape[0]), m.eye(*a.shape)", "np.eye(len(a)), np.eye(*a.shape)", X),
     Row("m.linspace(-1, 2, a.shape[0]), m.logspace(0, 3, 4, base=2)",
         "np.linspace(-1, 2, len(a)), 2.0 ** np.arange(4)", X),
-    Row("m.asarray(a, copy=True), m.scalar_tensor(2)", "a, np.array(2.0)", X),
+    Row("m.asarray(a, copy=True, requires_grad=a.requires_grad), m.scalar_tensor(2)",
+        "a, np.array(2.0)", X),
     Row("m.frombuffer(a.numpy().copy(), dtype=a.dtype)", "a.ravel()", X,
         without="empty gradients static"),
 ]

@@ -193,5 +193,9 @@ ROWS = [
     Row("F.relu(a), F.tanh(a), F.sigmoid(a)", "a.clip(0), np.tanh(a), 1 / (1 + np.exp(-a))", X),
     Row("(a * b + 1).tanh() * a", "np.tanh(a * b + 1) * a", X, "k", sizes=BLOCKS),
     Row("m.nextafter(a, b), a.clone().nextafter_(b)", "[np.nextafter(a, b)] * 2", X, X, fixed="b"),
+    Row("m.bitwise_left_shift(a, b & 7), m.bitwise_right_shift(a, b & 7), a << 2, a >> 9",
+        "a << (b & 7), a >> (b & 7), a << 2, a >> 9", X, X, dtypes=INTEGERS),
+    Row("a.bitwise_left_shift_(3), b.bitwise_right_shift_(1)", "a << 3, b >> 1", X, X,
+        dtypes=INTEGERS),
 ]
 # fmt: on

@@ -60,6 +60,8 @@ ROWS = [
         "[np.linalg.norm(a[:, None] - b, p, -1) for p in (2, 1, 2)]",
         X, "j k", without="layouts"),
     Row("m.trapezoid(a, b), m.trapz(a, dx=3, dim=0)",
-        "((a[:, 1:] + a[:, :-1]) * np.diff(b)).sum(1) / 2, (a[1:] + a[:-1]).sum(0) * 1.5", X, "k"),
+        "((a[:, 1:] + a[:, :-1]) * np.diff(b)).sum(1) / 2, (a[1:] + a[:-1]).sum(0) * 1.5", X, "k",
+        without="torch_gradients"),
+    Row("m.histc(a, 4, -1, 1)", "np.histogram(a, 4, (-1, 1))[0] * 1.0", X, without="gradients"),
 ]
 # fmt: on

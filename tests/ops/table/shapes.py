@@ -57,7 +57,7 @@ ROWS = [
         "a + 0 * b, b + 0 * a, b + 0 * a", "n 1", "k"),
     Row("m.meshgrid(a, b, indexing='ij') + m.meshgrid(a, b, indexing='xy')",
         "*np.meshgrid(a, b, indexing='ij'), *np.meshgrid(a, b)", "n", "k"),
-    Row("m.tensor_split(a, 3) + a.tensor_split([1, 9], 1)",
+    Row("m.tensor_split(a, 3) + a.tensor_split(indices=[1, 9], dim=1)",
         "np.array_split(a, 3) + np.array_split(a, [1, 9], 1)", X),
     Row("m.cat([a, b]).chunk(2) + a.split(split_size=4, dim=1)", "a, b, a", X, X),
     Row("m.diagonal(a), a.diagonal(1, 2, 0), a.diagonal(-2, 0, 2)",
@@ -90,5 +90,6 @@ ROWS = [
     Row("a.fill_diagonal_(7)", "np.where(np.eye(*a.shape), 7, a)", X),
     Row("m.as_strided(a, (2, 3), (1, 2)), a.as_strided((2,), (5,), 1)",
         "a.ravel()[[[0, 2, 4], [1, 3, 5]]], a.ravel()[[1, 6]]", X, without="empty layouts static"),
+    Row("[m.rot90(a, k) for k in (1, 2, -1)]", "[np.rot90(a, k) for k in (1, 2, -1)]", X3),
 ]
 # fmt: on

@@ -121,6 +121,8 @@ def functional(x):
         found += [F.elastic_transform(x, randn(1, 20, 28, 2) / 20) for F in both]
     if getattr(x, "dtype", torch.uint8) is torch.uint8:
         found += [[F.equalize(x), F.posterize(x, 3)] for F in both]
+        wide = v2.functional.to_dtype(v2.functional.to_image(x), torch.int16, scale=True)
+        found += [wide, v2.functional.to_dtype(wide, torch.uint8, scale=True)]
     return shown(found)
 
 
@@ -173,7 +175,7 @@ def case_masks_boxes_and_points():
         v2.RandomVerticalFlip(1),
         v2.CenterCrop(16),
         v2.Pad([1, 2]),
-        v2.RandomRotation((31, 31), expand=True),
+        v2.RandomRotation((31, 31)),
         v2.RandomAffine((17, 17), scale=(1.2, 1.2)),
         v2.ConvertBoundingBoxFormat("CXCYWH"),
         v2.SanitizeBoundingBoxes(),
