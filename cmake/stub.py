@@ -101,7 +101,7 @@ def declaration(name: str, member: Any, owner: Any) -> list[str]:
     is_python = inspect.isfunction(function)
     if is_python and list(inspect.signature(function).parameters) == ["self", "args", "kwargs"]:
         # An in-place method passes its arguments on to the one that it is made from.
-        return declaration(name, getattr(owner, name.removesuffix("_")), owner)
+        return declaration(name, getattr(owner, function.__name__.removesuffix("_")), owner)
     definition = (from_annotations if is_python else from_docstring)(function)
     if definition is None or definition.returns is None:
         return []
