@@ -11,6 +11,7 @@ import pytest
 
 import minigrad as m
 from minigrad import nn
+from minigrad._system.lacking import present
 from minigrad.nn import functional as F
 
 CLEAR = (RuntimeError, TypeError, ValueError, IndexError, MemoryError, BufferError, AssertionError)
@@ -47,7 +48,7 @@ def public_callables():
             if inspect.isroutine(getattr(owner, name)) and not unsafe_to_repeat.match(name):
                 yield f"{owner.__name__}.{name}", getattr(owner, name)
     yield "Tensor", m.Tensor
-    for name in dir(m.Tensor):
+    for name in present(m.Tensor, dir(m.Tensor)):
         method = getattr(m.Tensor, name)
         is_new = not name.startswith("_") and getattr(m, name, None) is not method
         if callable(method) and (is_new or re.search("item|contains|ipow", name)):

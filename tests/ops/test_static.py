@@ -146,7 +146,7 @@ NOT_OPERATIONS = {
 def test_every_public_function_and_method_has_a_row():
     code = " ".join(row.code for row in ROWS) + inspect.getsource(programs).replace("minigrad", "m")
     functions = {n for n, _ in inspect.getmembers(minigrad, inspect.isroutine) if n[0] != "_"}
-    methods = {name for name in dir(minigrad.Tensor) if not name.startswith("_")}
+    methods = {name for name in dir(minigrad.ones(1)) if not name.startswith("_")}
     assert functions - NOT_OPERATIONS - set(re.findall(r"\bm\.(\w+)", code)) == set()
     assert methods - NOT_OPERATIONS - set(re.findall(r"\.(\w+)", code)) == set()
     assert set(minigrad.nn.functional.__all__) - set(re.findall(r"\bF\.(\w+)", code)) == set()
