@@ -82,7 +82,12 @@ def test_a_class_that_declines_is_not_ignored(use):
         exec(use, {"m": m, "F": F, "plain": plain, "x": plain.as_subclass(Declining)})
 
 
-def test_an_object_that_is_no_tensor_is_refused():
+def test_what_cannot_be_honoured_is_refused():
+    with pytest.raises(NotImplementedError, match="__torch_dispatch__"):
+        type("Lower", (m.Tensor,), {"__torch_dispatch__": None})
+    for cls in m.nn.Parameter, m.nn.Buffer:
+        with pytest.raises(NotImplementedError, match="cannot keep"):
+            cls(m.ones(1).as_subclass(Logged))
     duck = type("Duck", (), {"__torch_function__": Logged.__torch_function__})()
     with pytest.raises(TypeError):
         m.add(m.ones(1), duck)

@@ -1,5 +1,7 @@
 """Views by dtype and by strides, and tensors over buffers."""
 
+import copy
+
 import numpy as np
 import pytest
 
@@ -17,6 +19,14 @@ def test_a_view_by_dtype_shares_the_bits_and_the_version():
     with pytest.raises(RuntimeError, match="inplace"):
         loss.backward()
     assert not x.requires_grad_().view(m.float16).requires_grad
+
+
+def test_a_view_by_dtype_is_copied_and_saved_with_its_values(tmp_path):
+    x = m.arange(4.0)
+    both = [x, x.view(m.uint8)[3:], x.view(m.int64)]
+    m.save(both, tmp_path / "both.pt")
+    for found in m.load(tmp_path / "both.pt"), copy.deepcopy(both):
+        m.testing.assert_close(found, both)
 
 
 def test_data_can_become_a_view_of_itself_by_dtype():

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from minigrad import _C
 from minigrad._C import Tensor
-from minigrad._ops.definition import Operand, operation
+from minigrad._ops.definition import Operand, method, operation
 
 __all__ = ["bitwise_left_shift", "bitwise_right_shift"]
 
@@ -37,6 +37,16 @@ def bitwise_right_shift(input: Operand, other: Operand) -> Tensor:
     x, count, dtype = _operands("bitwise_right_shift", input, other)
     shifted = x // 2 ** count.clamp(0, 62)
     return _C.where((count < 0) | (count > 62), -(x < 0).long(), shifted).to(dtype)
+
+
+@method
+def __rlshift__(self: Tensor, other: int) -> Tensor:
+    return bitwise_left_shift(other, self)
+
+
+@method
+def __rrshift__(self: Tensor, other: int) -> Tensor:
+    return bitwise_right_shift(other, self)
 
 
 for _operator, _name in ("lshift", "bitwise_left_shift"), ("rshift", "bitwise_right_shift"):

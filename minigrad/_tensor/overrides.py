@@ -44,6 +44,16 @@ class DisableTorchFunctionSubclass:
         _C._enable_overrides(self._before)
 
 
+def without_override(data: Tensor, cls: type[Tensor]) -> Tensor:
+    """The data for a new object of `cls`, in which its own class would be lost."""
+    if type(data) in _overriding and not issubclass(cls, type(data)):
+        raise NotImplementedError(
+            f"{cls.__name__}: cannot keep the __torch_function__ of {type(data).__name__}; pass "
+            "x.as_subclass(minigrad.Tensor)"
+        )
+    return data
+
+
 def _overriders(values: tuple[Any, ...]) -> list[Any]:
     """A tensor of each overriding class, from left to right, but each before its base classes."""
     found: list[Any] = []
@@ -89,6 +99,8 @@ def _handing_over(name: str, plain: Callable[..., Any]) -> Callable[..., Any]:
 
 def _init_subclass(cls: type[Tensor], /, **options: Any) -> None:
     super(Tensor, cls).__init_subclass__(**options)
+    if hasattr(cls, "__torch_dispatch__"):
+        raise NotImplementedError(f"{cls.__name__}: minigrad lacks PyTorch's __torch_dispatch__")
     if inspect.getattr_static(cls, "__torch_function__") is _DEFAULT:
         return
     _overriding.add(cls)

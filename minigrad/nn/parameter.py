@@ -7,6 +7,7 @@ from typing import Any
 from minigrad import _C, _recording
 from minigrad._C import Tensor
 from minigrad._ops.creation import empty
+from minigrad._tensor.overrides import without_override
 from minigrad._tensor.printing import describe
 
 __all__ = ["Buffer", "Parameter"]
@@ -20,7 +21,7 @@ class Parameter(Tensor):
         _recording.refuse_in_trace("create a Parameter", "Build the model before the first call")
         if not isinstance(data, Tensor | None):
             raise TypeError(f"Parameter: expected a tensor, got {type(data).__name__}")
-        self = _C._subclass(cls, empty(0) if data is None else data)
+        self = _C._subclass(cls, empty(0) if data is None else without_override(data, cls))
         self.requires_grad = requires_grad
         _recording.note_created(self)
         return self
@@ -40,7 +41,7 @@ class Buffer(Tensor):
 
     @_recording.acts_at_once
     def __new__(cls, data: Tensor | None = None, *, persistent: bool = True) -> Buffer:
-        self = _C._subclass(cls, Tensor() if data is None else data)
+        self = _C._subclass(cls, Tensor() if data is None else without_override(data, cls))
         self.requires_grad = data is not None and data.requires_grad
         self.persistent = persistent
         return self

@@ -152,12 +152,10 @@ def interpolate(
     With `antialias`, "bilinear" and "bicubic" average over all that they shrink, as Pillow does.
     """
     count = input.ndim - 2
-    if antialias and (mode not in ("bilinear", "bicubic") or count != 2):
-        raise ValueError(
-            "interpolate: antialias needs (N, C, H, W) images, and bilinear or bicubic"
-        )
     if mode not in _MODES or not 1 <= count <= 3 or _MODES[mode][1] not in (None, count):
         raise NotImplementedError(f"interpolate: no mode {mode!r} for shape {tuple(input.shape)}")
+    if antialias and _MODES[mode][1] != 2:
+        raise ValueError(f"interpolate: antialias needs bilinear or bicubic, got {mode!r}")
     if align_corners is not None and _MODES[mode][1] is None:
         raise ValueError(f"interpolate: mode {mode!r} takes no align_corners")
     if (size is None) == (scale_factor is None) or (size is not None and recompute_scale_factor):

@@ -195,6 +195,7 @@ ROWS = [
     Row("m.nextafter(a, b), a.clone().nextafter_(b)", "[np.nextafter(a, b)] * 2", X, X, fixed="b"),
     Row("m.bitwise_left_shift(a, b & 7), m.bitwise_right_shift(a, b & 7), a << 2, a >> 9",
         "a << (b & 7), a >> (b & 7), a << 2, a >> 9", X, X, dtypes=INTEGERS),
+    Row("1 << (a & 3), 100 >> (a & 7)", "1 << (a & 3), 100 >> (a & 7)", X, dtypes=INTEGERS),
     Row("a.bitwise_left_shift_(3), b.bitwise_right_shift_(1)", "a << 3, b >> 1", X, X,
         dtypes=INTEGERS),
 ]
