@@ -165,6 +165,16 @@ class TestWriting:
         minigrad.static.save_inference_model(path, [minigrad.ones(1, 1)], model)
         assert path.read_bytes()[8:9] == b"{"
 
+    def test_so_does_the_trainer(self, tmp_path):
+        class Task(minigrad.train.TrainModule):
+            def predict_step(self, batch, batch_idx):
+                return batch
+
+        trainer = minigrad.train.Trainer(default_root_dir=tmp_path, enable_progress_bar=False)
+        trainer.predict(Task(), [minigrad.ones(1)])
+        trainer.save_checkpoint(path := tmp_path / "model.pt")
+        assert path.read_bytes()[8:9] == b"{"
+
     def test_views_keep_their_strides_and_share_memory(self):
         grid = minigrad.arange(24.0).view(2, 3, 4)
         views = [grid[1].t(), grid[1, :, 1::2], grid[1, 2, 3].expand(2, 2), grid[0, 2], grid[2:]]

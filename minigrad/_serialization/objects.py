@@ -13,6 +13,7 @@ from typing import Any
 
 from minigrad import nn
 from minigrad._C import Tensor
+from minigrad.nn import modules as layers
 from minigrad.nn._layers._base import Call
 from minigrad.nn._layers._linear import _Convolution, _Transposed
 from minigrad.nn._registry import REGISTRIES
@@ -22,7 +23,7 @@ allowed: list[Any] = []  # by the user: classes and functions, or pairs of one a
 _LAYER = re.compile(r"torch\.nn(?:\.modules\.\w+)?\.(\w+)")
 _FUNCTIONAL = re.compile(r"torch\.(?:nn\.functional|_C\._nn)\.(\w+)")
 _OPERATION = re.compile(r"torch(?:\._C\._VariableFunctionsClass)?\.(\w+)")
-_RENAMED = {"NonDynamicallyQuantizableLinear": "Linear", "log_sigmoid": "logsigmoid"}
+_RENAMED = {"log_sigmoid": "logsigmoid"}
 _HOOKS = "_backward _backward_pre _forward _forward_pre _state_dict _state_dict_pre"
 _HOOK_TABLES = [
     f"{x}_hooks" for x in f"{_HOOKS} _load_state_dict_pre _load_state_dict_post".split()
@@ -84,7 +85,7 @@ def _ours(name: str) -> Any:
     """Our layer, or function of tensors, for PyTorch's name."""
     last = _RENAMED.get(last := name.rpartition(".")[2], last)
     if _LAYER.fullmatch(name):
-        return kind if _is_class(kind := vars(nn).get(last), nn.Module) else None
+        return kind if _is_class(kind := vars(layers).get(last), nn.Module) else None
     if _FUNCTIONAL.fullmatch(name) and last[0] != "_":
         return function if callable(function := vars(nn.functional).get(last)) else None
     if _OPERATION.fullmatch(name) and last[0] != "_" and last in vars(Tensor):
@@ -101,9 +102,10 @@ def find(name: str) -> Any:
 
 def name_of(value: Any) -> tuple[str, str] | None:
     """The module and the name under which a file can mention this class or function."""
-    module, name = _home(value)
-    for home in "torch.nn", "torch.nn.functional", "torch":
-        if _ours(f"{home}.{(short := getattr(value, '__name__', ''))}") is value:
+    (module, name), short = _home(value), getattr(value, "__name__", "")
+    files = [f"torch.nn.modules.{x}" for x in layers._FILES if short in vars(vars(layers)[x])]
+    for home in *files, "torch.nn.functional", "torch":
+        if _ours(f"{home}.{short}") is value:
             return home, short
     return (module, name) if _imported(f"{module}.{name}") is value else None
 

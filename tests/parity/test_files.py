@@ -143,7 +143,10 @@ def test_every_layer_arrives_with_the_attributes_of_the_other_side(name):
         if key[0] != "_" and not isinstance(value, minigrad.Tensor | minigrad.nn.Module):
             assert getattr(got, key) == value, key
     unused = {"name", "enable_nested_tensor", "use_nested_tensor", "mask_check"}
-    back = in_pytorch(ours, weights_only=False)
+    with torch.serialization.safe_globals(
+        [torch.nn.functional.relu, torch.nn.Linear, *map(type, theirs.modules())]
+    ):
+        back = in_pytorch(ours)
     assert {key for key in vars(theirs) if not hasattr(back, key)} <= unused
 
 

@@ -24,7 +24,7 @@ _FILES = {
     "flatten": "Flatten Unflatten",
     "fold": "Unfold",
     "instancenorm": "*InstanceNorm*",
-    "linear": "Identity Linear",
+    "linear": "Identity *Linear",
     "loss": "*Loss",
     "module": "Module _IncompatibleKeys",
     "normalization": "GroupNorm LayerNorm RMSNorm",
@@ -42,6 +42,7 @@ _MEMBERS: dict[str, Any] = {
     for name in vars(home)["__all__"]
 } | {
     "Module": Module,
+    "NonDynamicallyQuantizableLinear": _linear.Linear,  # which only a quantizer tells apart
     "_BatchNorm": _normalization._BatchNorm,
     "_ConvNd": _linear._Convolution,
     "_ConvTransposeNd": _linear._Transposed,
