@@ -202,7 +202,8 @@ def test_saved_modules_and_the_version_come_back(python):
 
         class Net(torch.nn.Linear): ...
         torch.save([Net(1, 2), torch.__version__], file := io.BytesIO())
-        with torch.serialization.safe_globals([torch.nn.modules.linear.NonDynamicallyQuantizableLinear]):
+        layer = torch.nn.modules.linear.NonDynamicallyQuantizableLinear
+        with torch.serialization.safe_globals([layer]):
             net, version = torch.load(io.BytesIO(file.getvalue()))
         assert (type(net), net.out_features, version) == (Net, 2, torch.__version__)
     """)
