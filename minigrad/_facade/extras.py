@@ -158,7 +158,6 @@ _HARMLESS: dict[str, dict[str, Any]] = {
 _ABSENT = {
     "torch": "complex64 complex128 uint16 uint32 uint64",
     "torch.ao.quantization": "DeQuantStub QuantStub",
-    "torch.autograd.functional": "vjp",
     "torch.fx": "Graph GraphModule Node Proxy Tracer",
     "torch.fx.graph_module": "_CodeOnlyModule _USER_PRESERVED_ATTRIBUTES_KEY _copy_attr",
     "torch.fx.node": "Node Target",

@@ -20,7 +20,8 @@ from minigrad.nn._transformer import *
 from minigrad.nn.parameter import *
 
 if _TYPE_CHECKING:
+    from minigrad.nn import attention as attention
     from minigrad.nn import modules as modules
     from minigrad.nn import parallel as parallel
 else:
-    _load_lazily(__name__, "modules parallel")
+    _load_lazily(__name__, "attention modules parallel")

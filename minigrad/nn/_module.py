@@ -61,6 +61,14 @@ class Module:
     def __init__(self) -> None:
         vars(self).update({name: Registry(self) for name in REGISTRIES}, _training=True)
 
+    def __getstate__(self) -> dict[str, Any]:
+        state = dict(vars(self))
+        if "_own_forward" in state:  # what the attribute was before `compile`, if there was one
+            state.pop("forward", None)
+            if (own := state.pop("_own_forward")) is not None:
+                state["forward"] = own
+        return state
+
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, **{name: Registry(self, state[name]) for name in REGISTRIES})
 
@@ -87,6 +95,16 @@ class Module:
         if self._call_hooks:
             return _hooks.call(self, args, kwargs)
         return self.forward(*args, **kwargs)
+
+    def compile(self, **options: Any) -> None:
+        """Compile `forward` in place, with the options of `minigrad.compile`. Hooks stay outside.
+
+        Copies and pickles of the module are not compiled.
+        """
+        from minigrad._compile.compiled import compile
+
+        vars(self).setdefault("_own_forward", vars(self).get("forward"))
+        self.forward = compile(self.forward, **options)  # type: ignore[method-assign]
 
     # ---- Hooks ----
 
@@ -307,13 +325,13 @@ class Module:
             return x.to(device, dtype if x.is_floating_point() else None, memory_format=format)
 
         if dtype is not None or device is not None or layout is not preserve_format:
-            _state.convert(self, converted)
+            _state.convert(self, converted, "to")
         return self
 
     @acts_at_once
     def type(self: _M, dst_type: Any) -> _M:
         """Convert all parameters and buffers, also those that are not floating-point."""
-        _state.convert(self, lambda x: x.type(dst_type))
+        _state.convert(self, lambda x: x.type(dst_type), "type")
         return self
 
     @acts_at_once
@@ -323,19 +341,19 @@ class Module:
 
     def half(self: _M) -> _M:
         """The same as `to(float16)`."""
-        return self.to(_C.float16)
+        return _cast(self, _C.float16, "half")
 
     def bfloat16(self: _M) -> _M:
         """The same as `to(bfloat16)`."""
-        return self.to(_C.bfloat16)
+        return _cast(self, _C.bfloat16, "bfloat16")
 
     def float(self: _M) -> _M:
         """The same as `to(float32)`."""
-        return self.to(_C.float32)
+        return _cast(self, _C.float32, "float")
 
     def double(self: _M) -> _M:
         """The same as `to(float64)`."""
-        return self.to(_C.float64)
+        return _cast(self, _C.float64, "double")
 
     def cpu(self: _M) -> _M:
         """The same as `to("cpu")`."""
@@ -446,3 +464,9 @@ class Module:
         if self._modules or len(lines) > 1:
             body = f"\n{textwrap.indent(body, '  ')}\n"
         return f"{type(self).__name__}({body})"
+
+
+@acts_at_once
+def _cast(module: _M, dtype: _C.dtype, method: str) -> _M:
+    _state.convert(module, lambda x: x.to(dtype) if x.is_floating_point() else x, method)
+    return module

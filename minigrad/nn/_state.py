@@ -31,12 +31,18 @@ def _with_grads(tensors: Iterable[Tensor | None]) -> list[Tensor]:
     return present + [x.grad for x in present if x.is_leaf and x.grad is not None]
 
 
-def convert(module: Module, converted: Callable[[Tensor], Tensor]) -> None:
+def convert(module: Module, converted: Callable[[Tensor], Tensor], method: str) -> None:
     """Go through `_apply`, which a subclass may override, once all that is registered converts."""
     results = {x: converted(x.data) for x in _with_grads([*module.parameters(), *module.buffers()])}
     if any(old.requires_grad and not new.is_floating_point() for old, new in results.items()):
         raise RuntimeError("a tensor that requires a gradient must keep a floating-point dtype")
-    module._apply(lambda x: results[x] if x in results else converted(x))
+
+    def function(x: Tensor) -> Tensor:
+        return results[x] if x in results else converted(x)
+
+    # By this name torchmetrics knows to keep its totals out of 16 bits.
+    function.__qualname__ = f"Module.{method}"
+    module._apply(function)
 
 
 def replace_elements(module: Module, function: Callable[[Tensor], Tensor]) -> None:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import copy
 import re
 from collections import Counter
+from functools import partial
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -16,6 +18,7 @@ from minigrad._tracing.trace import Trace
 from minigrad.amp import GradScaler
 from minigrad.lr import LearningRateDecay
 from minigrad.nn import Module, Parameter
+from minigrad.nn._hooks import customizes
 from minigrad.nn._state import EXTRA, joined, saved_tensors
 from minigrad.optim import Optimizer
 from minigrad.optim._scheduler_base import schedulers
@@ -63,6 +66,18 @@ def renew_carried(state: State) -> None:
         structure = tree.flatten(places.fetch(*place), old := list[Tensor]())
         new = (state.tensors[name] if name else x for name, x in zip(names, old, strict=True))
         places.write(*place, tree.unflatten(structure, new))
+
+
+def _other_entries(module: Module) -> dict[str, Any]:
+    """Copies of what the user's code adds to its state dict."""
+    parts = module.named_modules(remove_duplicate=False)
+    own = {joined(path, name) for path, part in parts for name, _ in saved_tensors(part)}
+    return copy.deepcopy({k: value for k, value in module.state_dict().items() if k not in own})
+
+
+def _load_other_entries(module: Module, entries: dict[str, Any]) -> None:
+    (state := module.state_dict()).update(entries)
+    module.load_state_dict(state, strict=False)
 
 
 def state_of(program: Program, saved: Changes | None = None) -> State:
@@ -116,6 +131,11 @@ def state_of(program: Program, saved: Changes | None = None) -> State:
             if hasattr(part, "get_extra_state") and hasattr(part, "set_extra_state"):
                 extras[joined(path, EXTRA)] = SimpleNamespace(
                     state_dict=part.get_extra_state, load_state_dict=part.set_extra_state
+                )
+            if customizes(part, "_save_to_state_dict") and _other_entries(part):
+                extras[joined(path, "_other_entries")] = SimpleNamespace(
+                    state_dict=partial(_other_entries, part),
+                    load_state_dict=partial(_load_other_entries, part),
                 )
         if own or extras:
             things[prefix := numbered("module")] = module

@@ -107,5 +107,6 @@ class Evaluation:
                 yield
         finally:
             trainer._stage, metrics.unwritten = outer, of_training
+            metrics.reset_objects(training=False)
             for each, mode in modes:
                 each.training = mode

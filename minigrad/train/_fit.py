@@ -479,6 +479,7 @@ class Fit:
         self._is_whole = False
         with self._as_if_before(bool(self.run.hooks.first["on_train_epoch_end"])):
             self._report_epoch()
+        self.run.metrics.reset_objects(training=True)
         if progress.global_step > progress.step_at_epoch_start:
             self._clocks.move(self._clocks.by_epoch_metric, progress.epoch + 1)
         progress.epoch_ended = self._is_whole = True

@@ -15,6 +15,7 @@ from minigrad._data import CPU, tensor
 from minigrad._observing import trust
 from minigrad._recording import tree
 from minigrad._recording.live import live, reader_of
+from minigrad.nn import Module
 from minigrad.train._batches import shape_of, size_of
 from minigrad.train._job import Job
 from minigrad.train._progress import Moment
@@ -104,6 +105,10 @@ class Metrics:
         self._single: set[str] = set()  # the names whose values came in float32 or less
         self._series: dict[Any, _Series] = {}
         self._meters: tuple[dict[str, _Meter], ...] = {}, {}  # of evaluation, and of training
+        # Likewise the series of metric objects, with the paths of those in the module.
+        self._objects: tuple[dict[_Series, str], ...] = {}, {}
+        self._modules = [Module(), Module()]
+        self._computed: set[_Series] = set()  # those that have not been logged again since
         self._of_step: dict[str, _Meter] = {}  # in a job, what the other ranks have yet to see
         # While a training step's size is wanted: its batch, and each name, value and `batch_size`.
         self._stated: tuple[Any, list[tuple[str, Any, Any]]] | None = None
@@ -113,6 +118,58 @@ class Metrics:
         """`options` are the name and the arguments that stay the same from call to call."""
         key = self.hook, self.loader_index, options
         series = self._series.get(key) or self._series.setdefault(key, self._new(*options))
+        self._log(series, value, batch_size)
+
+    def log_object(self, metric: Module, value: Any, batch_size: int | None, *options: Any) -> None:
+        """For a module with `compute` and `reset`. `value` is that of its latest batch, or None."""
+        series = self._new(*options)._replace(reduction="mean")
+        if not (hasattr(metric, "compute") and hasattr(metric, "reset")):
+            _check_number(series.name, metric)
+        if series.step_name and value is not None:
+            self._log(series._replace(epoch_name=None), value, batch_size)
+        if _recording.active and (recording := _recording.state.recording):
+            return recording.defer(lambda _: self._note_object(series, metric))
+        self._note_object(series, metric)
+
+    def _note_object(self, series: _Series, metric: Any) -> None:
+        paths, module = self._objects[series.in_training], self._modules[series.in_training]
+        self._computed.discard(series)
+        if series not in paths or module.get_submodule(paths[series]) is not metric:
+            found = (path for path, part in module.named_modules() if part is metric)
+            if (path := next(found, None)) is None:
+                raise ValueError(
+                    f"log: the metric for '{series.name}' must be an attribute of the module, or "
+                    "in a ModuleList or a ModuleDict of it"
+                )
+            paths[series] = path
+
+    def _compute_objects(self, training: bool) -> None:
+        """`compute` is a collective, so all ranks call it for what any of them has logged."""
+        paths = self._objects[training]
+        due = {series: path for series, path in paths.items() if series not in self._computed}
+        due = {series: path for each in self._job.gathered(due) for series, path in each.items()}
+        paths.update(due)
+        self._computed.update(due)
+        for series, path in due.items():
+            if series.epoch_name:
+                metric: Any = self._modules[training].get_submodule(path)
+                _check_number(series.name, value := metric.compute())
+                if isinstance(value, Tensor) and value.dtype is not _C.float64:
+                    self._single.update(filter(None, series[:3]))
+                self._meters[training][series.epoch_name] = _Meter(series, float(value), 1)
+
+    def attach(self, module: Module, training: bool) -> None:
+        if module is not self._modules[training]:
+            self.reset_objects(training)
+        self._modules[False] = self._modules[training] = module
+
+    def reset_objects(self, training: bool) -> None:
+        for path in self._objects[training].values():
+            metric: Any = self._modules[training].get_submodule(path)
+            metric.reset()
+        self._objects[training].clear()
+
+    def _log(self, series: _Series, value: Any, batch_size: int | None) -> None:
         if type(value) is not Tensor or value.ndim:
             _check_number(series.name, value)
         if batch_size is not None:
@@ -254,12 +311,14 @@ class Metrics:
     def publish_epoch(self, training: bool) -> dict[str, float]:
         """Show the reductions so far, and give those that are for the loggers."""
         for_loggers: dict[str, float] = {}
+        self._compute_objects(training)
         for name, meter in self._of_all_ranks(self._meters[training]).items():
             self._publish(meter.series, name, meter.value(), for_loggers)
         return for_loggers
 
     def start_epoch(self, training: bool) -> None:
         self._meters[training].clear()
+        self.reset_objects(training)  # of an epoch that was cut short
 
     def moment_of(self, name: str | None) -> Moment:
         return self.moments.get(name or "", Moment())
@@ -285,6 +344,7 @@ class Metrics:
             "moments": {name: tuple(moment) for name, moment in self.moments.items()},
             "single": sorted(self._single),
             "meters": [(tuple(m.series), float(m.total), m.weight) for m in meters],
+            "objects": [(tuple(series), path) for series, path in self._objects[True].items()],
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -296,6 +356,8 @@ class Metrics:
         self.moments = {name: Moment(*each) for name, each in state.get("moments", {}).items()}
         self._single = set(state["single"])
         self._meters = {}, meters
+        self._objects = {}, {_Series(*fields): path for fields, path in state.get("objects", ())}
+        self._computed = set()
 
 
 def _check_number(name: str, value: Any) -> None:

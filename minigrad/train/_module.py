@@ -178,7 +178,7 @@ class TrainModule(_hyperparameters.HasHyperparameters, DataHooks, ModelHooks, Mo
     def log(
         self,
         name: str,
-        value: Tensor | float,
+        value: Tensor | float | Module,
         prog_bar: bool = False,
         logger: bool | None = None,
         on_step: bool | None = None,
@@ -198,6 +198,9 @@ class TrainModule(_hyperparameters.HasHyperparameters, DataHooks, ModelHooks, Mo
         That of the loss also weighs its gradient, under accumulation and between ranks. Values are
         always reduced over the ranks that log them, whatever `sync_dist` says. Outside a Trainer's
         run it does nothing, so that a step can be called by hand.
+
+        A metric object, such as those of torchmetrics, gives its latest call's result for a step,
+        and `compute()` for an epoch. It is reset after each epoch.
         """
         if (trainer := self._trainer) is not None and (run := trainer._run) is not None:
             if enable_graph:
@@ -205,9 +208,12 @@ class TrainModule(_hyperparameters.HasHyperparameters, DataHooks, ModelHooks, Mo
             if rank_zero_only and run.job.rank:
                 return
             options = prog_bar, logger, on_step, on_epoch, reduce_fx, add_dataloader_idx
+            if isinstance(value, Module):
+                latest = getattr(value, "_forward_cache", None)
+                return run.metrics.log_object(value, latest, batch_size, name, *options)
             run.metrics.log(value, batch_size, name, *options)
 
-    def log_dict(self, dictionary: Mapping[str, Tensor | float], *args: Any, **kwargs: Any) -> None:
+    def log_dict(self, dictionary: Mapping[str, Any], *args: Any, **kwargs: Any) -> None:
         """`log` each entry, with these options."""
         for name, value in dictionary.items():
             self.log(name, value, *args, **kwargs)

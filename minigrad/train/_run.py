@@ -85,6 +85,7 @@ class Run:
         """Set everything up, and take it down again however the block ends."""
         trainer, module = self.trainer, self.module
         owners = [each for each in (self.datamodule, module) if each is not None]
+        self.metrics.attach(module, training=self.kind == "fit")
         home, status = module.device, "failed"
         with contextlib.ExitStack() as stack:
             try:

@@ -194,6 +194,8 @@ class Trainer(TrainerProperties):
 
         with self._running(model, datamodule, "fit", read_checkpoint) as run:
             self.should_stop = False
+            if previous and previous is not self and not checkpoint:
+                previous._metrics.reset_objects(training=True)  # its last epoch may be unfinished
             fit = Fit(run, train_dataloaders, val_dataloaders)
             fit.configure(previous.optimizers if previous else [])
             if earlier and earlier.run.module is model and (previous is self or checkpoint):

@@ -10,7 +10,7 @@ from unittest import mock
 
 import pytest
 from distributed import jobs
-from train.models import Classifier, assert_same_weights, bits, hooks, points, quiet_trainer
+from train.models import Classifier, Total, assert_same_weights, bits, hooks, points, quiet_trainer
 
 import minigrad
 import minigrad.distributed as dist
@@ -49,6 +49,24 @@ class Plain(TrainModule):
     def configure_optimizers(self):
         decay = lr.CosineAnnealingDecay(0.05, self.trainer.estimated_stepping_batches)
         return optim.AdamW(self.parameters(), lr=decay)
+
+
+class Totalling(Plain):
+    def __init__(self, seed=0):
+        super().__init__(seed)
+        self.total = Total(lambda x: sum(self.trainer.strategy.gathered(x)))
+
+    def training_step(self, batch, batch_idx):
+        self.total(batch[0])
+        self.log("total", self.total, on_step=False, on_epoch=True)
+        return self.loss(batch)
+
+
+def check_all_ranks_compute_a_metric_object_even_if_only_one_has_logged_it():
+    for count in 1, 13:
+        _, trainer = alone_and_together(Totalling, count, max_epochs=2)
+        total = points(count).dataset.tensors[0].sum().item()
+        assert trainer.callback_metrics["total"].item() == pytest.approx(total)
 
 
 def alone_and_together(kind, count, shuffle=True, **settings):

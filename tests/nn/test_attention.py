@@ -101,3 +101,12 @@ def test_the_result_is_ordered_like_queries_with_dense_rows(order):
 def test_attention_without_heads_is_contiguous_whatever_its_queries_are():
     x = m.randn(5, 2, 4).transpose(0, 1)
     assert nn.functional.scaled_dot_product_attention(x, x, x).is_contiguous()
+
+
+def test_the_choice_of_a_kernel_changes_nothing():
+    x, kinds = m.randn(1, 2, 3, 4), nn.attention.SDPBackend
+    with nn.attention.sdpa_kernel([kinds.FLASH_ATTENTION, kinds.MATH]):
+        chosen = nn.functional.scaled_dot_product_attention(x, x, x)
+    assert chosen.equal(nn.functional.scaled_dot_product_attention(x, x, x))
+    with pytest.raises(AssertionError, match="SDPBackend"), nn.attention.sdpa_kernel("flash"):
+        pass

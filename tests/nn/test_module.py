@@ -384,3 +384,29 @@ def test_every_conversion_goes_through_an_overridden_apply(convert):
     weight.sum().backward()
     assert convert(model) is model and model[0].layer.weight is weight and weight.is_leaf
     assert {model[0].total.dtype, weight.dtype, weight.grad.dtype} == {m.float64}
+
+
+def test_a_conversion_tells_an_override_which_method_it_comes_from():
+    class Watching(nn.Module):
+        def _apply(self, fn):
+            seen.append(fn.__qualname__)
+            return self
+
+    seen = []
+    nn.Sequential(Watching()).half().double().to(m.float32)
+    assert seen == ["Module.half", "Module.double", "Module.to"]
+
+
+def test_compile_in_place_replays_and_leaves_copies_their_own_weights(tmp_path):
+    layer, x = nn.Linear(2, 2), m.randn(3, 2)
+    expected = layer(x)
+    layer.compile(fullgraph=True)
+    for _ in range(4):
+        m.testing.assert_close(layer(x), expected)
+    assert layer.forward.replayed
+    m.save(layer, tmp_path / "layer.pt")
+    copies = copy.deepcopy(layer), pickle.loads(pickle.dumps(layer))
+    nn.init.zeros_(layer.weight)
+    for each in *copies, m.load(tmp_path / "layer.pt", weights_only=False):
+        m.testing.assert_close(each(x), expected)
+    m.testing.assert_close(layer(x), layer.bias.expand(3, 2))

@@ -4,6 +4,7 @@ import copy
 import importlib
 
 import pytest
+from train.models import quiet_trainer
 
 import minigrad as m
 from minigrad import nn
@@ -168,3 +169,36 @@ def test_each_layer_has_one_of_pytorchs_paths():
             assert sum(getattr(file, name, None) is kind for file in files.values()) == 1, name
     assert isinstance(nn.Conv1d(1, 1, 1), nn.modules.conv._ConvNd)
     assert nn.modules.loss._WeightedLoss(m.ones(2)).state_dict().keys() == {"weight"}
+
+
+def test_a_programs_file_has_what_an_override_adds(tmp_path):
+    def compiled():
+        (step := m.compile(net := network().eval()))(m.ones(3, 2))
+        return net, step.program
+
+    (source, program), (target, other) = compiled(), compiled()
+    source[0].gain = 3.0
+    m.static.save(program, tmp_path / "state")
+    m.static.load(other, tmp_path / "state")
+    assert values(target) == values(source)
+
+
+class Trained(m.train.TrainModule):
+    def __init__(self):
+        super().__init__()
+        self.net = network()
+
+    def training_step(self, batch, batch_idx):
+        return self.net(batch).square().mean()
+
+    def configure_optimizers(self):
+        return m.optim.SGD(self.parameters(), 0.1)
+
+
+def test_the_trainers_checkpoint_keeps_the_versions(tmp_path):
+    path, batches, model = tmp_path / "a.ckpt", [m.randn(3, 2)], Trained()
+    model.net[0].gain = 3.0
+    (trainer := quiet_trainer(max_epochs=1)).fit(model, batches)
+    trainer.save_checkpoint(path)
+    quiet_trainer(max_epochs=1).fit(resumed := Trained(), batches, ckpt_path=path)
+    assert values(Trained.load_from_checkpoint(path)) == values(resumed) == values(model)

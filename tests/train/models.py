@@ -51,6 +51,26 @@ class Weight(TrainModule):
         return self.configure(self)
 
 
+class Total(nn.Module):
+    """A metric object, with the protocol of torchmetrics."""
+
+    def __init__(self, over_ranks=lambda x: x):
+        super().__init__()
+        self.over_ranks = over_ranks
+        self.reset()
+
+    def forward(self, x):
+        self._forward_cache = x.sum()
+        self.total = self.total + self._forward_cache
+        return self._forward_cache
+
+    def compute(self):
+        return self.over_ranks(self.total)
+
+    def reset(self):
+        self.total, self._forward_cache = minigrad.zeros((), dtype=minigrad.float64), None
+
+
 class Classifier(TrainModule):
     def __init__(self, width=8, rate=0.05):
         super().__init__()

@@ -1,10 +1,10 @@
 """`self.log`: names, weights, and where the values go."""
 
 import pytest
-from train.models import Weight, both_modes, points, quiet_trainer, values
+from train.models import Total, Weight, both_modes, points, quiet_trainer, values
 
 import minigrad
-from minigrad.train import Logger
+from minigrad.train import Logger, ModelCheckpoint
 
 UNEVEN = values([1, 2], [3, 4], [10])
 
@@ -107,3 +107,59 @@ def test_loggers_get_what_is_logged_at_the_start_and_early_in_a_window():
     settings = {"max_epochs": 1, "accumulate_grad_batches": 3, "log_every_n_steps": 1}
     quiet_trainer(logger=logger, **settings).fit(model, UNEVEN)
     assert logger.rows == [(0, {"epoch": 0, "start": 1}), (0, {"epoch": 0, "early": 7})]
+
+
+class Totals(Weight):
+    def __init__(self):
+        super().__init__()
+        self.of_training, self.of_validation = Total(), Total()
+
+    def training_step(self, batch, batch_idx):
+        self.of_training(batch)
+        self.log("t", self.of_training, on_epoch=True)
+        return super().training_step(batch, batch_idx)
+
+    def validation_step(self, batch, batch_idx):
+        self.of_validation(batch)
+        self.log("v", self.of_validation)
+
+
+@both_modes
+def test_a_metric_object_gives_steps_and_epochs_and_is_reset(mode):
+    trainer = quiet_trainer(mode=mode, max_epochs=2, logger=(logger := Rows()), log_every_n_steps=1)
+    trainer.fit(Totals(), UNEVEN, UNEVEN)
+    found = [item for _, row in logger.rows for item in row.items() if item[0] != "epoch"]
+    assert found == [("t_step", 3), ("t_step", 7), ("t_step", 10), ("v", 20), ("t_epoch", 20)] * 2
+
+
+def test_a_hook_may_reset_a_metric_object_itself():
+    class Resets(Totals):
+        def on_validation_epoch_end(self):
+            self.of_validation.reset()
+
+    assert quiet_trainer().validate(Resets(), UNEVEN, verbose=False) == [{"v": 20}]
+
+
+@pytest.mark.parametrize("steps", [2, 3])
+@pytest.mark.parametrize("way", ["resumed", "same trainer", "new trainer"])
+def test_a_metric_object_counts_each_batch_once_after_a_stop(way, steps, tmp_path):
+    saver = ModelCheckpoint(tmp_path, "at", every_n_train_steps=steps)
+    trainer = quiet_trainer(max_steps=steps, callbacks=[saver])
+    trainer.fit(model := Totals(), UNEVEN)
+    if way == "same trainer":
+        trainer.max_steps = 6
+        trainer.fit(model, UNEVEN)
+    elif way == "resumed":
+        trainer = quiet_trainer(max_steps=3 * steps - 3)
+        trainer.fit(Totals(), UNEVEN, ckpt_path=tmp_path / "at.ckpt")
+    else:
+        (trainer := quiet_trainer(max_epochs=1)).fit(model, UNEVEN)
+    assert trainer.callback_metrics["t_epoch"] == 20
+
+
+@pytest.mark.parametrize(
+    ("value", "message"), [(Total(), "attribute of the module"), (minigrad.nn.ReLU(), "a number")]
+)
+def test_a_module_that_is_no_metric_of_the_model_is_refused(value, message):
+    with pytest.raises(ValueError, match=message):
+        quiet_trainer(max_steps=1).fit(logging(lambda self, batch: self.log("a", value)), UNEVEN)
