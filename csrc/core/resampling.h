@@ -10,7 +10,8 @@
 // then run anywhere.
 namespace mg::resampling {
 
-// The inputs that one output is a weighted sum of. Neither end falls as the output rises.
+// The inputs that one output is a weighted sum of. Neither end falls as the output rises. Unless
+// the rule is wide, the weights differ only in a window of four inputs or fewer.
 template <class T>
 struct Window {
   int64_t begin, end;
@@ -38,7 +39,7 @@ struct Averaging {
     return {begin, end, divisor == kOne ? 1 : T{1} / count};
   }
   constexpr T weight(const Window<T>& window, int64_t) const { return window.value; }
-  constexpr bool is_uniform() const { return true; }  // whether a window's weights are all equal
+  constexpr bool is_wide() const { return false; }
 
   int64_t inputs, outputs, size, stride, padding, divisor;
 };
@@ -88,7 +89,7 @@ struct Resizing {
     }
     return sum;
   }
-  constexpr bool is_uniform() const { return method < kLinear; }
+  constexpr bool is_wide() const { return method > kCubic; }
 
   // Antialiasing widens the filter by the factor of shrinking, and cuts it off at the borders.
   constexpr Window<T> smooth_window(int64_t output) const {

@@ -101,12 +101,26 @@ void backward(const Call& call) {
 
 // ---- Average pooling and interpolation, along one dimension. ----
 
+template <class T, template <class> class Rule>
+std::vector<Neighbours<T>> tabulate(const Rule<T>& rule, std::vector<T>& weights) {
+  std::vector<Neighbours<T>> table(rule.outputs);
+  for (int64_t output = 0; output < rule.outputs; ++output) {
+    const resampling::Window<T> window = rule.window(output);
+    Neighbours<T>& around = table[output] = {window.begin, window.end - window.begin, {}};
+    for (int64_t i = 0; i < std::min<int64_t>(around.count, 4); ++i) {
+      around.weights[i] = rule.weight(window, window.begin + i);
+    }
+    for (int64_t i = window.begin; rule.is_wide() && i < window.end; ++i)
+      weights.push_back(rule.weight(window, i));
+  }
+  return table;
+}
+
 // Scratch holds a copy of the operand, unless it is dense and in the order of the result.
 template <class T>
 struct ResamplingPlan : Prepared {
-  std::vector<Neighbours> neighbours;
-  std::vector<T> weights;
-  bool uniform = true;
+  std::vector<Neighbours<T>> neighbours;
+  std::vector<T> weights;        // only of a wide rule
   std::vector<int64_t> strides;  // of that copy
   int64_t inputs, outputs;
   bool skips = false;  // whether some input is in no window
@@ -116,11 +130,12 @@ struct ResamplingPlan : Prepared {
     inputs = (backward ? to : from).shape[call.attrs[kAlong.dim]];
     outputs = (backward ? from : to).shape[call.attrs[kAlong.dim]];
     if (to.numel() > 0) {
-      resizes ? tabulate(resampling::Resizing<T>(call.attrs, inputs, outputs))
-              : tabulate(resampling::Averaging<T>(call.attrs, inputs, outputs));
+      neighbours = resizes
+                       ? tabulate(resampling::Resizing<T>(call.attrs, inputs, outputs), weights)
+                       : tabulate(resampling::Averaging<T>(call.attrs, inputs, outputs), weights);
     }
     int64_t reached = 0;
-    for (const Neighbours& around : neighbours) {
+    for (const Neighbours<T>& around : neighbours) {
       if (around.first <= reached) reached = around.first + around.count;
     }
     skips = reached < inputs;
@@ -131,16 +146,6 @@ struct ResamplingPlan : Prepared {
       if (from.shape[d] > 1 && from.strides[d] != stride) scratch_bytes = from.numel() * sizeof(T);
       strides[d] = stride;
       stride *= from.shape[d];
-    }
-  }
-
-  void tabulate(const auto& rule) {
-    uniform = rule.is_uniform();
-    for (int64_t output = 0; output < outputs; ++output) {
-      const resampling::Window<T> window = rule.window(output);
-      neighbours.push_back({window.begin, window.end - window.begin, std::ssize(weights)});
-      for (int64_t i = window.begin; i < (uniform ? window.begin + 1 : window.end); ++i)
-        weights.push_back(rule.weight(window, i));
     }
   }
 };
@@ -160,8 +165,9 @@ void resample(const Call& call, bool backward) {
     T* const to = call.out[0].as<T>() + begin * to_line;
     if (backward && p.skips) std::fill_n(to, (end - begin) * to_line, T{});
     loops_for<T>(pooling_table())
-        .resample({to, from.as<T>() + begin * from_line, p.neighbours.data(), p.weights.data(),
-                   !p.uniform, end - begin, p.inputs, p.outputs, inner, backward});
+        .resample({to, from.as<T>() + begin * from_line, p.neighbours.data(),
+                   p.weights.empty() ? nullptr : p.weights.data(), end - begin, p.inputs, p.outputs,
+                   inner, backward});
   });
 }
 

@@ -31,10 +31,11 @@ struct Unpooling {
   int64_t planes, rows, columns;  // of the gradient
 };
 
-// The inputs that one output is a weighted sum of.
+// The inputs that one output is a weighted sum of. Any beyond the fourth share its weight.
+template <class T>
 struct Neighbours {
   int64_t first, count;
-  int64_t weights;  // where theirs begin
+  T weights[4];
 };
 
 // Takes a dense [lines, inputs, inner] array to [lines, outputs, inner], or a gradient back.
@@ -42,9 +43,8 @@ template <class T>
 struct Resampling {
   T* to;
   const T* from;
-  const Neighbours* neighbours;  // of each output
-  const T* weights;
-  int64_t weight_step;  // 0 if the neighbours of an output share one weight, and else 1
+  const Neighbours<T>* neighbours;  // of each output
+  const T* weights;                 // if not null, those of all neighbours, which then count
   int64_t lines, inputs, outputs, inner;
   bool backward;  // then it leaves alone the inputs that no output has
 };

@@ -205,13 +205,13 @@ void unpool(const Unpooling<T>& slab) {
 }
 
 // Lines [line, line + Lines) together, which repays reading the table, in packs of N along `inner`.
-template <class T, int N, int Lines, bool backward>
+template <class T, int N, int Lines, bool backward, bool wide>
 [[gnu::noinline]] void resample_lines(const Resampling<T> p, int64_t line, int64_t begin,
                                       int64_t end) {
   constexpr int64_t kAhead = 512 / sizeof(T);  // tuned on channels-last images that exceed L2
   const int64_t input_line = p.inputs * p.inner, output_line = p.outputs * p.inner;
-  for (int64_t o = 0, reached = 0; o < p.outputs; ++o) {
-    const Neighbours around = p.neighbours[o];
+  for (int64_t o = 0, reached = 0, done = 0; o < p.outputs; done += p.neighbours[o++].count) {
+    const Neighbours<T>& around = p.neighbours[o];
     const int64_t shared = reached - around.first;  // inputs that earlier outputs have too
     reached = around.first + around.count;
     for (int64_t i = begin; i < end; i += N) {
@@ -223,7 +223,7 @@ template <class T, int N, int Lines, bool backward>
         values[l] = load_pack<N>(p.from + output + l * output_line);
       }
       for (int64_t k = 0; k < around.count; ++k, input += p.inner) {
-        const T weight = p.weights[around.weights + k * p.weight_step];
+        const T weight = wide ? p.weights[done + k] : around.weights[k < 3 ? k : 3];
 #pragma GCC unroll 4
         for (int l = 0; l < Lines; ++l) {
           const int64_t at = input + l * input_line;
@@ -249,8 +249,11 @@ template <class T, int Lines, int N = kLanes<T>>
 void resample_from(const Resampling<T>& p, int64_t line, int64_t begin) {
   const int64_t end = p.inner / N * N;
   if (begin < end) {
-    p.backward ? resample_lines<T, N, Lines, true>(p, line, begin, end)
-               : resample_lines<T, N, Lines, false>(p, line, begin, end);
+    const auto run = [&]<bool wide>() {
+      p.backward ? resample_lines<T, N, Lines, true, wide>(p, line, begin, end)
+                 : resample_lines<T, N, Lines, false, wide>(p, line, begin, end);
+    };
+    p.weights ? run.template operator()<true>() : run.template operator()<false>();
   }
   if constexpr (N > 1) resample_from<T, Lines, (N > 4 ? 4 : 1)>(p, line, end);
 }
