@@ -379,15 +379,16 @@ class Module:
         metadata = {"version": self._version}
         if hasattr(destination, "_metadata"):
             destination._metadata[prefix[:-1]] = metadata
-        for hook in _hooks.state_hooks(self, "save_pre") if self._state_hooks else ():
-            hook.function(self, prefix, keep_vars)
+        if has_hooks := self._state_hooks:
+            for hook in _hooks.state_hooks(self, "save_pre"):
+                hook.function(self, prefix, keep_vars)
         self._save_to_state_dict(destination, prefix, keep_vars)
         for name, child in self._modules.items():
             if child is not None:
                 child.state_dict(
                     destination=destination, prefix=f"{prefix}{name}.", keep_vars=keep_vars
                 )
-        for hook in _hooks.state_hooks(self, "save") if self._state_hooks else ():
+        for hook in _hooks.state_hooks(self, "save") if has_hooks else ():
             if (other := hook.function(self, destination, prefix, metadata)) is not None:
                 destination = other
         return destination  # type: ignore[no-any-return]

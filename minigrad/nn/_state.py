@@ -20,7 +20,9 @@ def joined(prefix: str, name: str) -> str:
 
 def saved_tensors(module: Module) -> Iterator[tuple[str, Tensor]]:
     """Those of the module's own tensors that a state dict holds."""
-    yield from ((name, p) for name, p in module._parameters.items() if p is not None)
+    for name, parameter in module._parameters.items():
+        if parameter is not None:
+            yield name, parameter
     for name, buffer in module._buffers.items():
         if buffer is not None and name not in module._unsaved_buffers:
             yield name, buffer
