@@ -68,6 +68,7 @@ if _typing.TYPE_CHECKING:
     from minigrad import linalg as linalg
     from minigrad import lr as lr
     from minigrad import mps as mps
+    from minigrad import multiprocessing as multiprocessing
     from minigrad import nn as nn
     from minigrad import onnx as onnx
     from minigrad import optim as optim
@@ -95,8 +96,9 @@ if _typing.TYPE_CHECKING:
 _explain_what_tensors_lack()
 _load_lazily(
     __name__,
-    "accelerator amp backends cpu cuda datasets distributed distributions hub linalg lr mps nn "
-    "onnx optim profiler random serialization static testing train transforms utils version",
+    "accelerator amp backends cpu cuda datasets distributed distributions hub linalg lr mps "
+    "multiprocessing nn onnx optim profiler random serialization static testing train transforms "
+    "utils version",
     GradScaler="amp",
     as_torch="_facade",
     autocast="amp",

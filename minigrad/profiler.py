@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import enum
+import gzip
 import json
 import os
 import threading
-from collections.abc import Iterable, Iterator
+import time
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,7 +18,10 @@ from minigrad import _C, _recording
 from minigrad._system.files import write_atomically
 from minigrad._system.lacking import explain_in_module as _explain_in_module
 
-__all__ = ["Average", "Averages", "Event", "ProfilerActivity", "profile", "record_function"]
+__all__ = [
+    "Average", "Averages", "Event", "ProfilerAction", "ProfilerActivity", "profile",
+    "record_function", "schedule", "tensorboard_trace_handler",
+]  # fmt: skip
 
 
 class ProfilerActivity(enum.Enum):
@@ -74,12 +79,69 @@ class Averages(list[Average]):
         return self.table()
 
 
+class ProfilerAction(enum.Enum):
+    """What a schedule has a profile do during a step."""
+
+    NONE = 0
+    WARMUP = 1
+    RECORD = 2
+    RECORD_AND_SAVE = 3
+
+
+_RECORDS = ProfilerAction.RECORD, ProfilerAction.RECORD_AND_SAVE
+
+
+def schedule(
+    *,
+    wait: int,
+    warmup: int,
+    active: int,
+    repeat: int = 0,
+    skip_first: int = 0,
+    skip_first_wait: int = 0,
+) -> Callable[[int], ProfilerAction]:
+    """After `skip_first` steps come cycles that skip `wait + warmup` steps and record `active`.
+
+    There are `repeat` cycles, or with 0 no end. With `skip_first_wait`, the first does not wait.
+    """
+    if min(wait, warmup, repeat, skip_first) < 0 or active < 1:
+        raise ValueError("schedule: `active` must be positive, and no count may be negative")
+
+    def action_at(step: int) -> ProfilerAction:
+        cycle, place = divmod(step - skip_first + wait * bool(skip_first_wait), length)
+        if step < skip_first or place < wait or 0 < repeat <= cycle:
+            return ProfilerAction.NONE
+        if place < wait + warmup:
+            return ProfilerAction.WARMUP
+        return ProfilerAction.RECORD if place < length - 1 else ProfilerAction.RECORD_AND_SAVE
+
+    length = wait + warmup + active
+    return action_at
+
+
+def tensorboard_trace_handler(
+    dir_name: str | os.PathLike[str], worker_name: str | None = None, use_gzip: bool = False
+) -> Callable[[profile], None]:
+    """An `on_trace_ready` that writes each cycle to `dir_name/WORKER.TIME.pt.trace.json`."""
+
+    def write(taken: profile) -> None:
+        worker = worker_name or f"{os.uname().nodename}_{os.getpid()}"
+        os.makedirs(dir_name, exist_ok=True)
+        name = f"{worker}.{time.time_ns()}.pt.trace.json{'.gz' if use_gzip else ''}"
+        taken.export_chrome_trace(Path(dir_name, name))
+
+    return write
+
+
 _running: list[profile] = []  # at most one
 os.register_at_fork(after_in_child=_running.clear)  # a forked child starts without a profile
 
 
 class profile:
     """Time every kernel that any thread runs inside the `with` block.
+
+    With a `schedule`, only during the steps that it chooses, which `step()` counts. At the end of
+    each cycle `on_trace_ready` gets the profile, with that cycle's events, or all if `acc_events`.
 
     Shapes and arithmetic are always recorded, so `record_shapes` and `with_flops` change nothing.
     A GPU is waited for around each kernel, whose time then includes the launch.
@@ -89,33 +151,75 @@ class profile:
         self,
         *,
         activities: Iterable[ProfilerActivity] | None = None,
+        schedule: Callable[[int], ProfilerAction] | None = None,
+        on_trace_ready: Callable[[profile], Any] | None = None,
         record_shapes: bool = False,
         with_flops: bool = False,
+        acc_events: bool = False,
         **options: Any,
     ) -> None:
         if lacking := [name for name, value in options.items() if value]:
             raise NotImplementedError(f"profile: the options {lacking} are not supported")
+        self.schedule, self.on_trace_ready, self.acc_events = schedule, on_trace_ready, acc_events
+        self.step_num, self.current_action = 0, ProfilerAction.NONE
         self._events: list[Event] = []
+        self._is_on, self._step_start = False, 0
 
     def start(self) -> None:
         """Begin, or go on after `stop`."""
-        _C._start_profile()
-        _running.append(self)
+        if self._is_on:
+            raise RuntimeError("start: this profile is being taken already")
+        self._begin_step()
+        self._is_on = True
+
+    def step(self) -> None:
+        """Say that a step has ended, and the next begins."""
+        _recording.refuse_in_trace("count the steps of a profile", "Call step() outside")
+        was_on = self._is_on
+        self._end_step(self.current_action is ProfilerAction.RECORD_AND_SAVE)
+        self.step_num += 1
+        if was_on:
+            self._begin_step()
 
     def stop(self) -> None:
         """End, and collect the events."""
-        if self not in _running:
+        if not self._is_on:
             raise RuntimeError("stop: this profile is not being taken")
+        self._is_on = False
+        self._end_step(True)
+
+    def _begin_step(self) -> None:
+        action = self.schedule(self.step_num) if self.schedule else ProfilerAction.RECORD
+        if action not in _RECORDS:
+            self._end_cycle()
+        elif self not in _running:
+            _C._start_profile()
+            _running.append(self)
+            if self.schedule and not self.acc_events:
+                self._events = []
+        self.current_action, self._step_start = action, _C._profile_clock()
+
+    def _end_step(self, ends_cycle: bool) -> None:
+        if self.schedule and self in _running:
+            self._events.append(_block(f"ProfilerStep#{self.step_num}", self._step_start))
+        if ends_cycle:
+            self._end_cycle()
+
+    def _end_cycle(self) -> None:
+        if self not in _running:
+            return
         _running.clear()
         self._events += map(Event._make, _C._stop_profile())
         self._events.sort(key=lambda event: (event.start, -event.duration))
+        if self.on_trace_ready is not None:
+            self.on_trace_ready(self)
 
     def __enter__(self) -> profile:
         self.start()
         return self
 
     def __exit__(self, *exception: object) -> None:
-        if self in _running:
+        if self._is_on:
             self.stop()
 
     def events(self) -> list[Event]:
@@ -129,7 +233,8 @@ class profile:
         rows: dict[tuple[str, str], Average] = {}
         enclosing: dict[int, list[tuple[int, Average]]] = {}  # by thread, each with its end
         for event in self.events():
-            key = event.name, event.shapes if group_by_input_shape else ""
+            name = "ProfilerStep*" if event.name.startswith("ProfilerStep#") else event.name
+            key = name, event.shapes if group_by_input_shape else ""
             row = rows.setdefault(key, Average(*key))
             row.count += 1
             row.flops += event.flops
@@ -144,7 +249,7 @@ class profile:
         return Averages(rows.values())
 
     def export_chrome_trace(self, path: str | os.PathLike[str]) -> None:
-        """Write the events as JSON that Perfetto and chrome://tracing open."""
+        """Write the events as JSON that Perfetto and chrome://tracing open, gzipped if `.gz`."""
         events = self.events()
         threads = {ident: i for i, ident in enumerate(dict.fromkeys(e.thread for e in events))}
         entries = [
@@ -159,7 +264,13 @@ class profile:
             }
             for event in events
         ]
-        write_atomically(Path(path), json.dumps({"traceEvents": entries}).encode())
+        data = json.dumps({"traceEvents": entries}).encode()
+        write_atomically(Path(path), gzip.compress(data) if Path(path).suffix == ".gz" else data)
+
+
+def _block(name: str, start: int) -> Event:
+    """One that ends now."""
+    return Event(name, "", 0, start, _C._profile_clock() - start, threading.get_ident())
 
 
 @contextlib.contextmanager
@@ -175,9 +286,8 @@ def record_function(name: str) -> Iterator[None]:
     try:
         yield
     finally:
-        duration = _C._profile_clock() - start
         for running in _running:
-            running._events.append(Event(str(name), "", 0, start, duration, threading.get_ident()))
+            running._events.append(_block(str(name), start))
 
 
 _explain_in_module(__name__)

@@ -3,6 +3,7 @@
 import ast
 import importlib
 import inspect
+import multiprocessing
 import os
 import pkgutil
 import shutil
@@ -82,9 +83,9 @@ def public_modules():
     """Each with what it offers: its `__all__`, or else all that has no underscore."""
     found = [module.name for module in pkgutil.walk_packages(minigrad.__path__, "minigrad.")]
     modules = [importlib.import_module(name) for name in ["minigrad", *found] if "._" not in name]
-    return {
-        module: sorted(getattr(module, "__all__", public_members(module))) for module in modules
-    }
+    names = {module: set(getattr(module, "__all__", public_members(module))) for module in modules}
+    names[minigrad.multiprocessing] -= set(multiprocessing.__all__)  # those are Python's to list
+    return {module: sorted(own) for module, own in names.items()}
 
 
 def test_no_name_becomes_public_or_goes_by_accident():

@@ -1,5 +1,6 @@
 """The profiler sees every kernel of both modes, and adds up and writes what it saw."""
 
+import gzip
 import json
 import subprocess
 import sys
@@ -10,7 +11,13 @@ from static.agreement import in_mode
 
 import minigrad as mg
 from minigrad.nn import functional as F
-from minigrad.profiler import ProfilerActivity, profile, record_function
+from minigrad.profiler import (
+    ProfilerActivity,
+    profile,
+    record_function,
+    schedule,
+    tensorboard_trace_handler,
+)
 
 
 def by_name(taken):
@@ -93,3 +100,47 @@ def test_a_forked_child_starts_without_the_profile():
     """
     child = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert child.stdout == "['log']\n", child.stderr
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        (dict(wait=1, warmup=1, active=2), "0123012301"),
+        (dict(wait=2, warmup=0, active=1, repeat=2, skip_first=1), "0003003000"),
+        (dict(wait=2, warmup=1, active=1, skip_first=1, skip_first_wait=1), "0130013001"),
+    ],
+)
+def test_a_schedule_gives_each_step_an_action(options, expected):
+    assert "".join(str(schedule(**options)(step).value) for step in range(10)) == expected
+    with pytest.raises(ValueError, match="`active` must be positive"):
+        schedule(**{**options, "active": 0})
+
+
+@pytest.mark.parametrize(("acc_events", "counts"), [(False, [5, 13, 10]), (True, [5, 18, 28])])
+def test_each_cycle_is_handed_over_with_its_own_steps(acc_events, counts):
+    seen, x = [], mg.ones(2, 2)
+
+    def count(taken):
+        seen.append({row.key: row.count for row in taken.key_averages()})
+
+    plan = schedule(wait=1, warmup=1, active=2)
+    with profile(schedule=plan, on_trace_ready=count, acc_events=acc_events) as taken:
+        for step in range(11):
+            for _ in range(step):
+                x @ x
+            taken.step()
+    assert [each["matmul"] for each in seen] == counts
+    assert seen[0]["ProfilerStep*"] == 2
+
+
+@pytest.mark.parametrize("use_gzip", [False, True])
+def test_the_handler_writes_a_file_for_each_cycle(tmp_path, use_gzip):
+    handler = tensorboard_trace_handler(tmp_path / "log", "one", use_gzip)
+    plan = schedule(wait=0, warmup=0, active=1, repeat=2)
+    with profile(schedule=plan, on_trace_ready=handler) as taken:
+        for _ in range(4):
+            taken.step()
+    read = gzip.decompress if use_gzip else bytes
+    paths = sorted(tmp_path.glob("log/one.*.pt.trace.json*"))
+    names = [json.loads(read(path.read_bytes()))["traceEvents"][0]["name"] for path in paths]
+    assert names == ["ProfilerStep#0", "ProfilerStep#1"]

@@ -70,6 +70,7 @@ def test_each_class_declares_what_it_has_and_nothing_else(stub):
         "Tensor.__rdiv__",
         "Tensor.__rmatmul__",
         "Tensor.__torch_function__",
+        "Tensor._grad",
         "dtype.__numpy_dtype__",
         "dtype.dtype",
     }

@@ -75,7 +75,7 @@ bool expand_function(const Inputs& in, const Attrs& attrs, Tensors& results) {
   node->edges = std::move(edges);
   node->output_count = static_cast<uint32_t>(rule.outputs);
   for (int i : rule.saved) {
-    i < rule.outputs ? save(*node, results[i], -1 - i) : save(*node, in[i], i);
+    i < rule.outputs ? save(node, results[i], -1 - i) : save(node, in[i], i);
   }
   if (context().detects_anomalies) note_origin(*node, results);
   for (size_t i = 0; i < rule.outputs; ++i) set_history(results[i], node, i);

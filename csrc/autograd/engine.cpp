@@ -5,6 +5,7 @@
 #include <unordered_set>
 
 #include "autograd/anomaly.h"
+#include "autograd/checkpoint.h"
 #include "autograd/custom.h"
 #include "autograd/postponed.h"
 #include "autograd/products.h"
@@ -336,6 +337,9 @@ class Pass {
       }
     }
     if (!options_.retain_graph) release(*node);
+    for (const Node::Saved& saved : node->saved) {
+      if (saved.dropped) saved.dropped->tensor = {};
+    }
   }
 
   BackwardOptions options_;
@@ -398,18 +402,18 @@ Tensor Backward::unpack(int slot, bool with_history) const {
          " saved has been modified by an inplace operation since. Change a clone() of it instead, "
          "or go backward first");
   }
-  if (!context().grad_enabled && !with_history) return saved->tensor;
+  const Tensor value = saved->dropped ? Ref(saved->dropped)->fetch() : saved->tensor;
+  if (!context().grad_enabled && !with_history) return value;
   Edge edge = slot >= 0 ? node->edges[slot] : Edge();
   if (slot < 0 && -1 - slot < node->output_count)
     edge = {.node = node, .index = uint32_t(-1 - slot)};
   if (edge.leaf) {
-    if (edge.leaf->storage == saved->tensor->storage && edge.leaf->same_elements(*saved->tensor))
-      return edge.leaf;
-    if (!context().grad_enabled) return saved->tensor;
-    fail("backward: the .data of a ", saved->tensor, " tensor that ", name_of(*node),
+    if (edge.leaf->storage == value->storage && edge.leaf->same_elements(*value)) return edge.leaf;
+    if (!context().grad_enabled) return value;
+    fail("backward: the .data of a ", value, " tensor that ", name_of(*node),
          " saved has been replaced since, so its gradient cannot have a history");
   }
-  Tensor tensor = alias(saved->tensor);
+  Tensor tensor = alias(value);
   tensor->node = edge.node;
   tensor->output_index = edge.index;
   return tensor;

@@ -1,6 +1,7 @@
 #include "autograd/tape.h"
 
 #include "autograd/anomaly.h"
+#include "autograd/checkpoint.h"
 #include "core/recorder.h"
 #include "ops/ops.h"
 
@@ -66,8 +67,10 @@ Node::~Node() {
   }
 }
 
-void save(Node& node, const Tensor& tensor, int slot) {
-  if (tensor) node.saved.push_back({alias(tensor), tensor->storage->version, slot});
+void save(const Ref<Node>& node, const Tensor& tensor, int slot) {
+  if (!tensor) return;
+  node->saved.push_back({alias(tensor), tensor->storage->version, slot});
+  if (context().checkpoint && !context().recorder) context().checkpoint->note_saved(node);
 }
 
 void set_history(const Tensor& tensor, Ref<Node> node, size_t index) {
@@ -125,10 +128,10 @@ void extend_tape(const Op& op, const Inputs& inputs, const Attrs& attrs, const T
     if (node->edges.emplace_back(edge_of(inputs[i])) && i < op.reads.size()) reads |= op.reads[i];
   }
   for (int i = 0; i < inputs.size(); ++i) {
-    if (many || (i < 8 && reads & (kIn0 << i))) save(*node, inputs[i], i);
+    if (many || (i < 8 && reads & (kIn0 << i))) save(node, inputs[i], i);
   }
   for (int i = 0; i < outputs.size() && i < 8; ++i) {
-    if (reads & (kOut0 << i)) save(*node, outputs[i], -1 - i);
+    if (reads & (kOut0 << i)) save(node, outputs[i], -1 - i);
   }
   if (context().detects_anomalies) note_origin(*node, outputs);
   if (!many) return set_history(outputs[0], std::move(node));
@@ -156,6 +159,7 @@ void check_differentiable_write(const Tensor& target) {
 void rebase(const Op& copy, const Tensor& target, const Tensor& source, const Attrs& attrs) {
   refresh_view(source);
   const Tensor& root = target->base ? target->base : target;
+  if (context().checkpoint) context().checkpoint->note_rebase(root);
   auto node = target->base ? Ref<Node>::make(copy_into_view_op, describe_view(*target, *root))
                            : Ref<Node>::make(copy, attrs);
   node->edges.push_back(edge_of(root));

@@ -19,6 +19,7 @@ struct Edge {
   explicit operator bool() const { return node || leaf; }
 };
 
+struct Dropped;
 struct Rule;
 
 // What few tensors and nodes have. See custom.h.
@@ -44,9 +45,10 @@ struct Node : Counted {
   struct Saved {
     Tensor tensor;
     uint64_t version;
-    int slot;  // an input's index, or -1 - index for an output
+    int slot;                   // an input's index, or -1 - index for an output
+    Ref<Dropped> dropped = {};  // by a checkpoint; then there is no tensor
 
-    bool is_stale() const { return tensor->storage->version != version; }
+    bool is_stale() const { return tensor && tensor->storage->version != version; }
   };
 
   Node(const Op& op, const Attrs& attrs, uint64_t sequence = reserve_sequences(1));
@@ -83,7 +85,7 @@ void check_differentiable_write(const Tensor& target);
 void rebase(const Op& copy, const Tensor& target, const Tensor& source, const Attrs& attrs);
 
 // For an operation that makes its node itself.
-void save(Node& node, const Tensor& tensor, int slot);
+void save(const Ref<Node>& node, const Tensor& tensor, int slot);
 void set_history(const Tensor& tensor, Ref<Node> node, size_t index = 0);
 
 // Makes a leaf of the tensor, in place.

@@ -7,6 +7,7 @@
 
 namespace mg {
 
+class Checkpoint;
 class Recorder;
 struct FreeSizes;
 
@@ -24,6 +25,8 @@ struct Context {
   const Device* place = nullptr;      // where the explicit program that is running creates tensors
   const std::string* line = nullptr;  // where the instruction that is being replayed was recorded
   const Tensors* not_yet_written = nullptr;  // by the run whose rates and settings are being read
+  Checkpoint* checkpoint = nullptr;          // the innermost whose code is running
+  uint64_t checkpoint_id = 0;
 };
 
 inline Context& context() {

@@ -13,6 +13,7 @@ Ref<Storage> Storage::allocate(Device device, size_t bytes) {
   auto storage = Ref<Storage>::make();
   storage->device = device;
   storage->body = context().body;
+  storage->checkpoint = context().checkpoint_id;
   if (bytes) storage->data = static_cast<std::byte*>(mg::allocate(device, bytes));
   storage->owned_bytes = bytes;
   return storage;

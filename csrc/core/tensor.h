@@ -30,11 +30,12 @@ struct Storage : Counted {
   std::shared_ptr<const OnWrite> on_write;
   Device device;
   bool read_only = false;
-  bool lent = false;     // an array of another library may point into it
-  uint64_t version = 0;  // counts writes, so that backward can tell that a saved tensor changed
-  uint64_t writes = 0;   // counts those through .data too
-  uint64_t body = 0;     // the control-flow body that made it, which alone may write it
-  int buffer = -1;       // its number in a graph that is being lowered
+  bool lent = false;        // an array of another library may point into it
+  uint64_t version = 0;     // counts writes, so that backward can tell that a saved tensor changed
+  uint64_t writes = 0;      // counts those through .data too
+  uint64_t body = 0;        // the control-flow body that made it, which alone may write it
+  uint64_t checkpoint = 0;  // the id of the activation checkpoint whose code made it
+  int buffer = -1;          // its number in a graph that is being lowered
 };
 
 struct Node;

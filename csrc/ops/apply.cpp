@@ -2,7 +2,7 @@
 
 #include <bit>
 
-#include "autograd/tape.h"
+#include "autograd/checkpoint.h"
 #include "core/launch.h"
 #include "core/recorder.h"
 #include "ops/ops.h"
@@ -24,6 +24,8 @@ Placement check_inputs(const Op& op, const Inputs& inputs, const Attrs& attrs, c
     if (input->recorder && !now.recorder) fail_stray_proxy(input);
     if (now.not_yet_written) [[unlikely]]
       require_current(input);
+    if (now.checkpoint && !now.recorder) [[unlikely]]
+      now.checkpoint->note_read(input);
     const Device device = input->device();
     if (!std::exchange(placed, true)) place.device = device;
     if (same_memory(device, place.device)) continue;
@@ -70,6 +72,7 @@ void check_write(std::string_view op, const Tensor& target, const Context& now) 
     fail(op, ": several elements of this ", target,
          " tensor share one address, as after expand(); clone() it before changing it");
   }
+  if (now.checkpoint && !now.recorder) now.checkpoint->note_write(target);
 }
 
 void check_write_on_tape(const Tensor& target) {

@@ -131,7 +131,7 @@ bool History::take_from(Lowering& lowering) {
     has_thin_products_ |= Products::is_worth_joining(*node);
     Step& step = steps_.emplace_back(Step{&node->op, node->attrs});
     for (const Edge& edge : node->edges) step.links.push_back(link_for(edge));
-    for (const auto& [tensor, version, slot] : node->saved) {
+    for (const auto& [tensor, version, slot, dropped] : node->saved) {
       const int buffer = tensor->storage->buffer, memory = position_in(memory_positions, buffer);
       if (memory == memories_.size()) {
         const auto [holder, is_new] = holders.try_emplace(buffer, tensor);

@@ -1,3 +1,6 @@
+#include <sys/mman.h>
+
+#include <cstring>
 #include <optional>
 
 #include "core/gpu.h"
@@ -154,6 +157,54 @@ Tensor copy_with_storage(const Tensor& x, py::dict memo) {
   }
   const py::tuple known = memo[key];
   return Tensor::make(*x, x->dtype, unwrap(known[0].ptr())->storage);
+}
+
+// ---- Memory that processes share ----
+
+// Python's own mmap would hold a second file descriptor.
+struct Mapping {
+  Mapping(int file, size_t bytes)
+      : data(mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0)), bytes(bytes) {
+    if (data == MAP_FAILED)
+      fail("cannot map ", bytes, " bytes of shared memory: ", strerror(errno));
+  }
+  Mapping(const Mapping&) = delete;
+  ~Mapping() { munmap(data, bytes); }
+
+  void* const data;
+  const size_t bytes;
+};
+
+// The tensor and all its views go on in the memory of `bytes`, which has room for them. Gives what
+// keeps the old memory alive, if arrays may still point into it.
+py::object move_into(const Tensor& x, const Tensor& bytes) {
+  require_values(x, "share_memory_()");
+  Storage &storage = *x->storage, &other = *bytes->storage;
+  const int64_t size = storage_bytes(storage);
+  if (size < (x->offset + x->extent()) * item_size(x->dtype) && x->numel() != 0)
+    fail("share_memory_: the extent of this tensor's memory is unknown; share a clone() of it");
+  if (size) std::memcpy(other.data, storage.data, size);
+  std::swap(storage.data, other.data);
+  std::swap(storage.owned_bytes, other.owned_bytes);
+  std::swap(storage.owner, other.owner);
+  storage.read_only = false;
+  return std::exchange(storage.lent, false) ? wrap(alias(bytes)) : py::none();
+}
+
+py::object array_behind(const Tensor& x) {
+  const std::shared_ptr<void>& owner = x->storage->owner;
+  if (!x->device().is_host() || !std::get_deleter<GiveBack>(owner)) return py::none();
+  PyObject* const array = static_cast<const Py_buffer*>(owner.get())->obj;
+  return array ? py::reinterpret_borrow<py::object>(array) : py::none();
+}
+
+// The layout is one that a tensor over these bytes has had.
+Tensor laid_over(const Tensor& bytes, DType dtype, const Dims& shape, const Dims& strides,
+                 int64_t offset) {
+  Layout layout = {shape, {}};
+  for (Dim stride : strides) layout.strides.push_back(stride.value());
+  layout.offset = offset;
+  return Tensor::make(layout, dtype, bytes->storage);
 }
 
 // ---- DLPack ----
@@ -336,6 +387,13 @@ void define_arrays(py::module_& module) {
       .def(py::init<Tensors>())
       .def("holds", &Stamp::holds)
       .def("is_exposed", &Stamp::is_exposed);
+  py::class_<Mapping>(module, "_Mapping")
+      .def(py::init<int, size_t>())
+      .def("address", [](const Mapping& self) { return reinterpret_cast<uintptr_t>(self.data); });
+  module.def("_bytes_behind", [](const Tensor& x) { return storage_bytes(*x->storage); });
+  module.def("_move_into", move_into);
+  module.def("_array_behind", array_behind);
+  module.def("_laid_over", laid_over);
   module.def("_share_array", share_array);
   module.def("_share_gpu_memory", share_gpu_memory);
   module.def("_describe_memory", describe_memory, py::arg("x"), py::arg("reader"),

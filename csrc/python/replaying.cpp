@@ -33,7 +33,7 @@ py::object attempt(py::handle parts, py::handle args, py::handle kwargs, bool on
     return part(which).is_none() || part(which)().ptr() == Py_True;
   };
   const Context& now = context();
-  if (now.recorder || now.body || now.detects_anomalies || !holds(kCatchUp))
+  if (now.recorder || now.body || now.detects_anomalies || now.checkpoint || !holds(kCatchUp))
     return outcome(kMisfit);
 
   static PyObject* const device_name = PyUnicode_InternFromString("device");

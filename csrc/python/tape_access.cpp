@@ -1,5 +1,6 @@
 #include "python/tape_access.h"
 
+#include "autograd/checkpoint.h"
 #include "autograd/custom.h"
 #include "core/recorder.h"
 #include "ops/autocast.h"
@@ -108,6 +109,14 @@ void define_tape_access(py::module_& module) {
   module.def("_retains_grad",
              [](const Tensor& x) { return retains_grad(devices_known() ? lifted(x) : x); });
   module.def("_detach_", detach_);
+  // Gives the result of `first`. `again` is called like a rule.
+  module.def("_checkpoint", [](Typed<"Callable[[], _R]"> first, py::object again) {
+    py::object result;
+    Checkpoint::run([&] { result = first(); },
+                    [code = PythonCode(std::move(again))] { code({}, {}); });
+    return Typed<"_R">(result);
+  });
+  module.def("_in_checkpoint", [] { return context().checkpoint != nullptr; });
 
   // describe() gives (identity, name, whether it is a Function, leaf, index of the output).
   py::class_<Edge>(module, "_Edge")

@@ -102,8 +102,9 @@ class Compiled:
         if (_recording.active and _recording.state.recording) or _C._in_body():
             return self._function(*args, **kwargs)  # it becomes part of what encloses it
         self._favourite = None
-        if _C.is_anomaly_enabled():
-            self.replayed, self.eager_reason = False, "only eager mode can detect anomalies"
+        if _C.is_anomaly_enabled() or _C._in_checkpoint():
+            what = "recompute a checkpoint" if _C._in_checkpoint() else "detect anomalies"
+            self.replayed, self.eager_reason = False, f"only eager mode can {what}"
             self._changes.precede_eager_call(self._function, args, kwargs)
             return self._function(*args, **kwargs)
         while result is MISFIT or result is UNFIT:

@@ -168,7 +168,6 @@ _ABSENT = {
     "torch.nn": "BatchNorm3d Conv3d SyncBatchNorm",
     "torch.nn.modules.batchnorm": "SyncBatchNorm",
     "torch.optim": "NAdam RAdam",
-    "torch.utils.checkpoint": "checkpoint",
 }
 
 MODULES = {

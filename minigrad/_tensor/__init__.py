@@ -18,6 +18,7 @@ from minigrad._C import Size, Tensor, result_type
 from minigrad._formats import channels_last, contiguous_format, memory_format, preserve_format
 from minigrad._ops.definition import attribute, method, operation
 from minigrad._tensor import overrides as overrides
+from minigrad._tensor import sharing as sharing
 from minigrad._tensor.interop import Array, as_array, on_host
 from minigrad._tensor.typed import constructed
 
@@ -120,7 +121,10 @@ def is_cuda(self: Tensor) -> bool:
     return self.device.type == "cuda"
 
 
-for _name, _member in dict(ndimension=dim, itemsize=property(element_size)).items():
+# Scripts that train a shared model assign to `_grad`, which would otherwise do nothing.
+for _name, _member in dict(
+    ndimension=dim, itemsize=property(element_size), _grad=vars(Tensor)["grad"]
+).items():
     setattr(Tensor, _name, _member)
 
 

@@ -23,5 +23,6 @@ if _TYPE_CHECKING:
     from minigrad.nn import attention as attention
     from minigrad.nn import modules as modules
     from minigrad.nn import parallel as parallel
+    from minigrad.nn.parallel import DataParallel as DataParallel
 else:
-    _load_lazily(__name__, "attention modules parallel")
+    _load_lazily(__name__, "attention modules parallel", DataParallel="parallel")

@@ -15,6 +15,7 @@ from minigrad._formats import preserve_format
 from minigrad._ops.creation import empty_like
 from minigrad._recording import acts_at_once
 from minigrad._tensor import parse_to
+from minigrad._tensor.sharing import share
 from minigrad.autograd._handles import RemovableHandle
 from minigrad.nn import _hooks, _loading, _state
 from minigrad.nn._registry import (
@@ -354,6 +355,11 @@ class Module:
     def double(self: _M) -> _M:
         """The same as `to(float64)`."""
         return _cast(self, _C.float64, "double")
+
+    def share_memory(self: _M) -> _M:
+        """Move parameters and buffers to memory that child processes and queues share."""
+        share([*self.parameters(), *self.buffers()])
+        return self
 
     def cpu(self: _M) -> _M:
         """The same as `to("cpu")`."""

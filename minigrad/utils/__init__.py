@@ -5,9 +5,9 @@ import typing as _typing
 from minigrad._system.lazy import load_lazily as _load_lazily
 
 if _typing.TYPE_CHECKING:
-    from minigrad.utils import data, dlpack, hooks, model_zoo
+    from minigrad.utils import checkpoint, data, dlpack, hooks, model_zoo
     from minigrad.utils import tensorboard as tensorboard
 
-__all__ = ["data", "dlpack", "hooks", "model_zoo"]
+__all__ = ["checkpoint", "data", "dlpack", "hooks", "model_zoo"]
 
-_load_lazily(__name__, "data dlpack hooks model_zoo tensorboard")
+_load_lazily(__name__, "checkpoint data dlpack hooks model_zoo tensorboard")
