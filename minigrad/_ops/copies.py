@@ -11,7 +11,7 @@ import numpy as np
 from minigrad import _C
 from minigrad._C import Tensor
 from minigrad._data import DeviceLike, tensor
-from minigrad._formats import memory_format, preserve_format
+from minigrad._formats import contiguous_format, memory_format, preserve_format
 from minigrad._ops.checks import checked
 from minigrad._ops.creation import Shape, arange, shape_of
 from minigrad._ops.definition import method, operation

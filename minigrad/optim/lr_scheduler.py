@@ -57,7 +57,8 @@ class _Builtin(LRScheduler):
         if unknown := [name for name in state if not hasattr(self, name)]:
             raise ValueError(f"load_state_dict: a {type(self).__name__} has no {unknown}")
         if isinstance(state.get("milestones"), dict):  # PyTorch counts them
-            state["milestones"] = sorted(Counter(state["milestones"]).elements())
+            found = Counter(state["milestones"]).elements()  # JSON turns keys into text
+            state["milestones"] = sorted(float(n) if isinstance(n, str) else n for n in found)
         check_all(self, state, self._rules)
 
     def _per_group(self, name: str, value: Any, rule: Rule = rules.AT_LEAST_0) -> list[Any]:
@@ -118,6 +119,10 @@ class MultiStepLR(_Dropping):
 
     def _drops(self, n: int) -> float:
         return f.passed(self.milestones, n)
+
+    def state_dict(self) -> dict[str, Any]:
+        """With the milestones counted, as PyTorch reads them."""
+        return super().state_dict() | {"milestones": dict(Counter(self.milestones))}
 
 
 class ExponentialLR(_Dropping):

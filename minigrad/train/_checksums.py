@@ -14,8 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from minigrad import stack
-from minigrad._C import Tensor
+from minigrad._C import Tensor, stack
 from minigrad.autograd import no_grad
 from minigrad.train._parts import ARRAYS, elements, parts_of
 from minigrad.train._recipes import is_open

@@ -99,8 +99,7 @@ def _parts(holder: Any) -> list[tuple[Any, Any]]:
         if not is_ours(holder.__module__):
             parts += _streams_in(getattr(sys.modules.get(holder.__module__), "__dict__", {}))
     elif isinstance(holder, Module | types.SimpleNamespace) or not (
-        home.partition(".")[0] in sys.stdlib_module_names
-        or (is_ours(home) and ".data" not in home)
+        home.partition(".")[0] in sys.stdlib_module_names or (is_ours(home) and ".data" not in home)
     ):
         own = list(getattr(holder, "__dict__", {}).items())  # a library's thread may change it
         parts = [*(each for each in own if each[0] not in REGISTRIES), ("class", type(holder))]

@@ -139,6 +139,7 @@ NOT_OPERATIONS = {
     *("is_autocast_enabled", "get_autocast_dtype", "save", "load"),
     *("is_ipu", "is_maia", "is_meta", "is_mkldnn", "is_mps", "is_mtia", "is_nested", "is_xla"),
     *("is_quantized", "is_sparse_csr", "is_vulkan", "is_xpu"),
+    *("is_shared", "share_memory_", "untyped_storage"),
     *("as_torch", "detach_", *settings.__all__),
 }
 

@@ -221,7 +221,6 @@ def assert_pytorch_resumes(start):
     states = in_pytorch([part.state_dict() for part in parts])
     assert described(loaded(saved(states))) == described([part.state_dict() for part in parts])
     if {type(part).__name__ for part in parts} & {
-        "MultiStepLR",
         "LambdaLR",
         "CyclicLR",
         "OneCycleLR",
