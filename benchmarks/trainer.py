@@ -64,14 +64,17 @@ class Module(TrainModule):
 class Turns(Callback):
     """Times each epoch's batches, and then runs the loop. The checkpoint comes after both."""
 
-    def __init__(self, loop: Callable[[], float]) -> None:
-        self.loop, self.times = loop, list[tuple[float, float]]()
+    # Of the class, or else the loop's own model would count as state of the Trainer's run.
+    loop: Callable[[], float]
+
+    def __init__(self) -> None:
+        self.times = list[tuple[float, float]]()
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: TrainModule) -> None:
         self.start = time.perf_counter()
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: TrainModule) -> None:
-        self.times.append((time.perf_counter() - self.start, self.loop()))
+        self.times.append((time.perf_counter() - self.start, Turns.loop()))
 
 
 def main() -> None:
@@ -84,7 +87,7 @@ def main() -> None:
 
     ratios = []
     for mode in "eager", "static":
-        turns = Turns(hand_written(args.workload, mode, batches))
+        turns, Turns.loop = Turns(), hand_written(args.workload, mode, batches)
         with tempfile.TemporaryDirectory() as folder:
             settings = {"default_root_dir": folder, "enable_model_summary": False}
             trainer = Trainer(

@@ -65,8 +65,13 @@ class Attributes:
             owners.add(id((node := node.owner).value))
         return checksum(value, self.packages, owners)
 
-    def walk(self, only: str | None = None, known: Graph | None = None) -> Graph:
-        """Breadth first, from all roots or `only` one. Objects that are `known` stay as then."""
+    def walk(
+        self, only: str | None = None, known: Graph | None = None, reads: bool = True
+    ) -> Graph:
+        """Breadth first, from all roots or `only` one. Objects that are `known` stay as then.
+
+        Unless it `reads` arrays, the result only tells which objects there are.
+        """
         roots, held, graph = self.roots(), set(map(id, self.held())), Graph()
         ends = {id(root) for name, root in roots.items() if only not in (None, name)}
         waiting = collections.deque[Any]((v, None, k) for k, v in roots.items())
@@ -81,18 +86,18 @@ class Attributes:
                 node.parts, node.digest = old.parts, old.digest
             elif id(value) not in held:
                 node.parts = self.parts_of(value)
-                if isinstance(value, ARRAYS) and node.parts.recipe:
+                if reads and isinstance(value, ARRAYS) and node.parts.recipe:
                     node.digest = _parts.digest(value, node.is_data)
             # A width of 0 stands for all outside a data set.
             in_dataset = key == ".dataset" or isinstance(value, Dataset)
             is_batches = is_root and node.is_data and isinstance(value, list | tuple)
             node.width = (0 if is_root else owner.width) or int(in_dataset or is_batches)
-            if isinstance(value, list | tuple | dict):
-                node.width *= len(value) or 1
             members: Iterable[tuple[Any, Any]] = node.parts.members()
             if isinstance(value, list | tuple | dict):
+                node.width *= len(value) or 1
                 members = self._probe(node) or members
-            waiting += ((v, node, k) for k, v in members if type(v) not in SCALARS)
+            if not isinstance(value, ARRAYS):  # whose recipes have only numbers and texts
+                waiting += [(v, node, k) for k, v in members if type(v) not in SCALARS]
         return graph
 
     def _probe(self, node: Node) -> list[tuple[Any, Any]] | None:

@@ -16,7 +16,7 @@ import numpy as np
 
 from minigrad._C import Tensor, stack
 from minigrad.autograd import no_grad
-from minigrad.train._parts import ARRAYS, elements, parts_of
+from minigrad.train._parts import ARRAYS, checksum_of, elements, parts_of
 from minigrad.train._recipes import is_open
 
 _BATCH = 64  # samples to copy at a time. All at once would double the memory.
@@ -81,9 +81,4 @@ class _Reader(pickle.Pickler):
 def _of_array(value: Any) -> int:
     if not isinstance(value, Tensor) and (type(value) is np.memmap or value.dtype.hasobject):
         return 0  # no checkpoint holds these
-    data = elements(value)
-    if not (end := len(data) - len(data) % 4096 if len(data) > 1 << 16 else 0):
-        return zlib.crc32(data)
-    # Sums are several times faster than a CRC. Those of both axes also show a value that has moved.
-    pages = data[:end].view(np.uint64).reshape(-1, 512)
-    return hash(tuple(zlib.crc32(each) for each in (pages.sum(0), pages.sum(1), data[end:])))
+    return checksum_of(elements(value))

@@ -41,7 +41,7 @@ def call(fit: Fit) -> None:
         "weights": {n: x.to("cpu", copy=True) for n, x in tensors.items() if not fit.run.job.rank},
     }
     hooks.call(HOOK)
-    after = attributes.walk()
+    after = attributes.walk(reads=False)
     if all(map(is_outlet, made := _opaque(fit, before, after))):
         found["weights"] = {}
     fit.epoch_starts = {**_in_use(fit, after), fit.progress.epoch: (found, made)}

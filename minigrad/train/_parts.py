@@ -194,7 +194,15 @@ def digest(value: Any, is_sampled: bool) -> Any:
         return elements(value).tobytes()
     if is_sampled and is_huge(value):
         value = value[:: max(1, len(value) // 256)]
-    return zlib.crc32(elements(value))
+    return checksum_of(elements(value))
+
+
+def checksum_of(data: Any) -> int:
+    if not (end := len(data) - len(data) % 4096 if len(data) > _MOST_COPIED else 0):
+        return zlib.crc32(data)
+    # Sums are several times faster than a CRC. Those of both axes also show a value that has moved.
+    pages = data[:end].view(np.uint64).reshape(-1, 512)
+    return zlib.crc32(b"".join([pages.sum(0), pages.sum(1), data[end:]]))
 
 
 def is_huge(value: Any) -> bool:
