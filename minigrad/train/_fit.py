@@ -397,12 +397,14 @@ class Fit:
         run, progress, hooks, metrics = self.run, self.progress, self.run.hooks, self.run.metrics
         index, progress.is_last_batch, has_peers = progress.batch, is_last, run.job.size > 1
         metrics.now = progress.moment(ahead=1)
-        batch, metrics.is_idle = run.placed(batch), not samples
+        batch = run.placed(batch)
+        if not samples:
+            metrics.start_idling()
         self.steps.samples, self.steps.is_even = samples, is_even
         if not samples and run.module.automatic_optimization:
             batch = map_tensors(batch, lambda x: x[:0] if x.ndim else x)
         if hooks.at_batches and hooks.call("on_train_batch_start", batch, index) == -1:
-            metrics.is_idle = False
+            metrics.end_idling()
             return self._end_batches()
         self._is_whole = False
         before = self._updates_before_step = sum(map(_UPDATES, self.optimizers))
@@ -431,7 +433,7 @@ class Fit:
             metrics.now = progress.moment()
             hooks.end_batch(hooks.first["on_train_batch_end"], (outputs, batch, index))
         if has_peers:
-            metrics.is_idle = False
+            metrics.end_idling()
             metrics.publish_step()
         if applied:
             if progress.global_step % self.trainer.log_every_n_steps == 0:

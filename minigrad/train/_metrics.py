@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import math
 import numbers
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,6 +18,7 @@ from minigrad._recording import tree
 from minigrad._recording.live import live, reader_of
 from minigrad.nn import Module
 from minigrad.train._batches import shape_of, size_of
+from minigrad.train._idling import is_metric, keep_metrics
 from minigrad.train._job import Job
 from minigrad.train._progress import Moment
 
@@ -95,7 +97,8 @@ class Metrics:
         self.batch: Any = None
         self.now = Moment()
         self.loader_index: int | None = None  # if there are several
-        self.is_idle = False  # this rank has no samples of its own in the batch
+        # While this rank has no samples of its own in the batch, what restores the metric objects.
+        self._idling: Callable[[], None] | None = None
 
         self.for_callbacks: dict[str, _Value] = {}
         self.moments: dict[str, Moment] = {}  # of those, so that nobody judges by an old value
@@ -123,7 +126,7 @@ class Metrics:
     def log_object(self, metric: Module, value: Any, batch_size: int | None, *options: Any) -> None:
         """For a module with `compute` and `reset`. `value` is that of its latest batch, or None."""
         series = self._new(*options)._replace(reduction="mean")
-        if not (hasattr(metric, "compute") and hasattr(metric, "reset")):
+        if not is_metric(metric):
             _check_number(series.name, metric)
         if series.step_name and value is not None:
             self._log(series._replace(epoch_name=None), value, batch_size)
@@ -157,6 +160,15 @@ class Metrics:
                 if isinstance(value, Tensor) and value.dtype is not _C.float64:
                     self._single.update(filter(None, series[:3]))
                 self._meters[training][series.epoch_name] = _Meter(series, float(value), 1)
+
+    def start_idling(self) -> None:
+        """Until `end_idling`, nothing counts: neither logged values nor calls of metric objects."""
+        self._idling = keep_metrics(self._modules[True])
+
+    def end_idling(self) -> None:
+        if self._idling:
+            self._idling()
+            self._idling = None
 
     def attach(self, module: Module, training: bool) -> None:
         if module is not self._modules[training]:
@@ -259,7 +271,7 @@ class Metrics:
         )
 
     def _add(self, series: _Series, value: Any, batch_size: int | None) -> None:
-        if self.is_idle:
+        if self._idling:
             return
         if isinstance(value, Tensor):
             if series.name not in self._single and value.dtype is not _C.float64:

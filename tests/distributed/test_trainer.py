@@ -62,9 +62,19 @@ class Totalling(Plain):
         return self.loss(batch)
 
 
-def check_all_ranks_compute_a_metric_object_even_if_only_one_has_logged_it():
-    for count in 1, 13:
-        _, trainer = alone_and_together(Totalling, count, max_epochs=2)
+class TotallingByHand(Totalling):
+    automatic_optimization = False
+
+    def training_step(self, batch, batch_idx):
+        self.optimizers().zero_grad()
+        self.manual_backward(super().training_step(batch, batch_idx))
+        self.optimizers().step()
+        return self.loss(batch).detach()
+
+
+def check_a_metric_object_counts_each_sample_once_even_if_ranks_run_out():
+    for kind, count in (Totalling, 1), (Totalling, 13), (TotallingByHand, 13):
+        _, trainer = alone_and_together(kind, count, max_epochs=2)
         total = points(count).dataset.tensors[0].sum().item()
         assert trainer.callback_metrics["total"].item() == pytest.approx(total)
 

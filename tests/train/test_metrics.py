@@ -1,10 +1,12 @@
 """`self.log`: names, weights, and where the values go."""
 
+import numpy as np
 import pytest
 from train.models import Total, Weight, both_modes, points, quiet_trainer, values
 
 import minigrad
-from minigrad.train import Logger, ModelCheckpoint
+from minigrad.train import Logger, ModelCheckpoint, TrainModule
+from minigrad.train._idling import keep_metrics
 
 UNEVEN = values([1, 2], [3, 4], [10])
 
@@ -163,3 +165,18 @@ def test_a_metric_object_counts_each_batch_once_after_a_stop(way, steps, tmp_pat
 def test_a_module_that_is_no_metric_of_the_model_is_refused(value, message):
     with pytest.raises(ValueError, match=message):
         quiet_trainer(max_steps=1).fit(logging(lambda self, batch: self.log("a", value)), UNEVEN)
+
+
+def test_a_metric_object_forgets_a_borrowed_batch_however_it_keeps_its_state():
+    module = TrainModule()
+    metric = module.metric = Total()
+    metric.register_buffer("hits", hits := minigrad.ones(2))
+    metric.seen, metric.counts = [1], np.ones(2)
+    restore = keep_metrics(module)
+    metric(minigrad.ones(3))
+    metric.hits += 1
+    metric.counts += 1
+    metric.seen.append(2)
+    restore()
+    assert metric.hits is hits and hits.tolist() == metric.counts.tolist() == [1, 1]
+    assert (metric.compute().item(), metric.seen) == (0, [1])
