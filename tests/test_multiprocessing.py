@@ -185,3 +185,41 @@ def test_a_failure_ends_the_group(how, kind, message):
         group.join()
     assert pickle.loads(pickle.dumps(caught.value)).error_index == 1
     assert not any(process.is_alive() for process in group.processes)
+
+
+def adam_with_shared_state(weight, dtype=m.float32):
+    optimizer = m.optim.Adam([weight.share_memory_()], lr=0.1)
+    state = {"step": m.zeros(1), "exp_avg": m.zeros(2, dtype=dtype), "exp_avg_sq": m.zeros(2)}
+    optimizer.state[weight].update({name: x.share_memory_() for name, x in state.items()})
+    return optimizer, state
+
+
+def descend(optimizer):
+    optimizer.zero_grad()
+    optimizer.param_groups[0]["params"][0].square().sum().backward()
+    optimizer.step()
+
+
+def test_copies_of_an_optimizer_count_in_a_step_that_the_script_has_shared():
+    weight, reference = nn.Parameter(m.ones(2)), nn.Parameter(m.ones(2))
+    (optimizer, state), alone = adam_with_shared_state(weight), m.optim.Adam([reference], lr=0.1)
+    copies = [pickle.loads(ForkingPickler.dumps(optimizer)) for _ in range(2)]
+    for each in [*copies, optimizer] * 2:
+        descend(each)
+        descend(alone)
+    compiled = m.compile(lambda: descend(optimizer))
+    with pytest.warns(m.EagerFallbackWarning, match="shared 'step'"):
+        for _ in range(3):
+            compiled()
+            descend(alone)
+    assert state["step"].tolist() == [9] and m.equal(weight, reference)
+    alone.load_state_dict(optimizer.state_dict())
+    descend(alone)
+    assert (state["step"].item(), alone.state[reference]["step"].item()) == (9, 10)
+
+
+def test_a_shared_moment_is_never_swapped_for_a_private_one():
+    weight = nn.Parameter(m.ones(2))
+    with pytest.raises(ValueError, match="can share 'exp_avg' only as"):
+        descend(adam_with_shared_state(weight, m.float64)[0])
+    assert weight.tolist() == [1, 1]

@@ -36,6 +36,7 @@ _RULES = {
     ),
 }
 _SPEED_OPTIONS = {"foreach", "fused", "capturable"}  # they tune PyTorch, and change no result
+_SHARED_STEP = "a program can count only in a shared 'step' that is a 0-d int64 tensor"
 
 
 class _Inputs:
@@ -172,7 +173,11 @@ class FusedOptimizer(Optimizer, _records_step=True):
                 inputs.rate.array[()] = inputs.rate_value = rate
             rows.append((inputs.rate.tensor, inputs.settings.tensor, inputs.group.data))
         self._announce(groups, groups[0].rate_value)
-        _C._update(self._kernel, rows, self._tensors, grads, None, self._due)
+        if self._tensors.shared_steps:
+            with self._tensors.counting_in_shared_steps():
+                _C._update(self._kernel, rows, self._tensors, grads, None, self._due)
+        else:
+            _C._update(self._kernel, rows, self._tensors, grads, None, self._due)
         if self._tensors.unshown:
             self._tensors.show_updated()
 
@@ -192,6 +197,8 @@ class FusedOptimizer(Optimizer, _records_step=True):
             read_settings = recording.ahead(functools.partial(self._read_settings, self._inputs))
             read_settings()
             self._follow_state()
+        if self._tensors.shared_steps:
+            _recording.refuse(_SHARED_STEP)
         rows = []
         for inputs in self._inputs:
             group = inputs.group
@@ -240,6 +247,8 @@ class FusedOptimizer(Optimizer, _records_step=True):
             read_settings()
             if self._follow_state() and is_trace:
                 raise _C.TraceError(f"{line}: the state was laid out anew")  # so it is traced again
+            if self._tensors.shared_steps:
+                raise _C.TraceError(f"{line}: {_SHARED_STEP}")
             self._announce(groups, first_rate[0])
 
         return prepare

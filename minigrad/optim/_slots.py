@@ -9,7 +9,8 @@ it has one, and gets it as soon as a setting calls for the slot.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+import contextlib
+from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 from minigrad import _C, _recording
@@ -45,6 +46,10 @@ def _is_beside(x: Tensor, param: Tensor) -> bool:
     return x.get_device() == param.get_device()
 
 
+def _is_count(x: Tensor, param: Tensor) -> bool:
+    return x.dtype is _C.int64 and x.ndim == 0 and _is_beside(x, param)
+
+
 class Slots(dict[Tensor, list[Tensor]]):
     """Maps a parameter to its step count and slots, which are made on first use.
 
@@ -58,6 +63,8 @@ class Slots(dict[Tensor, list[Tensor]]):
         self.guards: list[tuple[Any, Any, Any]] = []  # what it held when they last did
         # Fresh tensors by name, which `state` shows once their parameter has been updated.
         self.unshown: dict[Tensor, dict[str, Tensor]] = {}
+        # By parameter, a step count that processes share, in a form that the kernel cannot use.
+        self.shared_steps: dict[Tensor, Tensor] = {}
 
     def bound(self, param: Tensor, settings: Mapping[str, Any]) -> list[Tensor]:
         """An update asks for this when a parameter is new, or has gone to another device."""
@@ -104,8 +111,7 @@ class Slots(dict[Tensor, list[Tensor]]):
         name = self.kind.__name__
         if (step := entry.get("step")) is not None:
             check(name, "a parameter's step", step, COUNT)
-            is_count = isinstance(step, Tensor) and step.dtype is _C.int64 and step.ndim == 0
-            if not (is_count and _is_beside(step, param)):
+            if not (isinstance(step, Tensor) and (_is_count(step, param) or step.is_shared())):
                 entry["step"] = _count(param, int(step))
         for slot in self.kind._slots:
             if (given := entry.get(slot)) is None:
@@ -117,7 +123,25 @@ class Slots(dict[Tensor, list[Tensor]]):
                     f"{tuple(param.shape)}, got {got}"
                 )
             if given.dtype is not _dtype_for(param) or not _is_beside(given, param):
-                entry[slot] = given.detach().to(param.device, _dtype_for(param))
+                self._replace(entry, slot, given.detach().to(param.device, _dtype_for(param)))
+
+    def _replace(self, entry: dict[str, Any], slot: str, converted: Tensor) -> None:
+        if entry[slot].is_shared():
+            raise ValueError(
+                f"{self.kind.__name__}: processes can share '{slot}' only as a {converted.dtype} "
+                f"tensor on {converted.device} with the strides {converted.stride()}"
+            )
+        entry[slot] = converted
+
+    @contextlib.contextmanager
+    def counting_in_shared_steps(self) -> Iterator[None]:
+        """An update within it starts from those counts, and adds to them."""
+        counts = [(self[param][0], step, int(step)) for param, step in self.shared_steps.items()]
+        for own, _, before in counts:
+            own.fill_(before)
+        yield
+        for own, step, before in counts:
+            step.add_(int(own) - before)  # another process may have added meanwhile
 
     def _bind(self, param: Tensor, settings: Mapping[str, Any]) -> bool:
         """Point the parameter's tensors at its entry, or at fresh memory. True if one grew."""
@@ -140,16 +164,20 @@ class Slots(dict[Tensor, list[Tensor]]):
             if entry.get(name) is None:
                 fresh[name] = full_like(model, settings.get(kind._filled_with, 0))
             elif entry[name].stride() != model.stride():
-                entry[name] = zeros_like(model).copy_(entry[name].detach())
+                self._replace(entry, name, zeros_like(model).copy_(entry[name].detach()))
             slot.data = fresh[name] if name in fresh else entry[name]
 
+        self.shared_steps.pop(param, None)
         if not kind._shows_step:  # the kernel only asks whether the slot has been filled
             is_filled = all(entry.get(name) is not None for name in kind._slots)
             step.data = _count(param, int(is_filled))
         else:
             if entry.get("step") is None:
                 fresh = {"step": _count(param, 0), **fresh}
-            step.data = fresh["step"] if "step" in fresh else entry["step"]
+            count = fresh["step"] if "step" in fresh else entry["step"]
+            if not _is_count(count, param):
+                self.shared_steps[param], count = count, _count(param, int(count))
+            step.data = count
         self.unshown.pop(param, None)
         if fresh:
             self.unshown[param] = fresh
