@@ -128,3 +128,10 @@ def test_a_compiled_function_runs_eagerly_for_such_a_class():
     making = m.compile(lambda x: x.as_subclass(Logged))
     with pytest.warns(m.EagerFallbackWarning):
         assert [type(making(plain)) for _ in range(3)] == [Logged] * 3
+
+
+def test_a_trace_that_skipped_an_override_is_never_replayed():
+    compiled, x = m.compile(lambda x: x * 2), m.ones(2).as_subclass(Logged)
+    with DisableTorchFunctionSubclass(), pytest.warns(m.EagerFallbackWarning, match="switched off"):
+        assert [type(compiled(x)) for _ in range(3)] == [m.Tensor] * 3
+    assert [type(compiled(x)) for _ in range(3)] == [Logged] * 3

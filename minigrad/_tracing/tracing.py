@@ -89,6 +89,8 @@ class Tracing(_recording.Recording):
         observer, state, function = self._observer, self._state, self._trace.function
         modes = _modes()
         try:
+            if not _C._overrides_enabled():  # a replay could come where they are on again
+                _recording.refuse("it is called where __torch_function__ is switched off")
             state.arguments(args, kwargs)
             state.constant(function, getattr(function, "__name__", None))
             result = observer.run(function, args, kwargs)
