@@ -199,3 +199,18 @@ class TestSkippingUnknownClasses:
             loaded(saved(["text"]).replace(b"text", b"test"), skip_unknown=True)
         with pytest.raises(ValueError, match="truncated or corrupt"):
             loaded(archive(b"cnowhere\nNet\n\xff"), skip_unknown=True)
+
+
+class Hashed(nn.Module):
+    pass
+
+
+def test_a_keys_own_hash_is_never_called(monkeypatch):
+    value, hashed = {(Hashed(), 1): 2}, []
+    data = saved(value)
+    monkeypatch.setattr(Hashed, "__hash__", lambda self: hashed.append(self) or 0, raising=False)
+    with pytest.raises(ValueError, match="__hash__"):
+        loaded(data)
+    assert list(loaded(data, skip_unknown=True).values()) == [2] and not hashed
+    with pytest.raises(TypeError, match="__hash__"):
+        saved(value)

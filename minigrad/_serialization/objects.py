@@ -110,6 +110,15 @@ def name_of(value: Any) -> tuple[str, str] | None:
     return (module, name) if _imported(f"{module}.{name}") is value else None
 
 
+def has_own_hash(key: object) -> bool:
+    """Whether putting it in a dict would run its class's code, while it still lacks attributes."""
+    kind = type(key)
+    if kind in (tuple, frozenset):
+        return any(map(has_own_hash, key))  # type: ignore[call-overload]
+    is_made_blank = _is_only_attributes(kind) and not issubclass(kind, enum.Enum)
+    return is_made_blank and kind.__hash__ is not object.__hash__
+
+
 def is_allowed(value: object) -> bool:
     return any(value is known for known in _allowed_names().values())
 

@@ -120,6 +120,8 @@ class Pickler:
 
     def _add(self, value: Any, path: Steps, outer: tuple[int, ...], is_key: bool = False) -> None:
         kind, put = type(value), self._parts.append
+        if is_key and kind not in (str, int) and objects.has_own_hash(value):
+            raise TypeError(f"save: a file cannot hold {shown(path)}, which has its own __hash__")
         if value is None or kind is bool:
             put(_CONSTANTS[value])
         elif kind is int:

@@ -180,7 +180,7 @@ class Pickle:
             if type(target) is objects.Unknown:
                 target.args, target.state, target.items = args, state, items
             elif type(target) is dict:
-                target.update(zip(checked_keys(items[::2]), items[1::2], strict=True))
+                target.update(zip(_keys(items[::2]), items[1::2], strict=True))
             else:
                 objects.fill(target, {} if state is None else state, not self._is_lenient)
         return value
@@ -244,6 +244,12 @@ class Pickle:
             raise ValueError("its pickle repeats shared values far beyond its own size")
 
 
+def _keys(keys: list[Any]) -> list[Any]:
+    if any(objects.has_own_hash(key) for key in keys if type(key) not in (str, int)):
+        raise ValueError("it has a key whose own __hash__ would run. Pass skip_unknown=True")
+    return checked_keys(keys)
+
+
 def _from_python_2(text: str) -> str | bytes:
     """Its strings served for both text and bytes."""
     try:
@@ -258,7 +264,7 @@ def _plain(kind: Any, args: Any, state: Any, items: list[Any]) -> Any:
         case "list" | "tuple", (), None:
             return kind(items)
         case "set" | "frozenset", () | (list(),), None:
-            return kind(checked_keys(args[0] if args else items))
+            return kind(_keys(args[0] if args else items))
         case "dict" | "OrderedDict" | "Counter" | "defaultdict", () | (_,), None | dict():
             result, given = kind(), args[0] if args else []
             if kind is defaultdict and (not args or any(given is x for x in FACTORIES)):
@@ -266,7 +272,7 @@ def _plain(kind: Any, args: Any, state: Any, items: list[Any]) -> Any:
             if type(given) is dict or (type(given) is list and {*map(type, given)} <= {list}):
                 pairs = [*(given.items() if type(given) is dict else given)]
                 pairs += zip(items[::2], items[1::2], strict=True)
-                checked_keys([key for key, _ in pairs])
+                _keys([key for key, _ in pairs])
                 result.update(dict(pairs))
                 if state and "_metadata" in state:
                     result._metadata = state["_metadata"]
