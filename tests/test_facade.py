@@ -135,6 +135,33 @@ def test_its_modules_show_minigrads_names_and_patch_nothing(python):
     """)
 
 
+def test_the_names_of_types_are_those_that_scripts_compare_with(python):
+    python("""
+        import io, torch
+
+        x = torch.ones(2, dtype=torch.int64)
+        assert str(x.dtype) == f"{x.dtype}" == "torch.int64" and x.type() == "torch.LongTensor"
+        assert torch.ones(2).type(x.type()).dtype is x.dtype
+        torch.save([x, x.dtype], file := io.BytesIO())
+        assert torch.load(io.BytesIO(file.getvalue()))[1] is x.dtype
+    """)
+    assert (str(minigrad.int64), minigrad.ones(1).type()) == (
+        "minigrad.int64",
+        "minigrad.FloatTensor",
+    )
+
+
+def test_flags_for_pytorchs_speed_are_taken_and_an_absent_class_explains_itself(python):
+    code = """
+        import torch._dynamo
+
+        torch._dynamo.config.suppress_errors = True
+        torch.backends.cuda.enable_flash_sdp(True)
+        torch.nn.SyncBatchNorm.convert_sync_batchnorm
+    """
+    assert "lacks PyTorch's torch.nn.SyncBatchNorm" in python(code, status=1)[-1]
+
+
 def test_a_first_use_inside_a_trace_is_replayed(python):
     python("""
         import torch

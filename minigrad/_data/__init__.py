@@ -25,6 +25,8 @@ _FROM_NUMPY = {numpy: ours for ours, numpy in NUMPY_DTYPES.items()}
 _FROM_PYTHON: dict[object, _C.dtype] = {bool: _C.bool, int: _C.int64, float: _C.float64}
 CPU = _C.device("cpu")
 _MAX_RANK = 64
+# How `str(dtype)` and `x.type()` begin. Code for PyTorch compares those with "torch.float32".
+package = "minigrad"
 
 _C.device.type.__doc__ = 'The kind of device, such as "cpu" or "cuda".'
 _C.device.index.__doc__ = "Its number, or None if none was given."
@@ -69,7 +71,14 @@ def checked_dtype(dtype: object) -> _C.dtype | None:
 
 
 def dtype_name(dtype: _C.dtype) -> str:
-    return str(dtype).removeprefix("minigrad.")
+    return repr(dtype).removeprefix("minigrad.")
+
+
+def _dtype_text(dtype: _C.dtype) -> str:
+    return f"{package}.{dtype_name(dtype)}"
+
+
+_C.dtype.__str__ = _dtype_text  # type: ignore[assignment, method-assign]
 
 
 def finished(result: Tensor, requires_grad: bool) -> Tensor:

@@ -75,6 +75,9 @@ class _Absent(type):
     def __call__(cls, *args: Any, **kwargs: Any) -> NoReturn:
         raise NotImplementedError(cls.reason)
 
+    def __getattr__(cls, name: str) -> NoReturn:
+        raise AttributeError(cls.reason)
+
     def __getitem__(cls, key: object) -> _Absent:
         return cls
 
@@ -121,7 +124,11 @@ _HARMLESS: dict[str, dict[str, Any]] = {
     },
     "torch._custom_ops": {},
     "torch._dynamo": {"allow_in_graph": _unchanged, "disable": _unchanged, "is_compiling": _no},
+    "torch._dynamo.config": {},  # whose flags a script may set
     "torch._dynamo.utils": {"is_compile_supported": _no},
+    "torch.backends.cuda": {
+        f"enable_{kernel}_sdp": _nothing for kernel in ("cudnn", "flash", "math", "mem_efficient")
+    },
     # Code uses these to avoid what PyTorch's compiler gets wrong. Ours gives eager's result.
     "torch.compiler": {
         **dict.fromkeys(["allow_in_graph", "assume_constant_result", "disable"], _unchanged),

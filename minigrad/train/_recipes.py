@@ -96,7 +96,7 @@ def recipe_of(value: Any, packages: frozenset[str]) -> tuple[Any, ...] | None:
     kind: Any = type(value)
     if isinstance(value, Tensor):
         flags = kind is Parameter, value.requires_grad and value.is_leaf, value.is_cuda
-        return "tensor", str(value.dtype), *flags, *value.shape
+        return "tensor", repr(value.dtype), *flags, *value.shape
     if kind is np.ndarray or isinstance(value, np.generic):
         if value.dtype.kind not in "biufcSUmM":
             return None
@@ -189,7 +189,7 @@ def function(packages: frozenset[str], home: str, checksum: int, *parts: Any) ->
 
 
 def _dtype(name: str) -> _C.dtype:
-    return {str(each): each for each in vars(_C).values() if type(each) is _C.dtype}[name]
+    return {repr(each): each for each in vars(_C).values() if type(each) is _C.dtype}[name]
 
 
 def tensor(dtype: str, is_parameter: bool, learns: bool, *shape: int, device: _C.device) -> Tensor:
