@@ -117,6 +117,27 @@ def test_it_reaches_the_trainers_ranks(python):
     assert sorted(python(code)) == [f"{rank} {extras.VERSION}" for rank in (0, 1)]
 
 
+def test_a_run_under_it_resumes_with_a_dtype_that_it_has_kept(python):
+    python("""
+        import torch
+        from minigrad import train
+
+        class Model(train.TrainModule):
+            def __init__(self):
+                super().__init__()
+                self.layer, self.kind = torch.nn.Linear(1, 1), None
+            def training_step(self, batch, batch_idx):
+                self.kind = self.kind or batch.dtype
+                return self.layer(batch.float()).sum()
+            def configure_optimizers(self):
+                return torch.optim.SGD(self.parameters(), 0.1)
+
+        train.Trainer(max_epochs=1).fit(Model(), [torch.ones(1).half()])
+        train.Trainer(max_epochs=2).fit(model := Model(), [torch.ones(1)], ckpt_path="last")
+        assert model.kind is torch.float16
+    """)
+
+
 def test_its_modules_show_minigrads_names_and_patch_nothing(python):
     python("""
         import importlib.metadata, importlib.util, pickle

@@ -107,7 +107,9 @@ def recipe_of(value: Any, packages: frozenset[str]) -> tuple[Any, ...] | None:
         return kind.__name__, *value
     if isinstance(value, tuple) and hasattr(kind, "_fields"):
         return "namedtuple", kind, *value
-    if kind in (bytes, complex, _C.dtype, _C.device):
+    if kind is _C.dtype:
+        return "dtype", repr(value)  # which is the same under the facade
+    if kind in (bytes, complex, _C.device):
         return kind.__name__, value.hex() if kind is bytes else str(value)
     if kind is re.Pattern:
         return "pattern", value.pattern, value.flags
