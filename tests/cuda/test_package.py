@@ -211,7 +211,7 @@ os.wait()
 
 
 def test_check_lists_the_gpu_and_trains_on_it():
-    lines = python("import minigrad.__main__ as m; assert m._check()").splitlines()
+    lines = python("from minigrad._check import check; assert check()").splitlines()
     assert any(line.startswith(f"cuda:0: {cuda.get_device_name()}") for line in lines)
     assert lines[-1].startswith("static mode on cuda") and lines[-1].endswith("ok")
 
