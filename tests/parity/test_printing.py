@@ -27,8 +27,7 @@ OPTIONS = [
 
 @pytest.fixture
 def same_names(monkeypatch):
-    text = minigrad.dtype.__repr__
-    monkeypatch.setattr(minigrad.dtype, "__repr__", lambda d: text(d).replace("minigrad", "torch"))
+    monkeypatch.setattr("minigrad._data.package", "torch")  # as under the facade
     yield
     for library in (minigrad, torch):
         library.set_printoptions(profile="default")
