@@ -1,17 +1,19 @@
 """Whole modules come back, and no code that a file names is imported or called."""
 
 import collections
+import contextlib
 import dataclasses
 import enum
 import functools
 import os
 import pickle
+import pickletools
 import sys
 
 import numpy as np
 import pytest
 from test_serialization import described, loaded, saved
-from test_torch_files import archive, call, op, zipped
+from test_torch_files import archive, call, op, records_of, zipped
 
 import minigrad
 import minigrad.nn.functional as F
@@ -214,3 +216,46 @@ def test_a_keys_own_hash_is_never_called(monkeypatch):
     assert list(loaded(data, skip_unknown=True).values()) == [2] and not hashed
     with pytest.raises(TypeError, match="__hash__"):
         saved(value)
+
+
+class Spy(nn.Module, collections.abc.Sequence):
+    """Notes each use of a special method."""
+
+    __hash__ = nn.Module.__hash__
+
+
+for _name in [
+    "bool",
+    "contains",
+    "eq",
+    "float",
+    "format",
+    "getitem",
+    "index",
+    "iter",
+    "len",
+    "lt",
+    "repr",
+    "str",
+]:
+    setattr(Spy, f"__{_name}__", lambda self, *args, name=_name: calls.append(name))
+Spy.__abstractmethods__ = frozenset()
+
+
+def test_no_special_method_runs_wherever_a_file_puts_a_module():
+    layers = [nn.RNNCell(1, 1), nn.Upsample(2), holding(Config(1)), holding(Net().steps)]
+    layers[0].register_buffer("kept", minigrad.ones(1), persistent=False)
+    plain = [np.ones(1), np.float32(1), minigrad.Size([1]), collections.defaultdict(int), {1}, 1j]
+    records = records_of(saved([Spy(), layers[0], layers[1:], plain, minigrad.device("cpu")]))
+    name = next(name for name in records if name.endswith("data.pkl"))
+    code, ops = records[name], list(pickletools.genops(records[name]))
+    made = next(n for n, (opcode, *_) in enumerate(ops) if opcode.name == "NEWOBJ")
+    whole = next(n for n, (opcode, *_) in enumerate(ops) if opcode.name == "BUILD")
+    spy, accepted = pickle.POP + pickle.BINGET + bytes([ops[made + 1][1]]), 0
+    calls.clear()
+    for _, _, at in ops[whole + 1 :]:
+        with safe_globals([Config, Mode]), contextlib.suppress(ValueError):
+            loaded(zipped(records | {name: code[:at] + spy + code[at:]}))
+            accepted += 1
+        assert calls == [], at
+    assert accepted > 10  # as the value of an attribute, say

@@ -30,6 +30,9 @@ _HOOK_TABLES = [
 ]
 _HOOK_TABLES += ["_forward_hooks_with_kwargs", "_forward_hooks_always_called"]
 _HOOK_TABLES += ["_forward_pre_hooks_with_kwargs"]
+# The attributes that loading looks into, with the types that they may have.
+_INTERPRETED: dict[str, tuple[type, ...]] = dict.fromkeys(_HOOK_TABLES, (dict, OrderedDict, set))
+_INTERPRETED |= {"training": (bool, int), "_non_persistent_buffers_set": (set,)}
 _UNSAVED = dict.fromkeys(["_call_hooks", "_state_hooks"], "hooks")
 _UNSAVED["_formulas"] = "a weight_norm or spectral_norm"
 # PyTorch's bookkeeping, which would go stale here.
@@ -219,7 +222,11 @@ def fill(target: Any, state: Any, is_strict: bool = True) -> None:
 
 
 def _for_us(module: nn.Module, state: dict[str, Any], is_strict: bool) -> dict[str, Any]:
-    title, hooks = type(module).__name__, [state.pop(table, None) for table in _HOOK_TABLES]
+    title = type(module).__name__
+    for name, kinds in _INTERPRETED.items():
+        if name in state and type(state[name]) not in kinds:
+            raise ValueError(f"it has a {title} with a corrupt {name}")
+    hooks = [state.pop(table, None) for table in _HOOK_TABLES]
     if is_strict and any(hooks):
         raise ValueError(f"its {title} has hooks, which would be lost. Pass skip_unknown=True")
     for kind, names in _THEIRS_ONLY.items():
@@ -235,7 +242,7 @@ def _for_us(module: nn.Module, state: dict[str, Any], is_strict: bool) -> dict[s
         state.update(members)
     state["_training"] = bool(state.pop("training"))
     if unsaved := state.pop("_non_persistent_buffers_set", ()):
-        state["_unsaved_buffers"] = tuple(sorted(unsaved))
+        state["_unsaved_buffers"] = tuple(sorted(x for x in unsaved if type(x) is str))
     return _beyond_pytorch(module, state) | state
 
 
@@ -253,7 +260,7 @@ def _beyond_pytorch(module: nn.Module, state: dict[str, Any]) -> dict[str, Any]:
                 found["_shown"] = f"{given}={{{given}}}, mode={{mode!r}}"
             return found
         case nn.RNNCell():
-            return {"mode": f"RNN_{state['nonlinearity']}".upper(), "proj_size": 0}
+            return {"mode": "RNN_" + str.upper(state["nonlinearity"]), "proj_size": 0}
         case nn.RNNBase() | nn.GRUCell() | nn.LSTMCell():
             return {"proj_size": 0}
         case nn.ParameterList() | nn.ParameterDict():

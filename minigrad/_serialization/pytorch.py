@@ -99,7 +99,7 @@ def read(file: IO[bytes], is_lenient: bool) -> Contents:
         return pickle
 
     def plain() -> Any:
-        return (pickle := parse(file, end)).value(pickle.root)
+        return (pickle := parse(file, end)).plain_value(pickle.root)
 
     file.seek(origin)
     if is_zip:
@@ -185,7 +185,7 @@ def _stream(file: IO[bytes], end: int, keys: Any, storages: _Storages) -> _Recor
 def _storages(pickle: Pickle) -> _Storages:
     storages = _Storages()
     for reference in pickle.references:
-        match pickle.value(reference.args):
+        match pickle.plain_value(reference.args):
             case "storage", str(code), str(key), str(device), int(count), *view if (
                 code in TENSOR_DTYPES and view in ([], [None]) and 0 <= count < _MAX_ELEMENTS
             ):

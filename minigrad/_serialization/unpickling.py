@@ -37,6 +37,9 @@ _ALLOWED: dict[str, Any] = {f"{kind.__module__}.{kind.__name__}": kind for kind 
 _ALLOWED |= {f"pathlib.{name}": kind for name, kind in _PATHS.items()} | {"builtins.long": int}
 _ALLOWED |= {"_codecs.encode": "encode", "numpy.core.numeric._frombuffer": "frombuffer"}
 _ALLOWED |= {f"numpy.core.multiarray.{name}": name for name in ("scalar", "_reconstruct")}
+# Only these may be given an object, since they look at no more than its type.
+_HOLDERS = {f"builtins.{name}" for name in ("list", "tuple", "dict", "set", "frozenset")}
+_HOLDERS |= {"collections.OrderedDict", "collections.defaultdict", "functools.partial"}
 FACTORIES = list, dict, set, int, float  # of a defaultdict
 NUMPY_CODES = {np.dtype(letter).str[1:] for letter in "?bBhHiIqQefdFD"}
 
@@ -85,6 +88,7 @@ class Pickle:
         self._found: dict[str, Any] = {}  # the other globals, with what `objects.find` gave
         # Objects get their contents last, since those may lead back to them.
         self._empty: list[tuple[Any, Node]] = []
+        self._objects = set[int]()  # the ids of those whose classes may have code of their own
         # By node: the value, its depth, and its bytes as a tree; or None while it is being built.
         self._built: dict[Node, tuple[Any, int, int] | None] = {}
         self.references = list[Node]()
@@ -185,6 +189,18 @@ class Pickle:
                 objects.fill(target, {} if state is None else state, not self._is_lenient)
         return value
 
+    def plain_value(self, node: Any) -> Any:
+        """The same, for a part of the format, where an object has no place."""
+        if self._has_object(value := self.value(node)):
+            raise ValueError("it is corrupt: it has an object in place of plain data")
+        return value
+
+    def _has_object(self, value: Any) -> bool:
+        """Whether comparing, counting or unpacking it could run the code of an object's class."""
+        if self._objects and type(value) in (tuple, list):
+            return any(map(self._has_object, value))
+        return id(value) in self._objects
+
     def _stand_in(self, node: Node) -> Any:
         keys = node.state.items[::2] if type(node.state) is Node else []
         if "_modules" in keys and "_parameters" in keys:
@@ -199,7 +215,11 @@ class Pickle:
             return self._stand_in(node)
         if node.args is None or node.items:
             return None
-        return objects.blank(self._found[node.name], self._value(node.args, depth + 1)[0])
+        args = self._value(node.args, depth + 1)[0]
+        if self._has_object(args) or (value := objects.blank(self._found[node.name], args)) is None:
+            return None
+        self._objects.add(id(value))
+        return value
 
     def _value(self, node: Any, depth: int) -> tuple[Any, int]:
         """The value, and how deep it nests."""
@@ -224,7 +244,12 @@ class Pickle:
         (args, state, *items), heights = zip(*parts, strict=True)
         if args is None:
             value = (self._allowed if node.name in self._allowed else self._found)[node.name]
-        elif node.name in self._found or type(args) is not tuple:
+        elif (
+            node.name in self._found
+            or type(args) is not tuple
+            or id(state) in self._objects
+            or (node.name not in _HOLDERS and self._has_object((args, state)))
+        ):
             value = None
         elif node.name in _ALLOWED:
             value = _plain(_ALLOWED[node.name], args, state, items)
