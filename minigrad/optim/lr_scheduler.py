@@ -290,6 +290,9 @@ class LambdaLR(_Builtin):
         pairs = zip(self.base_lrs, self.lr_lambdas, strict=True)
         return [base * scale(self.last_epoch) for base, scale in pairs]
 
+    def state_dict(self) -> dict[str, Any]:
+        return {"lr_lambdas": [None] * len(self.lr_lambdas)} | super().state_dict()
+
 
 class CosineAnnealingWarmRestarts(_Builtin):
     """Half cosines down to `eta_min`. The first takes `T_0`, and each `T_mult` times the last."""
@@ -341,13 +344,17 @@ class _Cycling(_Builtin):
         ranges = zip(self.max_momentums, self.base_momentums, strict=True)
         for group, ends in zip(self.optimizer.param_groups, ranges, strict=False):
             group[name] = (curve(*ends), group[name][1]) if name == "betas" else curve(*ends)
+            group["max_momentum"], group["base_momentum"] = ends  # PyTorch resumes from these
 
     def _written_settings(self) -> list[str]:
         return ["lr", self._momentum] if self._momentum else ["lr"]
 
+    def state_dict(self) -> dict[str, Any]:
+        """With the entries from which PyTorch's class resumes."""
+        return super().state_dict() | {"use_beta1": self._momentum == "betas"}
+
     def _check_saved(self, state: dict[str, Any]) -> None:
-        if self._momentum:
-            state.pop("use_beta1", None)  # PyTorch's, which follows from the optimizer
+        state.pop("use_beta1", None)  # PyTorch's, which follows from the optimizer
         if not state.get("cycle_momentum", True):
             state["_momentum"] = None
         super()._check_saved(state)
@@ -394,11 +401,19 @@ class CyclicLR(_Cycling):
         self._set_momentums(lambda low, high: f.linear(low, high, part))
         return [f.linear(*ends, part) for ends in zip(self.base_lrs, self.max_lrs, strict=True)]
 
+    def state_dict(self) -> dict[str, Any]:
+        state, total = super().state_dict(), self.step_size_up + self.step_size_down
+        (custom,) = state.pop("scale_fn", None) or [None]  # the name of a method in PyTorch
+        theirs = {"total_size": total, "step_ratio": self.step_size_up / total}
+        return state | theirs | {"_scale_fn_custom": custom}
+
     def _check_saved(self, state: dict[str, Any]) -> None:
-        if "step_ratio" in state:  # as PyTorch saves it
+        if "step_ratio" in state:  # PyTorch has only these
             total, rise = state.pop("total_size"), state.pop("step_ratio")
-            state.update(step_size_up=total * rise, step_size_down=total - total * rise)
-            state.pop("_scale_fn_custom", None)
+            state.setdefault("step_size_up", total * rise)
+            state.setdefault("step_size_down", total - total * rise)
+            if custom := state.pop("_scale_fn_custom", None):
+                state["scale_fn"] = [custom]
         super()._check_saved(state)
 
 
@@ -451,10 +466,23 @@ class OneCycleLR(_Cycling):
         self._set_momentums(lambda low, high: curve(low, high, low))
         return [curve(g["initial_lr"], g["max_lr"], g["min_lr"]) for g in self._own_groups()]
 
+    def state_dict(self) -> dict[str, Any]:
+        rise, first = self.pct_start * self.total_steps - 1, ("initial_lr", "max_momentum")
+        ends = [rise, *[2 * rise] * self.three_phase, self.total_steps - 1]
+        levels = [first, ("max_lr", "base_momentum"), *[first] * self.three_phase]
+        levels.append(("min_lr", "max_momentum"))
+        names = "end_step", "start_lr", "start_momentum", "end_lr", "end_momentum"
+        phases = [
+            dict(zip(names, (end, *levels[n], *levels[n + 1]), strict=True))
+            for n, end in enumerate(ends)
+        ]
+        theirs = {"_schedule_phases": phases, "_anneal_func_type": self.anneal_strategy}
+        return super().state_dict() | theirs
+
     def _check_saved(self, state: dict[str, Any]) -> None:
-        if phases := state.pop("_schedule_phases", None):  # as PyTorch saves it
-            rise = (phases[0]["end_step"] + 1) / state["total_steps"]
-            state.update(pct_start=rise, three_phase=len(phases) == 3)
+        if phases := state.pop("_schedule_phases", None):  # PyTorch has only these
+            state.setdefault("pct_start", (phases[0]["end_step"] + 1) / state["total_steps"])
+            state["three_phase"] = len(phases) == 3
             state["anneal_strategy"] = state.pop("_anneal_func_type")
         super()._check_saved(state)
 

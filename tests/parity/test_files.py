@@ -220,12 +220,6 @@ def assert_pytorch_resumes(start):
         own.data.copy_(torch.tensor(given.detach().numpy()))
     states = in_pytorch([part.state_dict() for part in parts])
     assert described(loaded(saved(states))) == described([part.state_dict() for part in parts])
-    if {type(part).__name__ for part in parts} & {
-        "LambdaLR",
-        "CyclicLR",
-        "OneCycleLR",
-    }:
-        return  # it reads their states, but its own have other entries, as docs/files.md says
     for part, state in zip(their_parts, states, strict=True):
         part.load_state_dict(state)
     run(their_step, 20), run(step, 20)
