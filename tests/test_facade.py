@@ -156,6 +156,53 @@ def test_its_modules_show_minigrads_names_and_patch_nothing(python):
     """)
 
 
+def test_names_are_also_in_the_files_where_pytorch_defines_them(python):
+    python("""
+        import importlib, minigrad, torch
+        import torch.nn.utils.weight_norm as weight_norm
+        from torch.nn.utils.spectral_norm import spectral_norm
+        from torch.optim.adamw import AdamW
+        from minigrad._facade import extras
+
+        assert weight_norm is torch.nn.utils.weight_norm is minigrad.nn.utils.weight_norm
+        assert spectral_norm is torch.nn.utils.spectral_norm and AdamW is minigrad.optim.AdamW
+        assert torch.nn.utils.clip_grad.clip_grad_norm_ is minigrad.nn.utils.clip_grad_norm_
+        for home, files in extras.FILES.items():
+            for file in files.split():
+                assert importlib.import_module(f"{home}.{file}").__name__ == f"{home}.{file}"
+        assert callable(torch.autograd.gradcheck) and callable(torch.multiprocessing.spawn)
+        assert not hasattr(torch.optim.adam, "adam")
+    """)
+
+
+def test_the_older_profiler_and_the_flags_of_absent_libraries(python):
+    python("""
+        import torch
+
+        with torch.autograd.profiler.profile(record_shapes=True) as taken:
+            with torch.autograd.profiler.record_function("block"), torch.backends.cudnn.flags():
+                torch.ones(2).exp()
+        assert {"block", "exp"} <= {event.name for event in taken.events()}
+        with torch.autograd.profiler.profile(False, use_cuda=True) as taken:
+            assert taken is None and not torch.backends.mkldnn.is_available()
+    """)
+
+
+def test_the_default_tensor_type_sets_the_dtype_or_nothing(python):
+    python("""
+        import pytest, torch
+
+        torch.set_default_tensor_type("torch.DoubleTensor")
+        assert torch.ones(1).dtype is torch.Tensor([1]).dtype is torch.float64
+        for bad in torch.LongTensor, "torch.cuda.FloatTensor", "float":
+            with pytest.raises((TypeError, ValueError, RuntimeError)):
+                torch.set_default_tensor_type(bad)
+        assert torch.get_default_dtype() is torch.float64
+        torch.set_default_tensor_type(torch.FloatTensor)
+        assert torch.ones(1).dtype is torch.float32
+    """)
+
+
 def test_the_names_of_types_are_those_that_scripts_compare_with(python):
     python("""
         import io, torch

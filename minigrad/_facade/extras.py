@@ -11,9 +11,10 @@ import enum
 import re
 import typing
 from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NoReturn
 
-from minigrad import _C
+from minigrad import _C, profiler
 from minigrad._system import lacking
 from minigrad._tensor.overrides import DisableTorchFunctionSubclass
 from minigrad.distributions.beta import _sample_dirichlet
@@ -111,6 +112,16 @@ class device(metaclass=_Devices):
         return _Meta(type) if type == "meta" else _C.device(type, index)
 
 
+def _profile(enabled: bool = True, **options: Any) -> AbstractContextManager[Any]:
+    """The older way to ask for a profile."""
+    return profiler.profile(**options) if enabled else nullcontext()
+
+
+def _flags(*args: object, **flags: object) -> AbstractContextManager[None]:
+    """For a library that is not used."""
+    return nullcontext()
+
+
 _HARMLESS: dict[str, dict[str, Any]] = {
     "torch": {"device": device, "__version__": VERSION, "_sample_dirichlet": _sample_dirichlet},
     "torch.version": {"__version__": VERSION},
@@ -126,6 +137,10 @@ _HARMLESS: dict[str, dict[str, Any]] = {
     "torch._dynamo": {"allow_in_graph": _unchanged, "disable": _unchanged, "is_compiling": _no},
     "torch._dynamo.config": {},  # whose flags a script may set
     "torch._dynamo.utils": {"is_compile_supported": _no},
+    "torch.autograd.profiler": {"profile": _profile, "record_function": profiler.record_function},
+    "torch.backends.cudnn": {"flags": _flags},
+    "torch.backends.mkl": {"is_available": _no},
+    "torch.backends.mkldnn": {"enabled": True, "flags": _flags, "is_available": _no},
     "torch.backends.cuda": {
         f"enable_{kernel}_sdp": _nothing for kernel in ("cudnn", "flash", "math", "mem_efficient")
     },
@@ -175,6 +190,20 @@ _ABSENT = {
     "torch.nn": "BatchNorm3d Conv3d SyncBatchNorm",
     "torch.nn.modules.batchnorm": "SyncBatchNorm",
     "torch.optim": "NAdam RAdam",
+}
+
+# By package, the files in which PyTorch defines its names. Each shows the whole package here.
+FILES = {
+    "torch": "functional storage",
+    "torch.amp": "autocast_mode grad_scaler",
+    "torch.autograd": "anomaly_mode gradcheck variable",
+    "torch.cuda": "memory random",
+    "torch.cuda.amp": "autocast_mode grad_scaler",
+    "torch.distributed": "distributed_c10d",
+    "torch.multiprocessing": "spawn",
+    "torch.nn.utils": "clip_grad convert_parameters spectral_norm weight_norm",
+    "torch.optim": "adadelta adagrad adam adamax adamw lbfgs rmsprop sgd",
+    "torch.profiler": "profiler",
 }
 
 MODULES = {

@@ -14,13 +14,17 @@ from minigrad import _data, _recording
 from minigrad._facade import extras
 from minigrad._system import lacking
 
+_FILES = {f"{home}.{file}" for home, files in extras.FILES.items() for file in files.split()}
+
 
 def _ours(name: str) -> ModuleType | None:
     """minigrad's private modules have nothing to do with PyTorch's, apart from one."""
     if "._" in name and name != "torch.utils._pytree":
         return None
     parent, _, _ = name.rpartition(".")
-    if parent and not hasattr(_ours(parent), "__path__"):
+    if name in _FILES:
+        return _ours(parent)
+    if parent and (parent in _FILES or not hasattr(_ours(parent), "__path__")):
         return None
     path = "minigrad" + name.removeprefix("torch")
     return importlib.import_module(path) if importlib.util.find_spec(path) else None
@@ -54,6 +58,10 @@ def _fill(module: ModuleType) -> None:
             members[member] = value
     members.update(extras.members(name, _known(name)), __getattr__=find, __path__=[])
     members["__dir__"] = lambda: sorted({*members, *_known(name)})
+    # Importing such a file later would put it in place of the function that has its name.
+    for file in members.keys() & extras.FILES.get(name, "").split():
+        path = f"{name}.{file}"
+        _fill(sys.modules.setdefault(path, importlib.util.module_from_spec(ModuleSpec(path, None))))
 
 
 class _Finder(importlib.abc.MetaPathFinder, importlib.abc.Loader):

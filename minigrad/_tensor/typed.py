@@ -10,10 +10,11 @@ from minigrad import _C, _data
 from minigrad._C import Tensor
 from minigrad._ops.creation import empty
 from minigrad._ops.definition import method
+from minigrad._system import settings
 
 __all__ = [
     "BFloat16Tensor", "BoolTensor", "ByteTensor", "CharTensor", "DoubleTensor", "FloatTensor",
-    "HalfTensor", "IntTensor", "LongTensor", "ShortTensor",
+    "HalfTensor", "IntTensor", "LongTensor", "ShortTensor", "set_default_tensor_type",
 ]  # fmt: skip
 
 
@@ -82,6 +83,14 @@ def _type_named(name: Any, is_cuda: bool) -> Any:
     if isinstance(name, str):
         raise ValueError(f"type: expected a name such as 'minigrad.FloatTensor', got {name!r}")
     return TYPES[_data.checked_dtype(name) or _C.get_default_dtype(), is_cuda]
+
+
+def set_default_tensor_type(t: Any) -> None:
+    """The older way to `set_default_dtype` and `set_default_device`, by a type or its name."""
+    kind = _type_named(t, False)
+    device = _data.checked_device("cuda" if kind.is_cuda else "cpu")
+    _C.set_default_dtype(kind.dtype)
+    settings.set_default_device(device)
 
 
 @method
