@@ -188,6 +188,53 @@ def test_the_older_profiler_and_the_flags_of_absent_libraries(python):
     """)
 
 
+def test_private_and_deprecated_names_that_are_real(python):
+    python("""
+        import pytest, torch
+        from torch import nn
+
+        xs = [torch.ones(2), torch.full((1,), 3.0)]
+        torch._foreach_mul_(xs, 2)
+        torch._foreach_add_(xs, [torch.ones(2), torch.ones(1)], alpha=3)
+        assert [x.tolist() for x in torch._foreach_lerp(xs, [0 * x for x in xs], 0.5)] == [
+            [2.5, 2.5], [4.5]
+        ]
+        with pytest.raises(ValueError):
+            torch._foreach_add_(xs, [1])
+        assert xs[0].tolist() == [5, 5] and xs[0].conj() is xs[0]
+        assert nn.init.constant(xs[0], 7).tolist() == [7, 7]
+        assert nn.functional.upsample(torch.ones(1, 1, 2), scale_factor=2).shape == (1, 1, 4)
+    """)
+
+
+def test_clipping_in_two_halves(python):
+    python("""
+        import torch
+        from torch.nn.utils import clip_grads_with_norm_, get_total_norm
+
+        a, b = torch.zeros(1, requires_grad=True), torch.zeros(1, requires_grad=True)
+        (3 * a + 4 * b).sum().backward()
+        assert (total := get_total_norm([a.grad, b.grad])).item() == 5
+        clip_grads_with_norm_([a, b], 1, total)
+        torch.testing.assert_close(torch.cat([a.grad, b.grad]), torch.tensor([0.6, 0.8]))
+    """)
+
+
+def test_resizing_keeps_the_storage_and_fills_only_an_empty_one(python):
+    python("""
+        import pytest, torch
+
+        x = torch.arange(6.0)
+        assert x.resize_(2, 2).tolist() == [[0, 1], [2, 3]]
+        assert x.resize_as_(torch.ones(6)).tolist() == [0, 1, 2, 3, 4, 5]
+        assert x.new().resize_((3, 1)).fill_(1).tolist() == [[1]] * 3
+        for tensor, size in (x, 7), (x, -1), (torch.ones(2, requires_grad=True), 1):
+            with pytest.raises(RuntimeError, match="resize_"):
+                tensor.resize_(size)
+        assert x.shape == (6,)
+    """)
+
+
 def test_the_default_tensor_type_sets_the_dtype_or_nothing(python):
     python("""
         import pytest, torch

@@ -99,6 +99,31 @@ def test_other_classes_and_functions_need_the_users_word():
     assert serialization.get_safe_globals() == []
 
 
+def test_a_plain_object_is_saved_beside_a_model_too():
+    content = saved([nn.ReLU(), Config(np.dtype("f4"))])
+    with pytest.raises(ValueError, match="safe_globals"):
+        loaded(content)
+    with safe_globals([Config, Mode]):
+        assert loaded(content)[1] == Config(np.dtype("f4"))
+
+
+def test_numpys_default_generator_goes_on_where_it_was():
+    (generator := np.random.default_rng(1)).integers(9, size=3, dtype="u4")
+    got, again = loaded(saved([generator, generator]))
+    assert got is again and got.random(dtype="f4") == generator.random(dtype="f4")
+
+
+def test_a_weight_norm_comes_back():
+    model = nn.utils.weight_norm(nn.utils.weight_norm(Net.Head(3, 2)), "bias", None)
+    got, x = loaded(saved(model)), minigrad.randn(4, 3)
+    assert isinstance(got, Net.Head) and described(got.state_dict()) == described(
+        model.state_dict()
+    )
+    assert minigrad.equal(got(x), model(x))
+    got.weight_g.data *= 2
+    assert minigrad.equal(got.weight, 2 * model.weight)
+
+
 def test_a_class_that_has_moved_is_given_with_its_old_name():
     serialization.add_safe_globals([(Config, "old.Config")])
     try:
@@ -159,7 +184,7 @@ def hooked():
     ("make", "message"),
     [
         (hooked, "ReLU at obj: it has hooks"),
-        (lambda: nn.utils.weight_norm(nn.Linear(1, 1)), "weight_norm"),
+        (lambda: nn.utils.spectral_norm(nn.Linear(1, 1)), "spectral_norm"),
         (lambda: type("Local", (nn.Module,), {})(), "Local at obj: it is local"),
         (lambda: holding(lambda x: x), r"function at obj\['held'\]"),
         (lambda: holding(Settings(a=1)), "Settings at"),

@@ -2,6 +2,7 @@
 
 import argparse
 import collections
+import enum
 import errno
 import fcntl
 import gzip
@@ -178,8 +179,8 @@ class TestRefusedValues:
     @pytest.mark.parametrize(
         ("value", "message"),
         [
-            (len, "builtin_function"),
-            (signal.SIGINT, "Signals"),
+            (lambda: 0, "function"),
+            (enum.IntEnum("Local", "A").A, "Local"),
             (np.array(["a"]), "U1 array"),
             (np.array([None]), "object array"),
             (np.timedelta64(1, "s"), "timedelta64"),

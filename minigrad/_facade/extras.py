@@ -1,8 +1,8 @@
 """All that the modules under `torch` have beyond minigrad's own names.
 
-A name here is private in PyTorch and real, or harmless by its meaning, or else absent: a library
-can import it, annotate with it and derive from it, but any use raises. Whatever is public and can
-be real belongs in minigrad itself.
+A name here is private or deprecated in PyTorch and real, or harmless by its meaning, or else
+absent: a library can import it, annotate with it and derive from it, but any use raises. Whatever
+else can be real belongs in minigrad itself.
 """
 
 from __future__ import annotations
@@ -10,11 +10,11 @@ from __future__ import annotations
 import enum
 import re
 import typing
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NoReturn
 
-from minigrad import _C, profiler
+from minigrad import _C, nn, profiler
 from minigrad._system import lacking
 from minigrad._tensor.overrides import DisableTorchFunctionSubclass
 from minigrad.distributions.beta import _sample_dirichlet
@@ -118,12 +118,36 @@ def _profile(enabled: bool = True, **options: Any) -> AbstractContextManager[Any
 
 
 def _flags(*args: object, **flags: object) -> AbstractContextManager[None]:
-    """For a library that is not used."""
+    """They choose among kernels that are not there."""
     return nullcontext()
 
 
+def _for_each(method: str) -> Callable[..., list[Any]]:
+    """An argument is a list with an item for each tensor, or else serves them all."""
+
+    def call(tensors: Sequence[_C.Tensor], *args: Any, **options: Any) -> list[Any]:
+        lists = [x if isinstance(x, list | tuple) else [x] * len(tensors) for x in args]
+        rows = list(zip(tensors, *lists, strict=True))
+        return [getattr(x, method)(*rest, **options) for x, *rest in rows]
+
+    return call
+
+
+_FOR_EACH = "abs add div exp lerp mul neg pow sign sqrt sub"
+_INITS = "constant dirac eye kaiming_normal kaiming_uniform normal orthogonal sparse uniform"
+
 _HARMLESS: dict[str, dict[str, Any]] = {
-    "torch": {"device": device, "__version__": VERSION, "_sample_dirichlet": _sample_dirichlet},
+    "torch": {
+        **{"device": device, "__version__": VERSION, "_sample_dirichlet": _sample_dirichlet},
+        **{f"_foreach_{x}{y}": _for_each(x + y) for x in _FOR_EACH.split() for y in ("", "_")},
+        **{f"_foreach_{x}": _for_each(x) for x in ("copy_", "norm", "zero_")},
+    },
+    "torch.nn.functional": {"upsample": nn.functional.interpolate},
+    "torch.nn.init": {
+        name: getattr(nn.init, f"{name}_")
+        for name in f"{_INITS} xavier_normal xavier_uniform".split()
+    },
+    "torch.nn.utils": {"clip_grad_norm": nn.utils.clip_grad_norm_},
     "torch.version": {"__version__": VERSION},
     "torch._C": {
         "_log_api_usage_once": _nothing,
@@ -142,7 +166,8 @@ _HARMLESS: dict[str, dict[str, Any]] = {
     "torch.backends.mkl": {"is_available": _no},
     "torch.backends.mkldnn": {"enabled": True, "flags": _flags, "is_available": _no},
     "torch.backends.cuda": {
-        f"enable_{kernel}_sdp": _nothing for kernel in ("cudnn", "flash", "math", "mem_efficient")
+        **{f"enable_{x}_sdp": _nothing for x in ("cudnn", "flash", "math", "mem_efficient")},
+        "sdp_kernel": _flags,
     },
     # Code uses these to avoid what PyTorch's compiler gets wrong. Ours gives eager's result.
     "torch.compiler": {
@@ -179,6 +204,11 @@ _HARMLESS: dict[str, dict[str, Any]] = {
 
 _ABSENT = {
     "torch": "complex64 complex128 uint16 uint32 uint64",
+    "torch._dynamo.eval_frame": "OptimizedModule",
+    "torch.distributed.algorithms.join": "Join",
+    "torch.distributed.fsdp": "FullyShardedDataParallel",
+    "torch.distributed.fsdp.fully_sharded_data_parallel": "FullyShardedDataParallel",
+    "torch.distributed.tensor": "DTensor",
     "torch.ao.quantization": "DeQuantStub QuantStub",
     "torch.fx": "Graph GraphModule Node Proxy Tracer",
     "torch.fx.graph_module": "_CodeOnlyModule _USER_PRESERVED_ATTRIBUTES_KEY _copy_attr",
@@ -187,7 +217,7 @@ _ABSENT = {
     "torch.jit": "ScriptModule load save trace",
     "torch.jit.annotations": "BroadcastingList2",
     "torch.library": "Library",
-    "torch.nn": "BatchNorm3d Conv3d SyncBatchNorm",
+    "torch.nn": "BatchNorm3d Bilinear Conv3d ConvTranspose3d SyncBatchNorm",
     "torch.nn.modules.batchnorm": "SyncBatchNorm",
     "torch.optim": "NAdam RAdam",
 }

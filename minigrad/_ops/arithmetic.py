@@ -14,7 +14,8 @@ from minigrad._ops.definition import Operand, operation
 
 __all__ = [
     "abs", "absolute", "add", "addcdiv", "addcmul", "ceil", "clamp", "clamp_max", "clamp_min",
-    "clip", "div", "divide", "floor", "floor_divide", "fmod", "frac", "lerp", "maximum", "minimum",
+    "clip", "conj",
+    "div", "divide", "floor", "floor_divide", "fmod", "frac", "lerp", "maximum", "minimum",
     "mul", "multiply", "nan_to_num", "neg", "negative", "pow", "reciprocal", "remainder", "round",
     "rsub", "sgn", "sign", "square", "sub", "subtract", "true_divide", "trunc",
 ]  # fmt: skip
@@ -171,6 +172,12 @@ def nan_to_num(
     result = _C.where(input != input, nan or 0.0, input)
     result = _C.where(input == math.inf, largest if posinf is None else posinf, result)
     return _C.where(input == -math.inf, -largest if neginf is None else neginf, result)
+
+
+@operation()
+def conj(input: Tensor) -> Tensor:
+    """The tensor itself, since all tensors are real."""
+    return input
 
 
 @operation(in_place=True, widen=True)

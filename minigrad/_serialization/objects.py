@@ -17,6 +17,7 @@ from minigrad.nn import modules as layers
 from minigrad.nn._layers._base import Call
 from minigrad.nn._layers._linear import _Convolution, _Transposed
 from minigrad.nn._registry import REGISTRIES
+from minigrad.nn.utils import _weight_norms
 
 allowed: list[Any] = []  # by the user: classes and functions, or pairs of one and its name
 
@@ -33,8 +34,8 @@ _HOOK_TABLES += ["_forward_pre_hooks_with_kwargs"]
 # The attributes that loading looks into, with the types that they may have.
 _INTERPRETED: dict[str, tuple[type, ...]] = dict.fromkeys(_HOOK_TABLES, (dict, OrderedDict, set))
 _INTERPRETED |= {"training": (bool, int), "_non_persistent_buffers_set": (set,)}
-_UNSAVED = dict.fromkeys(["_call_hooks", "_state_hooks"], "hooks")
-_UNSAVED["_formulas"] = "a weight_norm or spectral_norm"
+_UNSAVED = dict.fromkeys(["_call_hooks", "_state_hooks"], "hooks or a spectral_norm")
+_WEIGHT_NORM = "torch.nn.utils.weight_norm", "WeightNorm"
 # PyTorch's bookkeeping, which would go stale here.
 _THEIRS_ONLY = {
     nn.Module: ["_is_full_backward_hook"],
@@ -60,6 +61,13 @@ class Unknown:
         return f"Unknown({self.name!r})"
 
 
+class WeightNorm:
+    """In a file, a `weight_norm` is a hook of this class, as it is in PyTorch."""
+
+    def __init__(self, name: str, dim: int | None) -> None:
+        self.name, self.dim = name, -1 if dim is None else dim
+
+
 def _is_class(value: object, base: type) -> bool:
     return issubclass(type(value), type) and base in inspect.getmro(value)  # type: ignore[arg-type]
 
@@ -81,12 +89,14 @@ def _imported(name: str) -> Any:
     value: Any = sys.modules.get(".".join(steps[:count]))
     for step in steps[count:]:
         value = value if value is None else inspect.getattr_static(value, step, None)
-    return value
+    return value.__func__ if type(value) is staticmethod else value
 
 
 def _ours(name: str) -> Any:
     """Our layer, or function of tensors, for PyTorch's name."""
     last = _RENAMED.get(last := name.rpartition(".")[2], last)
+    if name == ".".join(_WEIGHT_NORM):
+        return WeightNorm
     if _LAYER.fullmatch(name):
         return kind if _is_class(kind := vars(layers).get(last), nn.Module) else None
     if _FUNCTIONAL.fullmatch(name) and last[0] != "_":
@@ -105,6 +115,8 @@ def find(name: str) -> Any:
 
 def name_of(value: Any) -> tuple[str, str] | None:
     """The module and the name under which a file can mention this class or function."""
+    if value is WeightNorm:
+        return _WEIGHT_NORM
     (module, name), short = _home(value), getattr(value, "__name__", "")
     files = [f"torch.nn.modules.{x}" for x in layers._FILES if short in vars(vars(layers)[x])]
     for home in *files, "torch.nn.functional", "torch":
@@ -160,6 +172,8 @@ def state_of(value: Any) -> dict[str, Any]:
     state["training"] = state.pop("_training")
     state["_non_persistent_buffers_set"] = set(state.pop("_unsaved_buffers", ()))
     state |= {table: OrderedDict() for table in _HOOK_TABLES}
+    for number, formula in enumerate(state.pop("_formulas", {}).values()):
+        state["_forward_pre_hooks"][-1 - number] = WeightNorm(formula.name, formula.dim)
     return state | {"_is_full_backward_hook": None} | _for_pytorch(value)
 
 
@@ -213,21 +227,30 @@ def fill(target: Any, state: Any, is_strict: bool = True) -> None:
     """Give a blank object its attributes. Unless it is strict, a module's hooks are left out."""
     if type(state) is not dict or not all(type(name) is str for name in state):
         raise ValueError(f"it has a {type(target).__name__} that is corrupt or not supported")
+    norms = list[WeightNorm]()
     if isinstance(target, nn.Module):
-        state = _for_us(target, dict(state), is_strict)
+        state = _for_us(target, dict(state), is_strict, norms)
     if hasattr(type(target), "__setstate__"):
         type(target).__setstate__(target, state)
     else:
         vars(target).update(state)
+    for norm in norms:
+        if type(norm.name) is not str or type(norm.dim) is not int:
+            raise ValueError("it has a corrupt weight_norm")
+        _weight_norms.compute_from_parts(target, norm.name, norm.dim)
 
 
-def _for_us(module: nn.Module, state: dict[str, Any], is_strict: bool) -> dict[str, Any]:
+def _for_us(
+    module: nn.Module, state: dict[str, Any], is_strict: bool, norms: list[WeightNorm]
+) -> dict[str, Any]:
     title = type(module).__name__
     for name, kinds in _INTERPRETED.items():
         if name in state and type(state[name]) not in kinds:
             raise ValueError(f"it has a {title} with a corrupt {name}")
-    hooks = [state.pop(table, None) for table in _HOOK_TABLES]
-    if is_strict and any(hooks):
+    tables = [state.pop(table, ()) for table in _HOOK_TABLES]
+    hooks = [x for table in tables for x in (table.values() if isinstance(table, dict) else table)]
+    norms += [hook for hook in hooks if type(hook) is WeightNorm]
+    if is_strict and len(hooks) > len(norms):
         raise ValueError(f"its {title} has hooks, which would be lost. Pass skip_unknown=True")
     for kind, names in _THEIRS_ONLY.items():
         for name in names if isinstance(module, kind) else ():

@@ -19,7 +19,7 @@ from minigrad import _C, _recording, nn
 from minigrad._serialization import objects
 from minigrad._serialization.storages import PIECE_BYTES, Storages
 from minigrad._serialization.structure import MAX_DEPTH, PATHS, Steps, shown
-from minigrad._serialization.unpickling import FACTORIES, NUMPY_CODES
+from minigrad._serialization.unpickling import FACTORIES, GENERATOR, NUMPY_CODES
 
 _CONSTANTS = {None: op.NONE, True: op.NEWTRUE, False: op.NEWFALSE}
 _Later = Callable[[], Iterable[bytes | memoryview]]
@@ -68,11 +68,15 @@ def _bytes(data: memoryview, is_raw: bool = False) -> Iterator[bytes | memoryvie
     yield _text("latin1") + op.TUPLE2 + op.REDUCE
 
 
+def _numpy_dtype(dtype: np.dtype[Any]) -> bytes:
+    order, code = dtype.str[0], dtype.str[1:]
+    state = _tuple(_integer(3), _text(order), op.NONE * 3, *map(_integer, (-1, -1, 0)))
+    return _call("numpy.dtype", _text(code), op.NEWFALSE, op.NEWTRUE) + state + op.BUILD
+
+
 def _array(value: Any) -> Iterator[bytes | memoryview]:
     array = np.asarray(value, value.dtype.newbyteorder("="), "C")
-    order, code = array.dtype.str[0], array.dtype.str[1:]
-    state = _tuple(_integer(3), _text(order), op.NONE * 3, *map(_integer, (-1, -1, 0)))
-    dtype = _call("numpy.dtype", _text(code), op.NEWFALSE, op.NEWTRUE) + state + op.BUILD
+    dtype = _numpy_dtype(array.dtype)
     # PyTorch's safe loader takes arrays only if it is told to, so large ones may as well be fast.
     data = _bytes(array.reshape(-1).view("u1").data, is_raw=array.nbytes > PIECE_BYTES)
     home = np.uint8(0).__reduce__()[0].__module__
@@ -145,6 +149,11 @@ class Pickler:
                 self._remember(value)
         elif kind is bytes:
             put(lambda: _bytes(memoryview(value)))
+        elif kind is np.random.Generator and type(value.bit_generator) is np.random.PCG64:
+            put(_call(GENERATOR, _text("PCG64")))
+            self._add(value.bit_generator.state, path, outer)
+            put(op.BUILD)
+            self._remember(value)
         elif simple := _simple(value):
             put(simple)
         elif id(value) in outer or len(outer) == MAX_DEPTH:
@@ -214,13 +223,12 @@ class Pickler:
         self._parts.append(op.SETITEMS)
 
     def _add_object(self, value: Any, path: Steps, outer: tuple[int, ...]) -> None:
-        """A module, or something that it holds, or that the user has allowed."""
+        """A module, a function, a class, or an object that is no more than its attributes."""
         put, kind = self._parts.append, type(value)
         is_module = isinstance(value, nn.Module)
-        if not (is_module or self._is_exact or any(map(objects.is_allowed, (kind, value)))):
-            raise _refusal(
-                kind.__name__, path, "; save its state_dict()" * hasattr(kind, "state_dict")
-            )
+        is_wanted = is_module or self._is_exact or objects.is_allowed(kind)
+        if hasattr(kind, "state_dict") and not is_wanted:
+            raise _refusal(kind.__name__, path, "; save its state_dict()")
         outer = (*outer, id(value))
         if kind is functools.partial:
             put(_global("functools", "partial"))
@@ -251,7 +259,8 @@ class Pickler:
             put(op.BUILD)
             self._is_exact = was_exact
         else:
-            raise _refusal(kind.__name__, path, f": it is local, or not plain data. {_REMEDY}")
+            remedy = f". {_REMEDY}" if is_module or self._is_exact else ""
+            raise _refusal(kind.__name__, path, f": it is local, or not plain data{remedy}")
 
 
 _REMEDY = "Save the module's state_dict()"
@@ -270,6 +279,8 @@ def _simple(value: Any) -> bytes | None:
     if kind is _C.device:
         index = [] if value.index is None else [_integer(value.index)]
         return _call("torch.device", _text(value.type), *index)
+    if isinstance(value, np.dtype) and value.str[1:] in NUMPY_CODES:
+        return _numpy_dtype(value)
     if kind is _C.Size:
         return _call("torch.Size", _tuple(*map(_integer, value)))
     if isinstance(value, PurePath) and kind in PATHS.values():

@@ -37,6 +37,7 @@ _ALLOWED: dict[str, Any] = {f"{kind.__module__}.{kind.__name__}": kind for kind 
 _ALLOWED |= {f"pathlib.{name}": kind for name, kind in _PATHS.items()} | {"builtins.long": int}
 _ALLOWED |= {"_codecs.encode": "encode", "numpy.core.numeric._frombuffer": "frombuffer"}
 _ALLOWED |= {f"numpy.core.multiarray.{name}": name for name in ("scalar", "_reconstruct")}
+_ALLOWED[GENERATOR := "numpy.random._pickle.__generator_ctor"] = "generator"
 # Only these may be given an object, since they look at no more than its type.
 _HOLDERS = {f"builtins.{name}" for name in ("list", "tuple", "dict", "set", "frozenset")}
 _HOLDERS |= {"collections.OrderedDict", "collections.defaultdict", "functools.partial"}
@@ -316,6 +317,11 @@ def _plain(kind: Any, args: Any, state: Any, items: list[Any]) -> Any:
             return kind(*args)
         case "dtype", (str(code), _, _), (int(3), "<" | ">" | "|" as order, None, None, None, *_):
             return np.dtype(order + code) if code in NUMPY_CODES else None
+        case "generator", ("PCG64",), {"state": dict(inner), **rest}:
+            generator = np.random.Generator(np.random.PCG64(0))
+            if {*map(type, [*rest.values(), *inner.values()])} <= {int, str}:
+                generator.bit_generator.state = state
+                return generator
         case "scalar", (np.dtype() as dtype, data), None:
             return _array(data, dtype, (), "C")[()]
         case "_reconstruct", _, (int(1), tuple(shape), np.dtype() as dtype, bool(by_column), data):

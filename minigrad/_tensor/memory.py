@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import operator
 import os
 from collections.abc import Sequence
@@ -12,6 +13,7 @@ import numpy as np
 from minigrad import _C, _data, _recording
 from minigrad._C import Tensor
 from minigrad._data.gpu_arrays import adopted
+from minigrad._ops.creation import shape_of
 from minigrad._ops.definition import method, operation
 from minigrad._tensor.interop import from_dlpack
 
@@ -38,6 +40,30 @@ def as_strided(
         raise RuntimeError(f"as_strided: {size}, {stride} and the offset {offset} are too large")
     extent = last + 1 if all(size) else 0
     return _C._as_strided(input, size, stride, -1 if storage_offset is None else offset, extent)
+
+
+@method
+def resize_(self: Tensor, *sizes: Any) -> Tensor:
+    """Make it contiguous with this shape, on its storage. Only a tensor with none gets memory."""
+    _recording.refuse_in_trace("resize a tensor in place", "Use view(), or make a new tensor")
+    if self.requires_grad:
+        raise RuntimeError("resize_: cannot resize a tensor that requires a gradient")
+    shape, room = shape_of(sizes, None), self.untyped_storage().nbytes() // self.itemsize
+    if min(shape, default=0) < 0:
+        raise RuntimeError(f"resize_: expected no negative size, got {tuple(shape)}")
+    if room == 0:
+        self.data = self.new_empty(shape)
+    elif self.storage_offset() + math.prod(shape) <= room:
+        self.data = self.as_strided((math.prod(shape),), (1,)).view(shape)
+    else:
+        raise NotImplementedError(f"resize_: a storage of {room} cannot grow to {tuple(shape)}")
+    return self
+
+
+@method
+def resize_as_(self: Tensor, other: Tensor) -> Tensor:
+    """`resize_` to the shape of another tensor."""
+    return resize_(self, other.shape)
 
 
 def _elements(buffer: Any, dtype: _C.dtype, count: int, offset: int) -> np.ndarray[Any, Any]:

@@ -160,10 +160,12 @@ def test_every_layer_arrives_with_the_attributes_of_the_other_side(name):
         "Sequential(Flatten(0, 1), RNNCell(4, 3, nonlinearity='relu'), GRUCell(3, 2))",
         "LSTM(4, 3, 2, bidirectional=True, proj_size=2)",
         "GRU(4, 3, bias=False, batch_first=True)",
+        "Sequential(utils.weight_norm(Conv1d(3, 2, 2)), utils.weight_norm(Linear(3, 2), dim=None))",
         "TransformerEncoder(TransformerEncoderLayer(4, 2, 8, activation='gelu'), 2)",
         "TransformerEncoderLayer(4, 2, 8, activation=tanh, norm_first=True, batch_first=True)",
     ],
 )
+@pytest.mark.filterwarnings("ignore:.*weight_norm.* is deprecated")
 def test_whole_modules_compute_the_same_on_the_other_side(source):
     ours, theirs = (
         eval(source, vars(f.nn) | {"tanh": f.tanh}).double().eval() for f in (minigrad, torch)

@@ -11,7 +11,7 @@ from minigrad._system.validation import NOT_NEGATIVE, check
 from minigrad.autograd import no_grad
 from minigrad.nn._clip import limited, wide_norm
 
-__all__ = ["clip_grad_norm_", "clip_grad_value_"]
+__all__ = ["clip_grad_norm_", "clip_grad_value_", "clip_grads_with_norm_", "get_total_norm"]
 
 
 def _grads_of(parameters: Tensor | Iterable[Tensor]) -> list[Tensor]:
@@ -20,6 +20,27 @@ def _grads_of(parameters: Tensor | Iterable[Tensor]) -> list[Tensor]:
         text = "nothing is clipped: the generator of parameters is empty, or was used up before"
         warnings.warn(text, stacklevel=5)
     return _C._existing_grads(listed)
+
+
+def _total(name: str, tensors: list[Tensor], order: float | str, must_be_finite: bool) -> Tensor:
+    if not float(order) > 0:
+        raise ValueError(f"{name}: expected a positive norm_type, got {order}")
+    total = wide_norm(tensors, float(order))
+    if must_be_finite and not total.isfinite():
+        raise RuntimeError(f"{name}: the norm of the gradients is {total.item()}")
+    return total
+
+
+def _rounded(total: Tensor, tensors: list[Tensor]) -> Tensor:
+    return total if any(x.dtype is _C.float64 for x in tensors) else total.float()
+
+
+def _scale(name: str, grads: list[Tensor], max_norm: float | Tensor, total: Tensor) -> None:
+    if not isinstance(max_norm, Tensor):
+        check(name, "max_norm", max_norm, NOT_NEGATIVE)
+    scale = _C.minimum(max_norm / (total + 1e-6), 1.0)
+    for grad in grads:
+        grad.mul_(_C._transfer(scale, grad.device))
 
 
 @no_grad()
@@ -31,18 +52,33 @@ def clip_grad_norm_(
     foreach: bool | None = None,
 ) -> Tensor:
     """Scale the gradients so that their joint norm is at most `max_norm`. Returns it as it was."""
-    if not isinstance(max_norm, Tensor):
-        check("clip_grad_norm_", "max_norm", max_norm, NOT_NEGATIVE)
-    if not float(norm_type) > 0:
-        raise ValueError(f"clip_grad_norm_: expected a positive norm_type, got {norm_type}")
     grads = _grads_of(parameters)
-    total = wide_norm(grads, float(norm_type))
-    if error_if_nonfinite and not total.isfinite():
-        raise RuntimeError(f"clip_grad_norm_: the norm of the gradients is {total.item()}")
-    scale = _C.minimum(max_norm / (total + 1e-6), 1.0)
-    for grad in grads:
-        grad.mul_(_C._transfer(scale, grad.device))
-    return total if any(grad.dtype is _C.float64 for grad in grads) else total.float()
+    total = _total("clip_grad_norm_", grads, norm_type, error_if_nonfinite)
+    _scale("clip_grad_norm_", grads, max_norm, total)
+    return _rounded(total, grads)
+
+
+@no_grad()
+def get_total_norm(
+    tensors: Tensor | Iterable[Tensor],
+    norm_type: float | str = 2.0,
+    error_if_nonfinite: bool = False,
+    foreach: bool | None = None,
+) -> Tensor:
+    """The norm of all their elements together: the first half of `clip_grad_norm_`."""
+    listed = [tensors] if isinstance(tensors, Tensor) else list(tensors)
+    return _rounded(_total("get_total_norm", listed, norm_type, error_if_nonfinite), listed)
+
+
+@no_grad()
+def clip_grads_with_norm_(
+    parameters: Tensor | Iterable[Tensor],
+    max_norm: float | Tensor,
+    total_norm: Tensor,
+    foreach: bool | None = None,
+) -> None:
+    """Scale the gradients by `max_norm / total_norm`, if that is below 1."""
+    _scale("clip_grads_with_norm_", _grads_of(parameters), max_norm, total_norm)
 
 
 @no_grad()

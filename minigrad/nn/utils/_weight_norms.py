@@ -61,6 +61,7 @@ def _with_formulas(base: type) -> type[Module]:
         "__setattr__": __setattr__,
         "__reduce_ex__": lambda self, protocol: (_blank, (base,), vars(self)),
         "__module__": base.__module__,
+        "__qualname__": base.__qualname__,
     }
     return type(base.__name__, (base,), members)
 
@@ -92,9 +93,10 @@ def _weight_of(module: Module, name: str) -> Parameter:
 
 
 def _compute(module: Module, formula: _Formula) -> None:
-    delattr(module, formula.name)
+    module._parameters.pop(formula.name, None)
+    vars(module).pop(formula.name, None)
     if "_formulas" not in vars(module):
-        module.__class__ = _with_formulas(cast(type, type(module)))
+        object.__setattr__(module, "__class__", _with_formulas(cast(type, type(module))))
     vars(module).setdefault("_formulas", {})[formula.name] = formula
 
 
@@ -127,8 +129,12 @@ def weight_norm(module: _M, name: str = "weight", dim: int | None = 0) -> _M:
     weight = _weight_of(module, name).detach()
     module.register_parameter(f"{name}_g", Parameter(_norm_per_slice(weight, dim)))
     module.register_parameter(f"{name}_v", Parameter(weight))
-    _compute(module, _Formula(name, dim, _rescaled, _set_rescaled, ("_g", "_v")))
+    compute_from_parts(module, name, dim)
     return module
+
+
+def compute_from_parts(module: Module, name: str, dim: int | None) -> None:
+    _compute(module, _Formula(name, dim, _rescaled, _set_rescaled, ("_g", "_v")))
 
 
 @acts_at_once

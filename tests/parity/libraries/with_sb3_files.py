@@ -6,6 +6,9 @@ import zipfile
 import torch
 from sides import fill, randn
 from stable_baselines3 import DQN, PPO, SAC
+from stable_baselines3.common.torch_layers import FlattenExtractor
+
+NAMED = [torch.optim.Adam, FlattenExtractor]
 
 
 def round_trip(kind, environment, width, **options):
@@ -19,6 +22,11 @@ def round_trip(kind, environment, width, **options):
     for name in (name for name in before if "optimizer" in name):
         assert before[name]["state"]
         torch.testing.assert_close(after[name]["state"], before[name]["state"], rtol=0, atol=0)
+    agent.policy.save("policy.pt")
+    spaces = [type(agent.observation_space), type(agent.action_space)]
+    with torch.serialization.safe_globals([*spaces, *NAMED, agent.policy._dummy_schedule]):
+        policy = type(agent.policy).load("policy.pt")
+    torch.testing.assert_close(policy.state_dict(), agent.policy.state_dict(), rtol=0, atol=0)
     actions, _ = loaded.predict(randn(4, width).numpy(), deterministic=True)
     return weights, actions, loaded.learn(16, reset_num_timesteps=False).num_timesteps
 
