@@ -19,7 +19,7 @@ struct FusedCode : Payload {
   static constexpr size_t kMaxOperands = 24;  // inputs and outputs together
 
   struct Step {
-    std::string_view op;  // the name of an operation tagged kElementwise and not kCanFail
+    std::string_view op;  // the name of an operation tagged kElementwise, which cannot fail here
     DType dtype;          // of the result
     SmallVector<int, 3> arguments;
   };

@@ -76,7 +76,7 @@ struct Kernel {
 };
 
 // Gives the operation of that name its kernel for one kind of device.
-void register_kernel(std::string_view op, DeviceType device, Kernel kernel);
+void register_kernel(std::string_view op, DeviceType device, Kernel kernel, Kernel for_halves = {});
 
 // A file of kernels holds one of these. initialize() runs its function, which registers them.
 struct Registration {

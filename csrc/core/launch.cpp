@@ -36,9 +36,9 @@ std::shared_ptr<const Prepared> prepared_for(const Kernel& kernel, const Call& c
 
 void prepare_and_run(const Op& op, std::span<const Array> arrays, size_t inputs, const Attrs& attrs,
                      Device device) {
-  const Kernel& kernel = kernel_of(op, device);
-  Call call{
-      arrays.first(inputs), arrays.subspan(inputs), attrs, nullptr, nullptr, device, kernel.row};
+  Call call{arrays.first(inputs), arrays.subspan(inputs), attrs, nullptr, nullptr, device};
+  const Kernel& kernel = kernel_of(op, call);
+  call.row = kernel.row;
   if (is_idle(op, call.out)) return;
   if (!kernel.prepare) return run_kernel(op, kernel.run, call);
 

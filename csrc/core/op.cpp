@@ -46,7 +46,8 @@ void Registration::run_all() {
   for (const auto function : registrations()) function();
 }
 
-void register_kernel(std::string_view op, DeviceType device, Kernel kernel) {
+void register_kernel(std::string_view op, DeviceType device, Kernel kernel, Kernel for_halves) {
+  registered(op).half_kernels[static_cast<int>(device)] = for_halves;
   registered(op).kernels[static_cast<int>(device)] = kernel;
 }
 
@@ -58,13 +59,20 @@ std::vector<const Op*> all_ops() {
   return ops;
 }
 
-const Kernel& kernel_of(const Op& op, Device device) {
-  const Kernel& kernel = op.kernels[static_cast<int>(device.type)];
-  if (!kernel.run) {
-    backend_of(device);
-    fail<ErrorKind::NotImplemented>(op.name, ": there is no kernel for ", device);
+const Kernel& kernel_of(const Op& op, const Call& call) {
+  const int device = static_cast<int>(call.device.type);
+  if (!op.kernels[device].run) {
+    backend_of(call.device);
+    fail<ErrorKind::NotImplemented>(op.name, ": there is no kernel for ", call.device);
   }
-  return kernel;
+  const auto has_halves = [](const Array& a) { return is_half(a.dtype); };
+  const bool is_narrow = op.half_kernels[device].run && std::ranges::any_of(call.in, has_halves);
+  return is_narrow ? op.half_kernels[device] : op.kernels[device];
+}
+
+Cuts cuts_of(const Op& op, const Call& call) {
+  if (op.is(kElementwise)) return cuts_along(call, 0, call.out[0].rank());
+  return op.cuts ? op.cuts(call) : Cuts();
 }
 
 }  // namespace mg

@@ -3,6 +3,7 @@
 #include <array>
 #include <vector>
 
+#include "core/cuts.h"
 #include "core/error.h"
 #include "core/tensor.h"
 
@@ -76,7 +77,7 @@ struct Backward;
 struct Op {
   std::string_view name;
   uint32_t tags = 0;
-  Input inputs[5] = {};
+  Input inputs[6] = {};
   const Schema* schema = nullptr;  // of its attributes
 
   // Checks what the schema cannot, and declares the results. Sizes may be free: what cannot be
@@ -104,7 +105,11 @@ struct Op {
   // The arithmetic of a call, for the profiler, which knows that of elementwise operations.
   double (*flops)(const Call&) = nullptr;
 
+  // The ways in which a call can be made in blocks, outer axes first. Elementwise ones need no rule.
+  Cuts (*cuts)(const Call&) = nullptr;
+
   Kernel kernels[kDeviceTypeCount] = {};
+  Kernel half_kernels[kDeviceTypeCount] = {};  // if given, these take the calls with 16-bit floats
 
   // Set for a Primitive.
   size_t arity = 0;
@@ -157,7 +162,8 @@ std::string to_text(const Attribute& attribute, const Attrs& attrs);
 
 const Op& find_op(std::string_view name);
 std::vector<const Op*> all_ops();
-const Kernel& kernel_of(const Op& op, Device device);
+const Kernel& kernel_of(const Op& op, const Call& call);
+Cuts cuts_of(const Op& op, const Call& call);
 
 // The one entry point: infers the results, then runs the kernel or, under a recorder, appends a
 // node, then extends the tape. Defined in ops/apply.cpp.

@@ -21,13 +21,6 @@ std::vector<KernelRun> kernel_runs;
                      stop_profile();
                    });
 
-double count_flops(const Op& op, const Call& call) {
-  if (op.flops) return op.flops(call);
-  if (!op.is(kElementwise) || op.name == "cast") return 0;
-  const auto* code = dynamic_cast<const FusedCode*>(call.attrs.payload.get());
-  return 1.0 * call.out[0].numel() * (code ? code->steps.size() : 1);
-}
-
 // The first few, since an update has hundreds.
 std::string describe_operands(const Call& call) {
   constexpr size_t kMost = 4;
@@ -42,6 +35,13 @@ std::string describe_operands(const Call& call) {
 }
 
 }  // namespace
+
+double count_flops(const Op& op, const Call& call) {
+  if (op.flops) return op.flops(call);
+  if (!op.is(kElementwise) || op.name == "cast") return 0;
+  const auto* code = dynamic_cast<const FusedCode*>(call.attrs.payload.get());
+  return 1.0 * call.out[0].numel() * (code ? code->steps.size() : 1);
+}
 
 int64_t profile_clock() {
   return std::chrono::nanoseconds(std::chrono::steady_clock::now().time_since_epoch()).count();
@@ -65,7 +65,7 @@ void run_profiled(const Op& op, void (*run)(const Call&), const Call& call) {
   if (gpu) gpu->synchronize();
   const int64_t duration = profile_clock() - start;
   std::string name(op.name);
-  if (op.is(kElementwise) && call.attrs.payload)
+  if ((op.is(kElementwise) || op.flops) && call.attrs.payload)
     name += concat("(", call.attrs.payload->describe(), ")");
   KernelRun finished{std::move(name),
                      describe_operands(call),

@@ -16,6 +16,7 @@ struct KernelRun {
   uint64_t thread;          // as Python's threading.get_ident()
 };
 
+double count_flops(const Op& op, const Call& call);
 int64_t profile_clock();
 // Raises if a profile is being taken already.
 void start_profile();

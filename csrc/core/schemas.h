@@ -199,6 +199,10 @@ inline constexpr struct Attending : Schema {
   Field<Scalar> scale = number("scale");
 } kAttention;
 
+inline constexpr struct DropoutAttending : Attending {
+  Field<double> p = real("p", 0, 1);
+} kDropoutAttention;
+
 // ---- Programs ----
 
 inline constexpr struct Emission : Schema {

@@ -1,12 +1,16 @@
 // One head and one panel of queries at a time, with all keys. With P the weights, a row per key,
 // and G the gradient of the result:
 //   P = softmax(K Q')    result = P' V    dV += P G    dP = V G'    dQ = dS' K    dK += dS Q
-// where dS is dP taken back through the softmax. The backward pass computes P again.
+// where dS is dP taken back through the softmax. The backward pass computes P again. Dropout masks
+// dP, and P where it is multiplied.
 
 #include "cpu/simd/attention.h"
 
 #include "core/kernel.h"
 #include "cpu/blocking.h"
+#include "cpu/elementwise.h"
+#include "cpu/random.h"
+#include "cpu/strided.h"
 #include "cpu/thread_pool.h"
 
 namespace mg::cpu {
@@ -24,44 +28,50 @@ struct AttentionPlan : Prepared {
   int64_t shares;
   Split tasks;  // of heads times shares
   int workers;
+  bool rounds;  // the results are 16-bit floats, so all sums are made in scratch
+  bool pairs;   // the products along the width take pairs of bfloat16
+  double dropout = 0;
+  Loop multiply;
   // Scratch in elements: that of each worker, and then those sums.
-  int64_t worker_size = 0, weights, spare, transposed, keys, values, rows;
+  int64_t worker_size = 0, weights, spare, mask, transposed, keys, values, wide_keys, rows, result;
   int64_t sums_size = 0, sums[2];
 };
 
 // Some rows of one head.
-template <class T>
 struct Rows {
-  T* data;
-  int64_t count, width, stride, step;
+  Elements data;
+  int64_t count, width, stride, step = 1;
 
-  Rows(const Array& x, int64_t head)
-      : data(x.as<T>() + head / x.shape[1] * x.strides[0] + head % x.shape[1] * x.strides[1]),
-        count(x.shape[2]),
-        width(x.shape[3]),
-        stride(x.strides[2]),
-        step(x.strides[3]) {}
-
-  Rows part(int64_t first, int64_t length) const {
-    Rows rows = *this;
-    rows.data += first * stride;
-    rows.count = length;
-    return rows;
+  static Rows of(const Array& x, int64_t head) {
+    return {Elements(x) + (head / x.shape[1] * x.strides[0] + head % x.shape[1] * x.strides[1]),
+            x.shape[2], x.shape[3], x.strides[2], x.strides[3]};
   }
 
-  // With a step of 1 and, if `adjacent`, no gaps between rows: in place, or copied to `spare`.
+  Rows part(int64_t first, int64_t length) const {
+    return {data + first * stride, length, width, stride, step};
+  }
+  Rows paired(bool wanted) const {
+    return wanted ? Rows{{data.data, data.dtype, step}, count, width / 2, stride, 2 * step} : *this;
+  }
+
+  // Of T, with a step of 1 and, if `adjacent`, no gaps between rows: in place, or copied to `spare`.
+  template <class T>
   Rows dense(T* spare, bool adjacent = false) const {
-    if (step == 1 && (stride == width || !adjacent)) return *this;
-    copy_block(BlockCopy<T>{spare, data, {}, {count, width, stride}, {width, 1, step}});
-    Rows rows = *this;
-    rows.data = spare, rows.stride = width, rows.step = 1;
-    return rows;
+    if (step == 1 && (stride == width || !adjacent) && !is_half(data.dtype)) return *this;
+    read_block(spare, data, {}, {count, width, stride}, {width, 1, step});
+    return {spare, count, width, width};
   }
 
   // To `width` rows that are `pitch` apart, and padded with zeros.
+  template <class T>
   void transpose_to(T* to, int64_t pitch) const {
     if (count < pitch) std::fill_n(to, width * pitch, T{});
-    if (width) copy_block(BlockCopy<T>{to, data, {}, {width, pitch, step}, {count, 1, stride}});
+    if (width) read_block(to, data, {}, {width, pitch, step}, {count, 1, stride});
+  }
+
+  template <class T>
+  void take(const T* sums) const {
+    write_block(data, sums, {}, {count, stride, width}, {width, 1, 1});
   }
 };
 
@@ -81,14 +91,22 @@ std::shared_ptr<const Prepared> plan_attention(const Call& call) {
       Split::into(p.heads * p.shares, std::clamp<double>(work / kTaskWork, 1, 16 * num_threads()));
   p.workers = std::min<int64_t>(p.tasks.count, num_threads());
 
+  const auto has_pairs = [](const Array& x) { return x.shape[3] % 2 == 0 && x.strides[3] > 0; };
+  p.rounds = is_half(q.dtype);
+  p.pairs = q.dtype == DType::BFloat16 && has_pair_products() && has_pairs(q) && has_pairs(k) &&
+            (forward || (has_pairs(v) && has_pairs(call.in[4])));
+  if (call.in.size() > 4 && call.in.back().defined) p.dropout = call.attrs[kDropoutAttention.p];
+  p.multiply = find_loop("mul", widened(q.dtype), widened(q.dtype));
+
   const int64_t pitch = round_up(p.blocks.size, loops.lanes);
+  p.mask = reserve<T>(p.worker_size, (p.dropout > 0) * k.shape[2] * pitch);
   const int64_t width = std::max(q.shape[3], v.shape[3]);
   for (int64_t* scores : {&p.weights, &p.spare})
     *scores = reserve<T>(p.worker_size, k.shape[2] * pitch);
-  for (int64_t* copy : {&p.keys, &p.values}) *copy = reserve<T>(p.worker_size, k.shape[2] * width);
-  for (int64_t* copy : {&p.transposed, &p.rows}) *copy = reserve<T>(p.worker_size, pitch * width);
+  for (int64_t* copy : {&p.keys, &p.values, &p.wide_keys}) *copy = reserve<T>(p.worker_size, k.shape[2] * width);
+  for (int64_t* copy : {&p.transposed, &p.rows, &p.result}) *copy = reserve<T>(p.worker_size, pitch * width);
   for (size_t i = 1; i < call.out.size(); ++i) {
-    p.sums[i - 1] = reserve<T>(p.sums_size, (p.shares - 1) * call.out[i].numel());
+    p.sums[i - 1] = reserve<T>(p.sums_size, (p.shares - !p.rounds) * call.out[i].numel());
   }
   p.scratch_bytes = (p.workers * p.worker_size + p.sums_size) * sizeof(T);
   return plan;
@@ -96,37 +114,49 @@ std::shared_ptr<const Prepared> plan_attention(const Call& call) {
 
 // What a share adds to output 1 or 2 of the backward pass.
 template <class T>
-Rows<T> sums_of(const Call& call, size_t output, int64_t head, int64_t share) {
+Rows sums_of(const Call& call, size_t output, int64_t head, int64_t share) {
   const AttentionPlan& p = call.prepared_as<AttentionPlan>();
-  Rows<T> sums(call.out[output], head);
-  if (share == 0) return sums;
-  sums.data = reinterpret_cast<T*>(call.scratch) + p.workers * p.worker_size + p.sums[output - 1] +
-              ((share - 1) * p.heads + head) * sums.count * sums.width;
-  sums.stride = sums.width;
-  return sums;
+  const Rows own = Rows::of(call.out[output], head);
+  if (share == 0 && !p.rounds) return own;
+  T* const sums = reinterpret_cast<T*>(call.scratch) + p.workers * p.worker_size + p.sums[output - 1];
+  return {sums + ((share - !p.rounds) * p.heads + head) * own.count * own.width, own.count, own.width, own.width};
+}
+
+template <class T>
+void finish_sums(const Call& call, size_t output, int64_t head) {
+  const AttentionPlan& p = call.prepared_as<AttentionPlan>();
+  const Rows to = sums_of<T>(call, output, head, 0);
+  copy_block(BlockCopy<T>{.to = to.data.as<T>(),
+                          .from = sums_of<T>(call, output, head, p.shares > 1).data.template as<T>(),
+                          .planes = {p.shares - 1, 0, p.heads * to.count * to.width},
+                          .rows = {to.count, to.stride, to.width},
+                          .columns = {to.width, 1, 1},
+                          .accumulate = true});
+  if (p.rounds) Rows::of(call.out[output], head).take(to.data.as<T>());
 }
 
 template <class T>
 void attend_in_head(const Call& call, int64_t head, int64_t share, T* scratch) {
   const AttentionPlan& p = call.prepared_as<AttentionPlan>();
-  const ProductLoops<T>& loops = product_loops<T>();
+  const ProductLoops<T>&loops = product_loops<T>(), &along_width = product_loops<T>(p.pairs);
   const AttentionLoops<T>& softmax = loops_for<T>(attention_table());
   const int64_t pitch = round_up(p.blocks.size, loops.lanes);
   const bool causal = call.attrs[kAttention.is_causal], forward = call.out.size() == 1;
   // Rows that lie between those of other heads would fill only some of the cache's sets.
   const bool reused = p.blocks.count >= 4 * p.shares;
-  const Rows<T> k = Rows<T>(call.in[1], head).dense(scratch + p.keys, reused);
-  const Rows<T> v = Rows<T>(call.in[2], head).dense(scratch + p.values, reused);
+  const Rows k = Rows::of(call.in[1], head).paired(p.pairs).dense(scratch + p.keys, reused);
+  const Rows v = Rows::of(call.in[2], head).paired(p.pairs && !forward).dense(scratch + p.values, reused);
+  const Rows wide_k = p.pairs && !forward ? Rows::of(call.in[1], head).dense(scratch + p.wide_keys) : k;
   for (size_t i = 1; i < call.out.size(); ++i) {
-    const Rows<T> sums = sums_of<T>(call, i, head, share);
+    const Rows sums = sums_of<T>(call, i, head, share);
     for (int64_t row = 0; row < sums.count; ++row)
-      std::fill_n(sums.data + row * sums.stride, sums.width, T{});
+      std::fill_n(sums.data.as<T>() + row * sums.stride, sums.width, T{});
   }
 
   for (int64_t block = share; block < p.blocks.count; block += p.shares) {
     const int64_t first = p.blocks.begin(block), count = p.blocks.length(block);
     if (count == 0) return;
-    const auto own = [&](const Array& x) { return Rows<T>(x, head).part(first, count); };
+    const auto own = [&](const Array& x) { return Rows::of(x, head).part(first, count); };
     const Scores<T> s = {.data = scratch + p.weights,
                          .keys = causal ? std::min(k.count, first + count) : k.count,
                          .queries = count,
@@ -146,7 +176,7 @@ void attend_in_head(const Call& call, int64_t head, int64_t share, T* scratch) {
       } while (key < s.keys);
     };
     // scores = by_key by_query'
-    const auto compare = [&](const Rows<T>& by_key, Rows<T> by_query, T* scores) {
+    const auto compare = [&](const Rows& by_key, Rows by_query, T* scores) {
       // A few queries would leave most lanes empty, so the width takes their place.
       const bool few = 4 * count <= loops.lanes && by_key.width >= loops.lanes;
       if (few) {
@@ -156,20 +186,19 @@ void attend_in_head(const Call& call, int64_t head, int64_t share, T* scratch) {
         by_query.transpose_to(scratch + p.transposed, pitch);
       }
       for_each_slice([&](int64_t key, int64_t keys, int64_t query) {
-        (few ? loops.inner
-             : loops.outer)({.rows = keys,
+        (few ? along_width.inner : along_width.outer)({.rows = keys,
                              .columns = few ? count : round_up(count, loops.lanes) - query,
                              .depth = by_key.width,
-                             .a = by_key.data + key * by_key.stride,
+                             .a = by_key.data.as<T>() + key * by_key.stride,
                              .a_stride = by_key.stride,
-                             .b = few ? by_query.data : scratch + p.transposed + query,
+                             .b = few ? by_query.data.as<T>() : scratch + p.transposed + query,
                              .b_stride = few ? by_query.stride : pitch,
                              .c = scores + key * pitch + query,
                              .c_stride = pitch});
       });
     };
     // to = scores' from, or with `add`, to += scores from
-    const auto mix = [&](const Rows<T>& to, const T* scores, const Rows<T>& from, bool add) {
+    const auto mix = [&](const Rows& to, const T* scores, const Rows& from, bool add) {
       for_each_slice([&](int64_t key, int64_t keys, int64_t query) {
         loops.outer({.rows = add ? keys : count - query,
                      .columns = to.width,
@@ -177,27 +206,45 @@ void attend_in_head(const Call& call, int64_t head, int64_t share, T* scratch) {
                      .a = scores + key * pitch + query,
                      .a_stride = add ? pitch : 1,
                      .a_step = add ? 1 : pitch,
-                     .b = from.data + (add ? query : key) * from.stride,
+                     .b = from.data.as<T>() + (add ? query : key) * from.stride,
                      .b_stride = from.stride,
-                     .c = to.data + (add ? key : query) * to.stride,
+                     .c = to.data.as<T>() + (add ? key : query) * to.stride,
                      .c_stride = to.stride,
                      .accumulate = add || key > 0});
       });
     };
 
+    const auto mix_result = [&](const T* scores, const Rows& from) {
+      const Rows result = own(call.out[0]);
+      mix(p.rounds ? Rows{scratch + p.result, count, result.width, result.width} : result, scores, from, false);
+      if (p.rounds) result.take(scratch + p.result);
+    };
+    const auto masked = [&](T* to, T* scores) {
+      if (p.dropout == 0 || s.keys == 0) return scores;
+      const Block blocks[] = {dense_block(to, sizeof(T), 0), dense_block(scores, sizeof(T), 0),
+                              dense_block(scratch + p.mask, sizeof(T), 0)};
+      p.multiply(blocks, 1, s.keys * pitch);
+      return to;
+    };
+
     T* const spare = scratch + p.spare;
-    compare(k, own(call.in[0]), s.data);
+    if (p.dropout > 0) {
+      std::fill_n(spare, count * k.count, T{1});
+      drop(spare, spare, (head * p.blocks.total + first) * k.count, count * k.count, call.in.back(), p.dropout);
+      Rows{spare, count, s.keys, k.count}.transpose_to(scratch + p.mask, pitch);
+    }
+    compare(k, own(call.in[0]).paired(p.pairs), s.data);
     if (call.in[3].defined) own(call.in[3]).transpose_to(spare, pitch);
     softmax.weigh(s, call.in[3].defined ? spare : nullptr);
     if (forward) {
-      mix(own(call.out[0]), s.data, v, false);
+      mix_result(masked(s.data, s.data), v);
       continue;
     }
-    mix(sums_of<T>(call, 2, head, share), s.data, own(call.in[4]).dense(scratch + p.rows, true),
+    mix(sums_of<T>(call, 2, head, share), masked(spare, s.data), own(call.in[4]).dense(scratch + p.rows, true),
         true);
-    compare(v, own(call.in[4]), spare);
-    softmax.weigh_backward(s, spare);
-    mix(own(call.out[0]), spare, k, false);
+    compare(v, own(call.in[4]).paired(p.pairs), spare);
+    softmax.weigh_backward(s, masked(spare, spare));
+    mix_result(spare, wide_k);
     mix(sums_of<T>(call, 1, head, share), spare, own(call.in[0]).dense(scratch + p.rows, true),
         true);
   }
@@ -205,23 +252,16 @@ void attend_in_head(const Call& call, int64_t head, int64_t share, T* scratch) {
 
 void run_attention(const Call& call) {
   const AttentionPlan& p = call.prepared_as<AttentionPlan>();
-  dispatch_floating(call.in[0].dtype, [&]<class T>() {
+  dispatch_floating(widened(call.in[0].dtype), [&]<class T>() {
     parallel_tasks(p.tasks.count, p.workers, [&](int64_t task, int worker) {
       for (int64_t i = p.tasks.begin(task); i < p.tasks.end(task); ++i) {
         attend_in_head(call, i / p.shares, i % p.shares,
                        reinterpret_cast<T*>(call.scratch) + worker * p.worker_size);
+        for (size_t n = 1; p.rounds && p.shares == 1 && n < call.out.size(); ++n) finish_sums<T>(call, n, i);
       }
     });
-    if (p.sums_size == 0) return;
-    parallel_tasks(2 * p.heads, p.workers, [&](int64_t task, int) {
-      const Rows<T> to = sums_of<T>(call, 1 + task % 2, task / 2, 0);
-      copy_block(BlockCopy<T>{.to = to.data,
-                              .from = sums_of<T>(call, 1 + task % 2, task / 2, 1).data,
-                              .planes = {p.shares - 1, 0, p.heads * to.count * to.width},
-                              .rows = {to.count, to.stride, to.width},
-                              .columns = {to.width, 1, 1},
-                              .accumulate = true});
-    });
+    if (p.sums_size == 0 || p.shares == 1) return;
+    parallel_tasks(2 * p.heads, p.workers, [&](int64_t task, int) { finish_sums<T>(call, 1 + task % 2, task / 2); });
   });
 }
 
@@ -229,10 +269,10 @@ void run_attention(const Call& call) {
 
 static const Registration kernels([] {
   const auto prepare = [](const Call& call) {
-    return dispatch_floating(call.in[0].dtype, [&]<class T>() { return plan_attention<T>(call); });
+    return dispatch_floating(widened(call.in[0].dtype), [&]<class T>() { return plan_attention<T>(call); });
   };
-  for (const char* name : {"attention", "attention_backward"}) {
-    register_kernel(name, DeviceType::CPU, {run_attention, prepare});
+  for (const char* name : {"attention", "dropout_attention", "attention_backward"}) {
+    register_kernel(name, DeviceType::CPU, {run_attention, prepare, kAllDTypes});
   }
 });
 

@@ -22,9 +22,21 @@ struct BlockCopy {
   bool accumulate = false;
 };
 
+// The same between float32 and a 16-bit float.
+struct Conversion {
+  void* to;
+  const void* from;
+  CopyAxis planes, rows, columns;
+  int64_t partner = 0;
+};
+
 struct BlockCopyTable {
   void (*f32)(const BlockCopy<float>&);
   void (*f64)(const BlockCopy<double>&);
+  void (*widen[2])(const Conversion&);  // from float16, and from bfloat16
+  void (*narrow[2])(const Conversion&);
+  // Each 4 bytes get a bfloat16, and above it the one that lies `partner` further on.
+  void (*pair)(const Conversion&);
 };
 
 MINIGRAD_SIMD_TABLE(BlockCopyTable, block_copy_table)

@@ -8,11 +8,15 @@
 #include "cpu/axes.h"
 #include "cpu/block_copy.h"
 #include "cpu/product.h"
+#include "cpu/thread_pool.h"
 
 namespace mg::cpu {
 
 // Multiply-adds that repay handing a task to another core: about 5 us of them.
 inline constexpr int64_t kTaskWork = 1 << 18;
+
+// Of the widest vector on any instruction set.
+inline constexpr int64_t kMostLanes = 16;
 
 inline int64_t round_up(int64_t a, int64_t multiple) { return ceil_div(a, multiple) * multiple; }
 
@@ -52,12 +56,69 @@ int64_t reserve(int64_t& size, int64_t count) {
 }
 
 template <class T>
-const ProductLoops<T>& product_loops() {
+const ProductLoops<T>& product_loops(bool pairs = false) {
+  if constexpr (sizeof(T) == 4) {
+    if (pairs) return product_table().pairs;
+  }
   return loops_for<T>(product_table());
 }
 
 inline void copy_block(const BlockCopy<float>& copy) { block_copy_table().f32(copy); }
 inline void copy_block(const BlockCopy<double>& copy) { block_copy_table().f64(copy); }
+
+// A place in an operand of any float dtype. With a partner, it is read as pairs of bfloat16.
+struct Elements {
+  Elements(void* data, DType dtype, int64_t partner = 0)
+      : data(static_cast<char*>(data)), dtype(dtype), partner(partner) {}
+  Elements(const Array& array, int64_t partner = 0) : Elements(array.data, array.dtype, partner) {}
+  Elements(float* data) : Elements(data, DType::Float32) {}
+  Elements(double* data) : Elements(data, DType::Float64) {}
+
+  Elements operator+(int64_t n) const { return {data + n * item_size(dtype), dtype, partner}; }
+  bool starts_word() const { return reinterpret_cast<uintptr_t>(data) % 4 == 0; }
+  template <class T>
+  T* as() const {
+    return reinterpret_cast<T*>(data);
+  }
+
+  char* data;
+  DType dtype;
+  int64_t partner;
+};
+
+// Copies from an operand to scratch, which holds the type that computes for it.
+template <class T>
+void read_block(T* to, Elements from, CopyAxis planes, CopyAxis rows, CopyAxis columns) {
+  if (!is_half(from.dtype)) return copy_block(BlockCopy<T>{to, from.as<T>(), planes, rows, columns});
+  const auto is_even = [](CopyAxis axis) { return axis.size == 1 || axis.from % 2 == 0; };
+  if (from.partner == 1 && from.starts_word() && is_even(planes) &&
+      is_even(rows) && is_even(columns)) {  // the pairs are there already
+    planes.from /= 2, rows.from /= 2, columns.from /= 2;
+    return copy_block(BlockCopy<T>{to, from.as<T>(), planes, rows, columns});
+  }
+  const BlockCopyTable& table = block_copy_table();
+  (from.partner ? table.pair : table.widen[from.dtype == DType::BFloat16])(
+      {to, from.data, planes, rows, columns, from.partner});
+}
+
+template <class T>
+void write_block(Elements to, const T* from, CopyAxis planes, CopyAxis rows, CopyAxis columns) {
+  if (!is_half(to.dtype)) return copy_block(BlockCopy<T>{to.as<T>(), from, planes, rows, columns});
+  block_copy_table().narrow[to.dtype == DType::BFloat16]({to.data, from, planes, rows, columns});
+}
+
+// Ends a kernel that has summed into `sums`, which may be the result itself, and into `count` more
+// arrays of that size, which follow each other at `others`.
+template <class T>
+void add_shares(const Array& result, T* sums, const T* others, int64_t count) {
+  constexpr int64_t grain = 4096;  // a piece of the result stays in L1 while the shares are added
+  const int64_t size = count > 0 || sums != result.data ? result.numel() : 0;
+  parallel_for(size, grain, [&](int64_t begin, int64_t end) {
+    const CopyAxis piece = {end - begin, 1, 1};
+    copy_block(BlockCopy<T>{sums + begin, others + begin, {}, {count, 0, size}, piece, true});
+    if (sums != result.data) write_block(Elements(result) + begin, sums + begin, {}, {}, piece);
+  });
+}
 
 // Rows of a transposed A that are packed at a time: whole strips, and whole cache lines.
 inline constexpr int64_t kPackedRows = 48;
@@ -65,11 +126,11 @@ inline constexpr int64_t kPackedRows = 48;
 // `outer` for an A with a_stride 1 whose steps are so long that each would miss the cache.
 // `packed` has room for kPackedRows x depth. There must be no row bias.
 template <class T>
-void outer_packing_a(const Product<T>& whole, T* packed) {
+void outer_packing_a(const ProductLoops<T>& loops, const Product<T>& whole, T* packed) {
   Product<T> part = whole;
-  if (whole.columns >= product_loops<T>().panel) {
+  if (whole.columns >= loops.panel) {
     part.strip = packed;
-    return product_loops<T>().outer(part);
+    return loops.outer(part);
   }
   // Narrow tiles have too little arithmetic to hide the copying behind.
   const CopyAxis depth = {whole.depth, kPackedRows, whole.a_step};
@@ -80,16 +141,16 @@ void outer_packing_a(const Product<T>& whole, T* packed) {
     copy_block(BlockCopy<T>{packed, whole.a + row, {}, depth, {part.rows, 1, 1}});
     part.c = whole.c + row * whole.c_stride;
     if (whole.c_offsets) part.c_offsets = whole.c_offsets + row;
-    product_loops<T>().outer(part);
+    loops.outer(part);
   }
 }
 
-// A bias as a Product takes it: null if absent, and copied to `spare` if it is not dense.
+// A bias as a Product takes it: null if absent, and copied to `spare` unless it is dense and of T.
 template <class T>
 const T* dense_bias(const Array& bias, T* spare) {
   if (!bias.defined) return nullptr;
-  if (bias.is_contiguous()) return bias.as<T>();
-  copy_block(BlockCopy<T>{spare, bias.as<T>(), {}, {}, {bias.shape[0], 1, bias.strides[0]}});
+  if (bias.is_contiguous() && !is_half(bias.dtype)) return bias.as<T>();
+  read_block(spare, bias, {}, {}, {bias.shape[0], 1, bias.strides[0]});
   return spare;
 }
 

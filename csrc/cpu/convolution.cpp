@@ -33,6 +33,8 @@ struct Plan : ConvolutionPlan {
   std::vector<int64_t> offsets;  // of the runs of one block of channels
   int64_t run_stride;            // of output-side runs in scratch
   bool mirrored;                 // an input gradient that runs as a forward pass
+  bool copies_weights;
+  int64_t partners[2] = {};  // of the inputs, if they are read in pairs
   bool packs_weights;            // in the input gradient, to the end of the run buffer
 
   // Pieces of work write disjoint results. A piece is one group, one block of filters, and
@@ -44,9 +46,11 @@ struct Plan : ConvolutionPlan {
   int workers;
 
   // Scratch, in elements: the shared part, then one part per worker.
-  int64_t shared_size = 0, weights = 0, bias = 0;
+  int64_t shared_size = 0, weights = 0, bias = 0, sums = 0;
   int64_t worker_size = 0, patch_buffer = 0, run_buffer = 0;
 
+  template <class T>
+  const ProductLoops<T>& loops() const { return product_loops<T>(partners[0]); }
   int64_t filter_size() const { return channels * taps; }
   int64_t weight_size() const { return groups * filters * filter_size(); }
 };
@@ -57,7 +61,7 @@ struct Workspace {
   Workspace(const Plan& p, const Call& call, int worker)
       : p(p), start(reinterpret_cast<T*>(call.scratch) + p.shared_size + worker * p.worker_size) {}
 
-  void unfold(const PixelBlock& block, Images<const T> x) const {
+  void unfold(const PixelBlock& block, Images x) const {
     if (std::exchange(outline, p.patches.outline(block)) != p.patches.outline(block) &&
         (p.patches.is_padded() || p.patches.has_gaps(block))) {
       std::fill_n(patches, p.patches.size(p.channel_blocks.size), T{});
@@ -81,21 +85,44 @@ void for_each_piece(const Plan& p, const Call& call, const Body& body) {
   });
 }
 
-template <class T>
-Images<T> channels_of(const Array& array, int64_t first, int64_t count) {
-  return {array.as<T>() + first * array.strides[1], array.strides.data(), count};
+Images channels_of(const Array& array, int64_t first, int64_t count, int64_t partner = 0) {
+  return {Elements(array, partner) + first * array.strides[1], array.strides.data(), count};
 }
 
 // As [group][filter][channel][tap]. A mirrored pass exchanges the filters and the channels.
 template <class T>
 const T* dense_weights(const Plan& p, const Array& w, T* spare) {
-  if (w.is_contiguous() && !p.mirrored) return w.as<T>();
-  const int64_t shape[] = {p.groups, p.filters, p.channels, w.shape[2], w.shape[3]};
-  const int64_t to[] = {p.filters * p.filter_size(), p.filter_size(), p.taps, w.shape[3], 1};
-  const int64_t from[] = {w.shape[0] / p.groups * w.strides[0], w.strides[p.mirrored],
-                          w.strides[!p.mirrored], w.strides[2], w.strides[3]};
-  copy({spare, w.dtype, true, shape, to}, {w.data, w.dtype, true, shape, from});
+  if (!p.copies_weights) return w.as<T>();
+  const int64_t grain = ceil_div(kTaskSize, p.filter_size() + 1);
+  parallel_for(p.groups * p.filters, round_up(grain, kMostLanes), [&](int64_t begin, int64_t end) {
+    for (int64_t count; begin < end; begin += count) {
+      const int64_t group = begin / p.filters, filter = begin % p.filters;
+      count = std::min(end - begin, p.filters - filter);
+      const Elements from = Elements(w, p.partners[1]) + (group * (w.shape[0] / p.groups) * w.strides[0] + filter * w.strides[p.mirrored]);
+      const CopyAxis filters = {count, p.filter_size(), w.strides[p.mirrored]};
+      const CopyAxis channels = {p.channels, p.taps, w.strides[!p.mirrored]};
+      T* const to = spare + begin * p.filter_size();
+      if (p.taps == 1) {
+        read_block(to, from, {}, filters, channels);
+        continue;
+      }
+      const bool flat = w.strides[2] == w.shape[3] * w.strides[3];
+      for (int64_t row = 0; row < (flat ? 1 : w.shape[2]); ++row) {
+        read_block(to + row * w.shape[3], from + row * w.strides[2], filters, channels,
+                   {flat ? p.taps : w.shape[3], 1, w.strides[3]});
+      }
+    }
+  });
   return spare;
+}
+
+// Where a pass sums up its result: in place, unless that would round each sum to 16 bits.
+template <class T>
+Array sums_for(const Plan& p, const Call& call) {
+  Array sums = call.out[0];
+  if (is_half(sums.dtype))
+    sums.data = reinterpret_cast<T*>(call.scratch) + p.sums, sums.dtype = DType::Float32;
+  return sums;
 }
 
 template <class T>
@@ -108,19 +135,19 @@ void forward(const Call& call) {
     const int64_t j = take_digit(piece, p.filter_blocks.count), group = take_digit(piece, p.groups);
     const PixelBlock block = p.patches.block(piece);
     const int64_t filter = group * p.filters + p.filter_blocks.begin(j);
-    const Images<T> y = channels_of<T>(call.out[0], filter, p.filter_blocks.length(j));
-    const bool in_place = p.patches.is_run(block, y.strides);
+    const Images y = channels_of(call.out[0], filter, p.filter_blocks.length(j));
+    const bool in_place = p.patches.is_run(block, y.strides) && !is_half(y.data.dtype);
     for (int64_t i = 0; i < p.channel_blocks.count; ++i) {
       const int64_t channel = p.channel_blocks.begin(i), count = p.channel_blocks.length(i);
-      space.unfold(block, channels_of<const T>(call.in[0], group * p.channels + channel, count));
-      product_loops<T>().outer({.rows = y.channels,
+      space.unfold(block, channels_of(call.in[0], group * p.channels + channel, count, p.partners[0]));
+      p.loops<T>().outer({.rows = y.channels,
                                 .columns = p.patches.run_length(block),
                                 .depth = count * p.taps,
                                 .a = weights + filter * p.filter_size() + channel * p.taps,
                                 .a_stride = p.filter_size(),
                                 .b = space.patches,
                                 .b_offsets = p.offsets.data(),
-                                .c = in_place ? y.data + block.offset(y.strides) : space.runs,
+                                .c = in_place ? y.data.as<T>() + block.offset(y.strides) : space.runs,
                                 .c_stride = in_place ? y.strides[1] : p.run_stride,
                                 .accumulate = i > 0,
                                 .row_bias = bias && i == 0 ? bias + filter : nullptr});
@@ -131,10 +158,10 @@ void forward(const Call& call) {
 
 // Zeroes some channels of the images of a block, in a dense NCHW or channels-last operand.
 template <class T>
-void clear(const PixelBlock& block, Images<T> x, int64_t pixels, int64_t all_channels) {
+void clear(const PixelBlock& block, Images x, int64_t pixels, int64_t all_channels) {
   const bool planar = all_channels == 1 || x.strides[1] == pixels;
   for (int64_t image = block.image; image < block.image + block.images; ++image) {
-    T* start = x.data + image * x.strides[0];
+    T* start = x.data.as<T>() + image * x.strides[0];
     if (planar || x.channels == all_channels) {
       std::fill_n(start, x.channels * pixels, T{});
     } else {
@@ -146,13 +173,13 @@ void clear(const PixelBlock& block, Images<T> x, int64_t pixels, int64_t all_cha
 template <class T>
 void input_grad(const Call& call) {
   const Plan& p = call.prepared_as<Plan>();
-  const Array& dx = call.out[0];
+  const Array dx = sums_for<T>(p, call);
   const T* weights = dense_weights(p, call.in[1], reinterpret_cast<T*>(call.scratch) + p.weights);
   // Neighbouring blocks of an image add to the same input pixels, so one piece has them all.
   for_each_piece<T>(p, call, [&](int64_t piece, const Workspace<T>& space) {
     T *const patches = space.patches, *const runs = space.runs;
     const int64_t share = take_digit(piece, p.shares.count), group = take_digit(piece, p.groups);
-    const auto grad = channels_of<const T>(call.in[0], group * p.filters, p.filters);
+    const auto grad = channels_of(call.in[0], group * p.filters, p.filters, p.partners[0]);
     for (int64_t b = 0; b < p.patches.blocks_per_image(); ++b) {
       const PixelBlock block = p.patches.block(b * p.patches.image_blocks() + piece);
       p.patches.gather(block, grad, runs, p.run_stride);
@@ -171,21 +198,23 @@ void input_grad(const Call& call) {
             .c = patches,
             .c_offsets = p.offsets.data(),
             .accumulate = p.patches.runs_overlap()};
-        p.packs_weights ? outer_packing_a(product, runs + p.filters * p.run_stride)
-                        : product_loops<T>().outer(product);
-        const Images<T> x = channels_of<T>(dx, group * p.channels + channel, count);
-        if (b == 0) clear(block, x, dx.shape[2] * dx.shape[3], dx.shape[1]);
+        p.packs_weights ? outer_packing_a(p.loops<T>(), product, runs + p.filters * p.run_stride)
+                        : p.loops<T>().outer(product);
+        const Images x = channels_of(dx, group * p.channels + channel, count);
+        if (b == 0) clear<T>(block, x, dx.shape[2] * dx.shape[3], dx.shape[1]);
         p.patches.fold(block, patches, x);
       }
     }
   });
+  add_shares(call.out[0], dx.as<T>(), dx.as<T>(), 0);
 }
 
 template <class T>
 void weight_grad(const Call& call) {
   const Plan& p = call.prepared_as<Plan>();
-  T* result = call.out[0].as<T>();
-  if (call.in[0].numel() == 0) return void(std::fill_n(result, p.weight_size(), T{}));
+  if (call.in[0].numel() == 0)
+    return void(std::fill_n(call.out[0].as<char>(), p.weight_size() * item_size(call.out[0].dtype), 0));
+  T* result = sums_for<T>(p, call).template as<T>();
   // The first share of the pixels sums into the result, and each other one into scratch.
   T* partial_sums = reinterpret_cast<T*>(call.scratch) + p.weights;
   for_each_piece<T>(p, call, [&](int64_t piece, const Workspace<T>& space) {
@@ -194,20 +223,20 @@ void weight_grad(const Call& call) {
     const int64_t group = take_digit(piece, p.groups), share = piece;
     const int64_t channel = p.channel_blocks.begin(i), count = p.channel_blocks.length(i);
     const int64_t filter = group * p.filters + p.filter_blocks.begin(j);
-    const auto grad = channels_of<const T>(call.in[0], filter, p.filter_blocks.length(j));
-    const auto x = channels_of<const T>(call.in[1], group * p.channels + channel, count);
+    const auto grad = channels_of(call.in[0], filter, p.filter_blocks.length(j), p.partners[0]);
+    const auto x = channels_of(call.in[1], group * p.channels + channel, count, p.partners[1]);
     T* sums = share == 0 ? result : partial_sums + (share - 1) * p.weight_size();
     for (int64_t b = p.shares.begin(share); b < p.shares.end(share); ++b) {
       const PixelBlock block = p.patches.block(b);
       const int64_t length = p.patches.run_length(block);
       const bool in_place =
-          p.patches.is_run(block, grad.strides) && length >= product_loops<T>().lanes;
+          p.patches.is_run(block, grad.strides) && length >= product_loops<T>().lanes && !is_half(grad.data.dtype);
       if (!in_place) p.patches.gather(block, grad, space.runs, p.run_stride);
       space.unfold(block, x);
-      product_loops<T>().inner({.rows = grad.channels,
+      p.loops<T>().inner({.rows = grad.channels,
                                 .columns = count * p.taps,
                                 .depth = length,
-                                .a = in_place ? grad.data + block.offset(grad.strides) : space.runs,
+                                .a = in_place ? grad.data.template as<T>() + block.offset(grad.strides) : space.runs,
                                 .a_stride = in_place ? grad.strides[1] : p.run_stride,
                                 .b = space.patches,
                                 .b_offsets = p.offsets.data(),
@@ -216,15 +245,7 @@ void weight_grad(const Call& call) {
                                 .accumulate = b > p.shares.begin(share)});
     }
   });
-  if (p.shares.count == 1) return;
-  constexpr int64_t grain = 4096;  // a piece of the result stays in L1 while the shares are added
-  parallel_for(p.weight_size(), grain, [&](int64_t begin, int64_t end) {
-    copy_block(BlockCopy<T>{.to = result + begin,
-                            .from = partial_sums + begin,
-                            .rows = {p.shares.count - 1, 0, p.weight_size()},
-                            .columns = {end - begin, 1, 1},
-                            .accumulate = true});
-  });
+  add_shares(call.out[0], result, partial_sums, p.shares.count - 1);
 }
 
 // The size of a block, for a batch of images of `image` output pixels.
@@ -259,7 +280,7 @@ void cut_into_pieces(Plan& p, Pass pass, double work, int64_t item_size) {
 }
 
 template <class T>
-std::shared_ptr<const Prepared> make_plan(const Convolution& c) {
+std::shared_ptr<Plan> make_plan(const Convolution& c) {
   ConvAxis height = c.axis(0), width = c.axis(1);
   // With stride 1, the input gradient convolves G with the mirrored filters, which needs neither
   // sums in memory nor folding. Without padding to match, that would be more arithmetic.
@@ -304,10 +325,12 @@ std::shared_ptr<const Prepared> make_plan(const Convolution& c) {
 
   cut_into_pieces(p, pass, 1.0 * y.numel() * (p.filter_size() + 1), sizeof(T));
 
-  const int64_t copies =
-      pass == Pass::WeightGrad ? p.shares.count - 1 : mirrored || !w.is_contiguous();
+  p.copies_weights = mirrored || !w.is_contiguous() || is_half(w.dtype);
+  const int64_t copies = pass == Pass::WeightGrad ? p.shares.count - 1 : p.copies_weights;
   p.weights = reserve<T>(p.shared_size, copies * p.weight_size());
   p.bias = reserve<T>(p.shared_size, w.shape[0]);
+  if (is_half(w.dtype) && pass != Pass::Forward)
+    p.sums = reserve<T>(p.shared_size, (pass == Pass::InputGrad ? x : w).numel());
   reserve<T>(p.worker_size, sizeof(int64_t));
   p.patch_buffer = reserve<T>(p.worker_size, p.patches.size(p.channel_blocks.size));
   p.run_buffer = reserve<T>(p.worker_size,
@@ -315,6 +338,48 @@ std::shared_ptr<const Prepared> make_plan(const Convolution& c) {
   p.scratch_bytes = (p.shared_size + p.workers * p.worker_size) * sizeof(T);
   return plan;
 }
+
+// With pairs of bfloat16 for elements, a pass is the same pass over half of the dimension that its
+// products sum over: the channels, the filters or the batch.
+struct PairedPlan : ConvolutionPlan {
+  static int summed(Pass pass, int input) {
+    return pass == Pass::Forward || (pass == Pass::InputGrad && input == 0);
+  }
+
+  static bool suits(Pass pass, const Call& call) {
+    const Convolution c(pass, call);
+    const int64_t depth = call.in[0].shape[summed(pass, 0)];
+    const auto has_partner = [&](int i) { return call.in[i].strides[summed(pass, i)] > 0; };
+    return c.w.dtype == DType::BFloat16 && has_pair_products() && depth > 0 &&
+           depth % (pass == Pass::WeightGrad ? 2 : 2 * c.groups()) == 0 && has_partner(0) &&
+           has_partner(1) && c.x.strides[3] == 1;
+  }
+
+  PairedPlan(Pass pass, const Call& call) : pass(pass) {
+    with_pairs(call, [&](const Call& pairs) { plan = make_plan<float>({pass, pairs}); });
+    for (int i : {0, 1}) plan->partners[i] = call.in[i].strides[summed(pass, i)];
+    scratch_bytes = plan->scratch_bytes;
+    run = [](const Call& call) {
+      const auto& p = call.prepared_as<PairedPlan>();
+      p.with_pairs(call, p.plan->run);
+    };
+  }
+
+  template <class Body>
+  void with_pairs(const Call& call, const Body& body) const {
+    Array in[] = {call.in[0], call.in[1], pass == Pass::Forward ? call.in[2] : Array{}};
+    int64_t shapes[2][4], strides[2][4];
+    for (int i : {0, 1}) {
+      std::ranges::copy(in[i].shape, shapes[i]), std::ranges::copy(in[i].strides, strides[i]);
+      shapes[i][summed(pass, i)] /= 2, strides[i][summed(pass, i)] *= 2;
+      in[i].shape = shapes[i], in[i].strides = strides[i];
+    }
+    body(Call{in, call.out, call.attrs, plan.get(), call.scratch});
+  }
+
+  Pass pass;
+  std::shared_ptr<Plan> plan;
+};
 
 // 1 x 1 filters on dense channels-last images are a matrix product, with a row per pixel.
 struct PointwisePlan : ConvolutionPlan {
@@ -362,9 +427,12 @@ constexpr Kernel kKernel = {
       const Convolution c(pass, call);
       if (PointwisePlan::suits(c)) return std::make_shared<PointwisePlan>(pass, call);
       if (auto plan = plan_depthwise(c)) return plan;
-      if (auto plan = plan_wide(c)) return plan;
-      return (c.w.dtype == DType::Float32 ? make_plan<float> : make_plan<double>)(c);
-    }};
+      auto direct = PairedPlan::suits(pass, call) ? std::make_shared<PairedPlan>(pass, call)
+                                                  : plan_wide(c);
+      if (!direct) direct = (c.is_double() ? make_plan<double> : make_plan<float>)(c);
+      return plan_winograd(c, std::move(direct));
+    },
+    kFloatDTypes};
 
 }  // namespace
 

@@ -15,15 +15,15 @@ inline CopyAxis reversed(CopyAxis axis) { return {axis.size, axis.from, axis.to}
 
 // Copies between an operand and scratch. Each axis has the strides of the copy to scratch.
 template <class T>
-void exchange(bool to_scratch, T* scratch, T* operand, CopyAxis channels, CopyAxis rows,
+void exchange(bool to_scratch, T* scratch, Elements operand, CopyAxis channels, CopyAxis rows,
               CopyAxis columns) {
   if (rows.size <= 0 || columns.size <= 0) return;
   if (rows.to == columns.size * columns.to && rows.from == columns.size * columns.from) {
     columns.size *= std::exchange(rows.size, 1);
   }
-  if (to_scratch) return copy_block(BlockCopy<T>{scratch, operand, rows, columns, channels});
+  if (to_scratch) return read_block(scratch, operand, rows, columns, channels);
   if (channels.from != 1) std::swap(channels, columns);
-  copy_block(BlockCopy<T>{operand, scratch, reversed(rows), reversed(columns), reversed(channels)});
+  write_block(operand, scratch, reversed(rows), reversed(columns), reversed(channels));
 }
 
 // Whether images are dense and channels-last.
@@ -49,6 +49,7 @@ struct Convolution {
         y(pass == Pass::Forward ? call.out[0] : call.in[0]),
         attrs(call.attrs) {}
 
+  bool is_double() const { return w.dtype == DType::Float64; }
   int64_t groups() const { return attrs[kConv2d.groups]; }
   ConvAxis axis(int d) const {
     return {x.shape[2 + d],
@@ -77,5 +78,8 @@ struct ConvolutionPlan : Prepared {
 std::shared_ptr<const Prepared> plan_depthwise(const Convolution& convolution);
 // Null unless there are channels and pixels enough.
 std::shared_ptr<const Prepared> plan_wide(const Convolution& convolution);
+// The direct plan, unless Winograd's method is faster.
+std::shared_ptr<const Prepared> plan_winograd(const Convolution& convolution,
+                                              std::shared_ptr<const Prepared> direct);
 
 }  // namespace mg::cpu

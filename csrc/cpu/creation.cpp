@@ -54,7 +54,7 @@ void cat(const Call& call) {
 static const Registration kernels([] {
   register_kernel("full", DeviceType::CPU, {full});
   register_kernel("arange", DeviceType::CPU, {arange});
-  register_kernel("cat", DeviceType::CPU, {cat});
+  register_kernel("cat", DeviceType::CPU, {cat, nullptr, kAllDTypes});
 });
 
 }  // namespace mg::cpu

@@ -65,8 +65,8 @@ void run_tile(const Plan& p, const Convolution& c, int64_t tile, int64_t block, 
   const int64_t column = take_digit(tile, p.columns.tiles.count);
   const int64_t row = take_digit(tile, p.rows.tiles.count), image = tile;
   const auto corner = [&](const Array& a, Interval rows, Interval columns) {
-    return a.as<T>() + image * a.strides[0] + p.channels.begin(block) * a.strides[1] +
-           rows.begin * a.strides[2] + columns.begin * a.strides[3];
+    return Elements(a) + (image * a.strides[0] + p.channels.begin(block) * a.strides[1] +
+           rows.begin * a.strides[2] + columns.begin * a.strides[3]);
   };
   const auto move = [&](bool to_scratch, const Array& a, Interval rows, Interval columns,
                         T* scratch, int64_t pitch) {
@@ -94,10 +94,10 @@ void run_tile(const Plan& p, const Convolution& c, int64_t tile, int64_t block, 
   }
   std::fill(cleared, s.window + (full ? p.window_size : p.worker_size), T{});
 
-  const bool in_place = full && c.y.strides[1] == 1;
+  const bool in_place = full && c.y.strides[1] == 1 && !is_half(c.y.dtype);
   s.pixel_row_step = in_place ? c.y.strides[2] : s.columns * s.width;
   s.pixel_step = in_place ? c.y.strides[3] : s.width;
-  if (in_place) s.pixels = corner(c.y, rows, columns);
+  if (in_place) s.pixels = corner(c.y, rows, columns).template as<T>();
   if (!spreads) move(true, c.x, in_rows, in_columns, inside, p.columns.extent);
   if (c.pass != Pass::Forward && !in_place) move(true, c.y, rows, columns, s.pixels, s.columns);
   loops_for<T>(depthwise_table())[static_cast<int>(c.pass)](s);
@@ -112,14 +112,14 @@ void run(const Call& call) {
   const int64_t taps = p.offsets.size(), width = p.channels.size, size = taps * p.tap_stride;
   T* const weights = reinterpret_cast<T*>(call.scratch);
   const auto move_weights = [&](bool to_scratch) {
-    exchange(to_scratch, weights, c.w.as<T>(), {c.w.shape[0], 1, c.w.strides[0]},
+    exchange(to_scratch, weights, c.w, {c.w.shape[0], 1, c.w.strides[0]},
              {c.w.shape[2], c.w.shape[3] * p.tap_stride, c.w.strides[2]},
              {c.w.shape[3], p.tap_stride, c.w.strides[3]});
   };
   std::fill_n(weights, p.shared_size, T{});
   if (pass != Pass::WeightGrad) move_weights(true);
   if (call.in.size() > 2 && call.in[2].defined) {
-    exchange(true, weights + size, call.in[2].as<T>(), {c.w.shape[0], 1, call.in[2].strides[0]}, {},
+    exchange(true, weights + size, call.in[2], {c.w.shape[0], 1, call.in[2].strides[0]}, {},
              {});
   }
   parallel_tasks(p.shares.count * p.channels.count, p.workers, [&](int64_t share, int worker) {
@@ -197,7 +197,7 @@ std::shared_ptr<const Prepared> plan_depthwise(const Convolution& c) {
       reach(0) * reach(1) > kLargestReach) {
     return nullptr;
   }
-  return (c.w.dtype == DType::Float32 ? make_plan<float> : make_plan<double>)(c);
+  return (c.is_double() ? make_plan<double> : make_plan<float>)(c);
 }
 
 }  // namespace mg::cpu

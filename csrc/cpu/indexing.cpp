@@ -4,6 +4,7 @@
 #include "core/error.h"
 #include "core/kernel.h"
 #include "cpu/axes.h"
+#include "cpu/simd/rows.h"
 #include "cpu/strided.h"
 #include "cpu/thread_pool.h"
 
@@ -144,6 +145,43 @@ void gather(const Call& call) {
   }
 }
 
+// Row index[i] of `out` gains row rows[i] of the table, or without `rows` row i, times factors[i]
+// if there are any. Each thread goes through all the indices, and serves a range of rows.
+void add_rows(const Array& out, const Array& index, const Array& table, const Array& rows,
+              const Array& factors) {
+  constexpr int64_t kChunk = 256;
+  const int64_t size = out.shape[0], count = index.shape[0], width = index.shape[1];
+  check_indices<ErrorKind::Runtime>("scatter: ", index, 0, size, 0);
+  const int64_t pieces = std::clamp<int64_t>(std::min(count * width / kGrain, width / 4), 1, num_threads());
+  const auto at = [](const Array& a, int64_t i) { return a.shape[0] == 1 ? 0 : i * a.strides[0]; };
+  dispatch_floating(out.dtype, [&]<class T>() {
+    parallel_for(size, ceil_div(size, pieces), [&](int64_t begin, int64_t end) {
+      int64_t to[kChunk], from[kChunk];
+      T scales[kChunk];
+      for (int64_t i = 0; i < count;) {
+        // Each is written and only then kept or not, since a branch would be unpredictable.
+        int64_t kept = 0;
+        for (; i < count && kept < kChunk; ++i) {
+          to[kept] = index.as<int64_t>()[i * index.strides[0]], from[kept] = i;
+          kept += uint64_t(to[kept] - begin) < uint64_t(end - begin);
+        }
+        for (int64_t k = 0; k < kept; ++k) {
+          if (factors.defined) scales[k] = factors.as<T>()[at(factors, from[k])];
+          if (rows.defined) from[k] = rows.as<int64_t>()[at(rows, from[k])];
+          to[k] *= out.strides[0], from[k] *= table.strides[0];
+        }
+        loops_for<T>(rows_table())({out.as<T>(), table.as<T>(), to, from,
+                                    factors.defined ? scales : nullptr, kept, width});
+      }
+    });
+  });
+}
+
+void add_gathered_rows(const Call& call) {
+  if (call.out[0].numel() > 0) copy(call.out[0], call.in[0]);
+  if (call.in[1].numel() > 0) add_rows(call.out[0], call.in[1], call.in[2], call.in[3], call.in[4]);
+}
+
 // Indices may repeat, so the elements of a line along `dim` are written in order, by one thread.
 // Threads share out the first other dimension, in pieces of several cache lines.
 void scatter(const Call& call) {
@@ -151,6 +189,10 @@ void scatter(const Call& call) {
   const int64_t dim = call.attrs[kAlong.dim], count = index.numel();
   if (out.numel() > 0) copy(out, call.in[0]);
   if (count == 0) return;
+  if (call.attrs[kScatter.accumulate] && is_floating(out.dtype) && out.rank() == 2 && dim == 0 &&
+      index.strides[1] == 0 && call.in[2].strides[1] == 1) {
+    return add_rows(out, index, call.in[2], {}, {});
+  }
   int cut = index.rank() - 1;
   for (int d = cut; d >= 0; --d) {
     if (d != dim && index.shape[d] > 1) cut = d;
@@ -199,6 +241,7 @@ void wrap_index(const Call& call) {
 static const Registration kernels([] {
   register_kernel("gather", DeviceType::CPU, {gather, nullptr, kAllDTypes});
   register_kernel("scatter", DeviceType::CPU, {scatter});
+  register_kernel("add_rows", DeviceType::CPU, {add_gathered_rows});
   register_kernel("put_", DeviceType::CPU, {put, nullptr, kAllDTypes});
   register_kernel("wrap_index", DeviceType::CPU, {wrap_index});
 });

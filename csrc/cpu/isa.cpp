@@ -22,7 +22,17 @@ Isa choose_isa() {
 
 }  // namespace
 
-// In the order of Isa. The features are those that CMakeLists.txt enables for each set.
+bool has_pair_products() {
+#if defined(__x86_64__)
+  static const bool has = active_isa() == Isa::Avx512 && __builtin_cpu_supports("avx512bf16");
+  return has;
+#else
+  return false;
+#endif
+}
+
+// In the order of Isa. The features are those that CMakeLists.txt enables for each set, but for
+// F16C, which every processor with AVX2 has.
 std::vector<std::string> supported_isas() {
 #if defined(__aarch64__)
   return {"neon"};

@@ -12,6 +12,8 @@ enum class Isa { Baseline, Avx2, Avx512 };
 
 // The best set that the processor has, or the one that MINIGRAD_CPU_ISA names. It never changes.
 Isa active_isa();
+// Whether that is AVX-512 with vdpbf16ps, which multiplies pairs of bfloat16 and adds to a float.
+bool has_pair_products();
 
 // The half of a table that is for float or for double.
 template <class T, class Table>

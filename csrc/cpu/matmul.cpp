@@ -1,15 +1,13 @@
-#include <bit>
+#include "cpu/matmul.h"
+
 #include <utility>
 
-#include "core/kernel.h"
-#include "cpu/blocking.h"
 #include "cpu/thread_pool.h"
 
 namespace mg::cpu {
 namespace {
 
-// Depth summed at a time, such that a strip of A stays in L1.
-constexpr int64_t kOuterDepth = 256;
+// As kOuterDepth, for inner products.
 constexpr int64_t kInnerDepth = 1024;
 // The same for a B that is read in place from beyond L2: as many rows as the prefetcher follows.
 constexpr int64_t kStreamDepth = 16;
@@ -20,58 +18,10 @@ constexpr int64_t kCompactBytes = 32 << 10;
 // The most of a packed A that a worker keeps: about a core's share of L3.
 constexpr int64_t kKeptBytes = 2 << 20;
 
-struct BatchAxis {
-  int64_t size, a, b;
-};
-
-// The operands as `batches` products of [rows, depth] by [depth, columns].
-struct Shape {
-  int64_t rows, columns, depth, batches = 1;
-  int64_t a_row, a_step, b_step, b_column;
-  SmallVector<BatchAxis, 4> batch;  // innermost first
-
-  explicit Shape(const Call& call) {
-    const Array &a = call.in[0], &b = call.in[1], &c = call.out[0];
-    const auto stride = [](const Array& x, int from_end) -> int64_t {
-      const int d = x.rank() - from_end;
-      return d < 0 || x.shape[d] == 1 ? 0 : x.strides[d];
-    };
-    const int transpose_a = call.attrs[kMatmul.transpose_a],
-              transpose_b = call.attrs[kMatmul.transpose_b];
-    rows = c.shape[c.rank() - 2];
-    columns = c.shape[c.rank() - 1];
-    depth = a.shape[a.rank() - 1 - transpose_a];
-    a_row = stride(a, 2 - transpose_a);
-    a_step = depth == 1 ? 1 : stride(a, 1 + transpose_a);
-    b_step = stride(b, 2 - transpose_b);
-    b_column = columns == 1 ? 1 : stride(b, 1 + transpose_b);
-    for (int d = 3; d <= c.rank(); ++d) {
-      const BatchAxis axis = {c.shape[c.rank() - d], stride(a, d), stride(b, d)};
-      if (axis.size == 1) continue;
-      if (batch.empty() && axis.b == 0 && (rows == 1 || axis.a == rows * a_row)) {
-        if (rows == 1) a_row = axis.a;
-        rows *= axis.size;
-      } else {
-        batch.push_back(axis);
-        batches *= axis.size;
-      }
-    }
-  }
-
-  template <class T>
-  void seek(int64_t index, const T*& a, const T*& b) const {
-    for (const BatchAxis& axis : batch) {
-      const int64_t i = &axis == &batch.back() ? index : take_digit(index, axis.size);
-      a += i * axis.a;
-      b += i * axis.b;
-    }
-  }
-};
-
 // A task is some blocks, each a part of C over a share of the depth. Only `inner`, `depths` and
 // `shares` decide the order of additions, so the rest may depend on the number of threads.
-struct Plan : Prepared, Shape {
-  using Shape::Shape;
+struct Plan : MatmulPlan {
+  using MatmulPlan::MatmulPlan;
 
   bool swapped = false;  // a single column is computed as the row B' A'
   bool inner = false, pack_a = false, pack_b = false;
@@ -88,7 +38,7 @@ struct Plan : Prepared, Shape {
 // For an A that is dense along the depth. Inner products end with a sum across lanes for each
 // element of C, and outer products may leave lanes empty. One of them has to transpose B.
 // Cycles, on Skylake.
-bool inner_is_faster(const Shape& s, int64_t lanes) {
+bool inner_is_faster(const Plan& s, int64_t lanes) {
   if (s.depth < lanes) return false;
   const double rows = s.rows, columns = s.columns, depth = s.depth;
   const double vectors = std::max<double>(ceil_div(s.columns, lanes), 1.5);
@@ -135,16 +85,6 @@ void choose_method(Plan& p) {
   }
 }
 
-// A small C with a long depth is shared out along the depth: each operand is then read only once.
-// A share is long enough to repay a task and the sum of its own C.
-Split share_depth(const Plan& p) {
-  const int64_t size = p.batches * p.rows * p.columns;
-  const int64_t worthwhile = kTaskWork / (p.batches * (p.rows + 4) * (p.columns + 4));
-  const int64_t least = std::max({2 * kOuterDepth, size / 32, worthwhile});
-  const uint64_t shares = std::clamp<int64_t>(p.depth / least, 1, 16);
-  return Split::into(p.depths.count, std::bit_floor(shares));
-}
-
 template <class T>
 void choose_blocks(Plan& p) {
   const int64_t panel = product_loops<T>().panel;
@@ -153,11 +93,6 @@ void choose_blocks(Plan& p) {
   const int64_t width = p.inner ? p.columns + 4 : round_up(p.columns, product_loops<T>().lanes);
   const double work = p.batches * ((p.rows + 4.0) * width * (p.depth + 8) * sizeof(T) / 4 + 2048);
   p.workers = static_cast<int>(std::clamp<double>(work / kTaskWork, 1, num_threads()));
-  // Long products get spare tasks, so that a core that is slow or taken delays them little.
-  // There are fewer if each has to pack both operands.
-  const int64_t spare =
-      std::clamp<double>(work / (16 * kTaskWork * p.workers), 1, p.pack_a ? 2 : 4);
-  const int64_t tasks = p.workers == 1 ? 1 : p.workers * spare;
 
   // A block of B takes half of L2, which is 512 KB or more, and 1 MB or more with AVX-512.
   int64_t block_bytes = product_loops<float>().lanes == 16 ? 512 << 10 : 256 << 10;
@@ -167,17 +102,24 @@ void choose_blocks(Plan& p) {
   const Split pieces = Split::into(p.columns, across, multiple);
   across = p.pack_a ? 1 : pieces.count;
   if (p.pack_a && pieces.count > 1) down = ceil_div(p.rows * p.depths.size * sizeof(T), kKeptBytes);
-  // The time of the largest block. Fetching a row of B costs about as much as 12 rows of C, and
-  // fetching a column of A as much as 16 columns.
+  // The time of the largest block. Fetching a row of B costs about as much as 20 rows of C, and
+  // fetching a column of A as much as 24 columns.
   const auto cost = [&](int64_t down, int64_t across) {
     const int64_t width = std::min(p.columns, Split::into(p.columns, across, multiple).size);
-    return (ceil_div(p.rows, down) + 12) * (width + 16);
+    return (ceil_div(p.rows, down) + 20) * (width + 24);
   };
-  const auto balanced = [&](int64_t blocks) {
-    return blocks >= tasks && (blocks % p.workers == 0 || blocks >= 4 * p.workers);
-  };
-  while (!balanced(p.batches * p.shares.count * down * across)) {
+  const auto cut = [&](int64_t& down, int64_t& across) {
     (cost(2 * down, across) < cost(down, 2 * across) ? down : across) *= 2;
+  };
+  const auto blocks = [&] { return p.batches * p.shares.count * down * across; };
+  while (blocks() % p.workers != 0 && blocks() < 4 * p.workers) cut(down, across);
+  // Long products get spare tasks, so that a core that is slow or taken delays them little. But
+  // each task fetches its operands again, which may add only 2%.
+  const double most = 1.02 * cost(down, across) * down * across;
+  const int64_t spare = std::clamp<double>(work / (16 * kTaskWork * p.workers), 1, 4);
+  const int64_t tasks = p.workers == 1 ? 1 : p.workers * spare;
+  for (int64_t d = down, a = across; blocks() < tasks; down = d, across = a) {
+    if (cut(d, a), cost(d, a) * d * a > most) break;
   }
   p.row_blocks = Split::into(p.rows, down);
   p.column_blocks = Split::into(p.columns, across, multiple);
@@ -185,20 +127,18 @@ void choose_blocks(Plan& p) {
   p.keep_a = p.piece < p.column_blocks.size;
   // Even without clashes, a transposed A is worth copying for the tiles after the first.
   p.pack_a |= is_spread<T>(p) && p.piece >= 2 * panel;
-  const int64_t blocks = p.row_blocks.count * p.column_blocks.count;
-  p.tasks = Split::into(p.batches * p.shares.count * blocks, 4 * tasks);
+  down = p.row_blocks.count, across = p.column_blocks.count;
+  p.tasks = Split::into(blocks(), 4 * tasks);
 }
 
 // Between the strips of a packed A. The padding keeps them out of each other's cache sets.
 int64_t strip_stride(const Plan& p) { return kOuterRows * p.depths.size + 16; }
 
 template <class T>
-std::shared_ptr<const Prepared> plan_floating(const Call& call) {
-  auto plan = std::make_shared<Plan>(call);
-  Plan& p = *plan;
+void plan_floating(Plan& p, const Call& call) {
   reserve<T>(p.shared_size, call.in[2].defined ? p.columns : 0);
   choose_method<T>(p);
-  p.shares = share_depth(p);
+  p.shares = p.share_depth(p.depths.count);
   choose_blocks<T>(p);
   p.partial_sums = reserve<T>(p.shared_size, (p.shares.count - 1) * call.out[0].numel());
   const int64_t a_size = p.keep_a ? ceil_div(p.row_blocks.size, kOuterRows) * strip_stride(p)
@@ -206,7 +146,6 @@ std::shared_ptr<const Prepared> plan_floating(const Call& call) {
   p.packed_a = reserve<T>(p.worker_size, a_size);
   p.packed_b = reserve<T>(p.worker_size, p.pack_b * p.piece * p.depths.size);
   p.scratch_bytes = (p.shared_size + p.workers * p.worker_size) * sizeof(T);
-  return plan;
 }
 
 // Copies B to panels of [depth][width].
@@ -267,7 +206,7 @@ void multiply_part(const Plan& p, Product<T>& part, T* scratch) {
   if (p.keep_a) return outer_keeping_a(p, part, scratch);
   if (!p.inner) {
     if (p.pack_b) pack_b(part, p.b_column, scratch + p.packed_b);
-    return p.pack_a ? outer_packing_a(part, scratch + p.packed_a) : product_loops<T>().outer(part);
+    return p.pack_a ? outer_packing_a(product_loops<T>(), part, scratch + p.packed_a) : product_loops<T>().outer(part);
   }
   if (p.pack_b) {
     const CopyAxis columns = {part.columns, p.depths.size, p.b_column};
@@ -320,13 +259,7 @@ void multiply_floating(const Call& call) {
                      scratch + p.shared_size + worker * p.worker_size);
     }
   });
-  if (p.shares.count == 1) return;
-  const int64_t size = call.out[0].numel();
-  copy_block(BlockCopy<T>{.to = call.out[0].as<T>(),
-                          .from = scratch + p.partial_sums,
-                          .planes = {p.shares.count - 1, 0, size},
-                          .columns = {size, 1, 1},
-                          .accumulate = true});
+  add_shares(call.out[0], call.out[0].as<T>(), scratch + p.partial_sums, p.shares.count - 1);
 }
 
 template <class T>
@@ -351,25 +284,26 @@ void multiply_integers(const Call& call) {
 }
 
 std::shared_ptr<const Prepared> prepare(const Call& call) {
-  const DType dtype = call.out[0].dtype;
-  if (!is_floating(dtype) || call.out[0].numel() == 0) return std::make_shared<Plan>(call);
-  return dispatch_floating(dtype, [&]<class T>() { return plan_floating<T>(call); });
-}
-
-void run(const Call& call) {
-  dispatch(call.out[0].dtype, [&]<class T>() {
+  if (call.out[0].numel() == 0) return std::make_shared<Plan>(call);
+  if (is_half(call.out[0].dtype)) return plan_halves(call);
+  return dispatch(call.out[0].dtype, [&]<class T>() {
+    auto plan = std::make_shared<Plan>(call);
     if constexpr (std::is_floating_point_v<T>) {
-      multiply_floating<T>(call);
+      plan_floating<T>(*plan, call);
+      plan->run = multiply_floating<T>;
     } else {
-      multiply_integers<T>(call);
+      plan->run = multiply_integers<T>;
     }
+    return plan;
   });
 }
+
+void run(const Call& call) { call.prepared_as<MatmulPlan>().run(call); }
 
 }  // namespace
 
 static const Registration kernels([] {
-  register_kernel("matmul", DeviceType::CPU, {run, prepare});
+  register_kernel("matmul", DeviceType::CPU, {run, prepare, kAllDTypes});
 });
 
 }  // namespace mg::cpu

@@ -8,6 +8,7 @@
 #include "core/kernel.h"
 #include "core/rescaling.h"
 #include "cpu/axes.h"
+#include "cpu/blocked.h"
 #include "cpu/strided.h"
 #include "cpu/thread_pool.h"
 
@@ -320,10 +321,10 @@ void layer_norm(const Call& call) {
 }  // namespace
 
 static const Registration kernels([] {
-  register_kernel("batch_norm", DeviceType::CPU, {batch_norm, prepare<false>});
-  register_kernel("batch_norm_backward", DeviceType::CPU, {batch_norm_backward, prepare<true>});
-  register_kernel("layer_norm", DeviceType::CPU, {layer_norm<false>, prepare_layer_norm});
-  register_kernel("layer_norm_backward", DeviceType::CPU, {layer_norm<true>, prepare_layer_norm});
+  register_widening("batch_norm", {batch_norm, prepare<false>});
+  register_widening("batch_norm_backward", {batch_norm_backward, prepare<true>});
+  register_widening("layer_norm", {layer_norm<false>, prepare_layer_norm});
+  register_widening("layer_norm_backward", {layer_norm<true>, prepare_layer_norm});
 });
 
 }  // namespace mg::cpu

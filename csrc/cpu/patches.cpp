@@ -36,16 +36,17 @@ void for_each_slice(const Box& box, const Body& body) {
 }
 
 template <class T>
-void read(const Box& box, const T* operand, T* scratch) {
+void read(const Box& box, Elements operand, T* scratch) {
   for_each_slice(box, [&](int64_t to, int64_t from, auto... axes) {
-    copy_block(BlockCopy<T>{scratch + to, operand + from, axes...});
+    read_block(scratch + to, operand + from, axes...);
   });
 }
 
 template <class T>
-void write(const Box& box, const T* scratch, T* operand, bool accumulate) {
+void write(const Box& box, const T* scratch, Elements operand, bool accumulate) {
   for_each_slice(box, [&](int64_t from, int64_t to, auto... axes) {
-    copy_block(BlockCopy<T>{operand + to, scratch + from, reversed(axes)..., accumulate});
+    if (!accumulate) return write_block(operand + to, scratch + from, reversed(axes)...);
+    copy_block(BlockCopy<T>{operand.as<T>() + to, scratch + from, reversed(axes)..., true});
   });
 }
 
@@ -147,12 +148,12 @@ void Patches::for_each_box(const PixelBlock& block, const int64_t* strides, int6
 }
 
 template <class T>
-void Patches::unfold(const PixelBlock& block, Images<const T> x, T* patches) const {
+void Patches::unfold(const PixelBlock& block, Images x, T* patches) const {
   for_each_box(block, x.strides, x.channels, [&](const Box& box) { read(box, x.data, patches); });
 }
 
 template <class T>
-void Patches::fold(const PixelBlock& block, const T* patches, Images<T> x) const {
+void Patches::fold(const PixelBlock& block, const T* patches, Images x) const {
   for_each_box(block, x.strides, x.channels,
                [&](const Box& box) { write(box, patches, x.data, true); });
 }
@@ -163,24 +164,24 @@ bool Patches::is_run(const PixelBlock& block, const int64_t* strides) const {
 }
 
 template <class T>
-void Patches::gather(const PixelBlock& block, Images<const T> y, T* runs, int64_t stride) const {
+void Patches::gather(const PixelBlock& block, Images y, T* runs, int64_t stride) const {
   if (has_gaps(block)) std::fill_n(runs, y.channels * stride, T{});
   read(output_box(block, y.strides, {y.channels, stride, y.strides[1]}, pitch_), y.data, runs);
 }
 
 template <class T>
-void Patches::scatter(const PixelBlock& block, const T* runs, int64_t stride, Images<T> y) const {
+void Patches::scatter(const PixelBlock& block, const T* runs, int64_t stride, Images y) const {
   write(output_box(block, y.strides, {y.channels, stride, y.strides[1]}, pitch_), runs, y.data,
         false);
 }
 
-template void Patches::unfold(const PixelBlock&, Images<const float>, float*) const;
-template void Patches::unfold(const PixelBlock&, Images<const double>, double*) const;
-template void Patches::fold(const PixelBlock&, const float*, Images<float>) const;
-template void Patches::fold(const PixelBlock&, const double*, Images<double>) const;
-template void Patches::gather(const PixelBlock&, Images<const float>, float*, int64_t) const;
-template void Patches::gather(const PixelBlock&, Images<const double>, double*, int64_t) const;
-template void Patches::scatter(const PixelBlock&, const float*, int64_t, Images<float>) const;
-template void Patches::scatter(const PixelBlock&, const double*, int64_t, Images<double>) const;
+template void Patches::unfold(const PixelBlock&, Images, float*) const;
+template void Patches::unfold(const PixelBlock&, Images, double*) const;
+template void Patches::fold(const PixelBlock&, const float*, Images) const;
+template void Patches::fold(const PixelBlock&, const double*, Images) const;
+template void Patches::gather(const PixelBlock&, Images, float*, int64_t) const;
+template void Patches::gather(const PixelBlock&, Images, double*, int64_t) const;
+template void Patches::scatter(const PixelBlock&, const float*, int64_t, Images) const;
+template void Patches::scatter(const PixelBlock&, const double*, int64_t, Images) const;
 
 }  // namespace mg::cpu

@@ -7,13 +7,9 @@
 
 namespace mg::cpu {
 
-// Of the widest vector on any instruction set.
-inline constexpr int64_t kMostLanes = 16;
-
 // Some channels of an NCHW operand with any strides.
-template <class T>
 struct Images {
-  T* data;
+  Elements data;
   const int64_t* strides;
   int64_t channels;
 };
@@ -67,19 +63,19 @@ class Patches {
   int64_t outline(const PixelBlock& block) const {
     return 2 * (block.row * width_.output + block.column) + (block.images < images_.size);
   }
-  // Writes all but the padding and the gaps. `fold` is the adjoint: it adds to `x`.
+  // Writes all but the padding and the gaps. `fold` is the adjoint: it adds to `x`, which is of T.
   template <class T>
-  void unfold(const PixelBlock& block, Images<const T> x, T* patches) const;
+  void unfold(const PixelBlock& block, Images x, T* patches) const;
   template <class T>
-  void fold(const PixelBlock& block, const T* patches, Images<T> x) const;
+  void fold(const PixelBlock& block, const T* patches, Images x) const;
 
   // Whether the block is already a run in each channel of an output-shaped operand.
   bool is_run(const PixelBlock& block, const int64_t* strides) const;
   // Copies between an output-shaped operand and one run per channel, `stride` apart.
   template <class T>
-  void gather(const PixelBlock& block, Images<const T> y, T* runs, int64_t stride) const;
+  void gather(const PixelBlock& block, Images y, T* runs, int64_t stride) const;
   template <class T>
-  void scatter(const PixelBlock& block, const T* runs, int64_t stride, Images<T> y) const;
+  void scatter(const PixelBlock& block, const T* runs, int64_t stride, Images y) const;
 
  private:
   // Input rows `stride` apart, shared by the kernel rows that read overlapping parts of them.

@@ -6,6 +6,7 @@
 #include "core/kernel.h"
 #include "core/resampling.h"
 #include "cpu/strided.h"
+#include "cpu/blocked.h"
 #include "cpu/thread_pool.h"
 
 namespace mg::cpu {
@@ -185,14 +186,14 @@ constexpr Kernel kResampling = {
 }  // namespace
 
 static const Registration kernels([] {
-  register_kernel("avg_pool", DeviceType::CPU, kResampling<false, false>);
-  register_kernel("avg_pool_backward", DeviceType::CPU, kResampling<false, true>);
-  register_kernel("resize", DeviceType::CPU, kResampling<true, false>);
-  register_kernel("resize_backward", DeviceType::CPU, kResampling<true, true>);
-  register_kernel("max_pool2d", DeviceType::CPU, {[](const Call& call) {
+  register_widening("avg_pool", kResampling<false, false>);
+  register_widening("avg_pool_backward", kResampling<false, true>);
+  register_widening("resize", kResampling<true, false>);
+  register_widening("resize_backward", kResampling<true, true>);
+  register_widening("max_pool2d", {[](const Call& call) {
                     dispatch_floating(call.out[0].dtype, [&]<class T>() { forward<T>(call); });
                   }});
-  register_kernel("max_pool2d_backward", DeviceType::CPU, {[](const Call& call) {
+  register_widening("max_pool2d_backward", {[](const Call& call) {
                     dispatch_floating(call.out[0].dtype, [&]<class T>() { backward<T>(call); });
                   }});
 });

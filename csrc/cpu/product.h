@@ -52,6 +52,8 @@ struct ProductLoops {
 struct ProductTable {
   ProductLoops<float> f32;
   ProductLoops<double> f64;
+  // Each element of A and B is a pair of bfloat16 along the depth. See has_pair_products().
+  ProductLoops<float> pairs;
 };
 
 MINIGRAD_SIMD_TABLE(ProductTable, product_table)

@@ -5,6 +5,8 @@
 
 #include "core/kernel.h"
 #include "core/philox.h"
+#include "cpu/blocking.h"
+#include "cpu/random.h"
 #include "cpu/strided.h"
 #include "cpu/thread_pool.h"
 
@@ -23,7 +25,7 @@ namespace mg::cpu {
 namespace {
 
 // Words drawn at a time, which stay in the L1 cache, and elements per task (about 10 us).
-constexpr int64_t kTileWords = 16 * kWordGroup;
+constexpr int64_t kTileWords = 8 * kWordGroup;
 constexpr int64_t kGrain = 1 << 14;
 
 struct Key {
@@ -35,7 +37,7 @@ struct Key {
 
 // Calls use(first element, count, words) in order on [begin, end); `begin` is a multiple of 4.
 void draw(Key key, int64_t begin, int64_t end, int words_each, const auto& use) {
-  alignas(kAlignment) uint32_t words[kTileWords];
+  alignas(kAlignment) uint32_t words[kTileWords + kWordGroup];  // a reader may start late
   const int64_t tile = kTileWords / words_each;
   for (int64_t first = begin; first < end; first += tile) {
     const int64_t count = std::min(tile, end - first);
@@ -131,17 +133,34 @@ void dropout(const Call& call) {
   if (!dense) copy(out, call.in[0]);
   const Array& x = dense ? call.in[0] : out;
   const double p = call.attrs[kDropout.p];
-  const uint32_t least = p < 1 ? static_cast<uint32_t>(p * 0x1p32) : 0;
-  dispatch_floating(out.dtype, [&]<class T>() {
-    const T scale = p < 1 ? static_cast<T>(1 / (1 - p)) : 0;
-    const auto use = [&](int64_t i, int64_t count, const uint32_t* words) {
-      distributions<T>().dropout(out.as<T>() + i, x.as<T>() + i, words, count, least, scale);
-    };
-    draw_in_parallel(Key(call.in[1]), out.numel(), 1, use);
+  parallel_for(out.numel(), kGrain, [&](int64_t begin, int64_t end) {
+    if (!is_half(out.dtype)) {
+      return dispatch_floating(out.dtype, [&]<class T>() {
+        drop(out.as<T>() + begin, x.as<T>() + begin, begin, end - begin, call.in[1], p);
+      });
+    }
+    for (float tile[kTileWords]; begin < end; begin += kTileWords) {
+      const CopyAxis part = {std::min(kTileWords, end - begin), 1, 1};
+      read_block(tile, Elements(x) + begin, {}, {}, part);
+      drop(tile, tile, begin, part.size, call.in[1], p);
+      write_block(Elements(out) + begin, tile, {}, {}, part);
+    }
   });
 }
 
 }  // namespace
+
+template <class T>
+void drop(T* out, const T* x, int64_t first, int64_t count, const Array& key, double p) {
+  const uint32_t least = p < 1 ? static_cast<uint32_t>(p * 0x1p32) : 0;
+  const T scale = p < 1 ? static_cast<T>(1 / (1 - p)) : 0;
+  draw(Key(key), first / 4 * 4, first + count, 1, [&](int64_t i, int64_t size, const uint32_t* words) {
+    const int64_t skipped = std::max<int64_t>(first - i, 0), at = i + skipped - first;
+    distributions<T>().dropout(out + at, x + at, words + skipped, size - skipped, least, scale);
+  });
+}
+template void drop(float*, const float*, int64_t, int64_t, const Array&, double);
+template void drop(double*, const double*, int64_t, int64_t, const Array&, double);
 
 static const Registration kernels([] {
   register_kernel("random_tick", DeviceType::CPU, {random_tick});
@@ -150,7 +169,7 @@ static const Registration kernels([] {
   register_kernel("normal", DeviceType::CPU, {normal});
   register_kernel("randint", DeviceType::CPU, {randint});
   register_kernel("randperm", DeviceType::CPU, {randperm});
-  register_kernel("dropout", DeviceType::CPU, {dropout});
+  register_kernel("dropout", DeviceType::CPU, {dropout, nullptr, kAllDTypes});
 });
 
 }  // namespace mg::cpu

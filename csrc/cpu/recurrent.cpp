@@ -1,5 +1,6 @@
 #include "cpu/elementwise.h"
 #include "cpu/strided.h"
+#include "cpu/blocked.h"
 #include "cpu/thread_pool.h"
 
 namespace mg::cpu {
@@ -75,8 +76,8 @@ void lstm_cell(const Call& call) {
 }  // namespace
 
 static const Registration kernels([] {
-  register_kernel("lstm_cell", DeviceType::CPU, {lstm_cell});
-  register_kernel("lstm_cell_backward", DeviceType::CPU, {lstm_cell});
+  register_widening("lstm_cell", {lstm_cell});
+  register_widening("lstm_cell_backward", {lstm_cell});
 });
 
 }  // namespace mg::cpu

@@ -2,6 +2,7 @@
 
 #include "core/kernel.h"
 #include "cpu/axes.h"
+#include "cpu/blocked.h"
 #include "cpu/thread_pool.h"
 
 namespace mg::cpu {
@@ -37,11 +38,11 @@ void normalize(const Call& call) {
 }  // namespace
 
 static const Registration kernels([] {
-  register_kernel("softmax", DeviceType::CPU, {normalize<&SoftmaxLoops::softmax>});
-  register_kernel("log_softmax", DeviceType::CPU, {normalize<&SoftmaxLoops::log_softmax>});
-  register_kernel("softmax_backward", DeviceType::CPU,
+  register_widening("softmax", {normalize<&SoftmaxLoops::softmax>});
+  register_widening("log_softmax", {normalize<&SoftmaxLoops::log_softmax>});
+  register_widening("softmax_backward",
                   {normalize<&SoftmaxLoops::softmax_backward>});
-  register_kernel("log_softmax_backward", DeviceType::CPU,
+  register_widening("log_softmax_backward",
                   {normalize<&SoftmaxLoops::log_softmax_backward>});
 });
 

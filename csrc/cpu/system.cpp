@@ -1,6 +1,7 @@
 #include "cpu/system.h"
 
 #include <sched.h>
+#include <sys/mman.h>
 #include <unistd.h>
 #if defined(__APPLE__)
 #include <sys/sysctl.h>
@@ -55,6 +56,12 @@ bool was_launched(const std::string& folder) {
 }
 
 }  // namespace
+
+void ask_for_huge_pages([[maybe_unused]] void* block, [[maybe_unused]] size_t bytes) {
+#if defined(MADV_HUGEPAGE)
+  madvise(block, bytes, MADV_HUGEPAGE);
+#endif
+}
 
 int visible_cores() { return cores_of(0); }
 

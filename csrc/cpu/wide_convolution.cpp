@@ -43,12 +43,14 @@ struct Plan : ConvolutionPlan {
   }
 };
 
+bool is_in_place(const Array& a) { return has_pixel_rows(a) && !is_half(a.dtype); }
+
 // Copies an operand to `rows` of pixels or back, unless they are the operand itself.
 template <class T>
 void transfer(const Plan& p, const Array& a, T* rows, bool in) {
   const int64_t width = a.shape[3], count = a.shape[1], size = a.shape[2] * width * count;
   parallel_tasks(rows == a.data ? 0 : a.shape[0], p.workers, [&](int64_t image, int) {
-    exchange(in, rows + image * size, a.as<T>() + image * a.strides[0], {count, 1, a.strides[1]},
+    exchange(in, rows + image * size, Elements(a) + image * a.strides[0], {count, 1, a.strides[1]},
              {a.shape[2], width * count, a.strides[2]}, {width, count, a.strides[3]});
   });
 }
@@ -58,11 +60,9 @@ template <class T>
 void pack_weights(const Plan& p, const Array& w, int d, T* packed) {
   const int64_t panel = product_loops<T>().panel, depth = w.shape[1 - d], size = depth * panel;
   parallel_for(w.shape[d], panel, [&](int64_t begin, int64_t end) {
-    copy_block(BlockCopy<T>{packed + begin * p.taps * depth,
-                            w.as<T>() + begin * w.strides[d],
-                            {p.taps, size, w.strides[3]},
-                            {depth, panel, w.strides[1 - d]},
-                            {end - begin, 1, w.strides[d]}});
+    read_block(packed + begin * p.taps * depth, Elements(w) + begin * w.strides[d],
+               {p.taps, size, w.strides[3]}, {depth, panel, w.strides[1 - d]},
+               {end - begin, 1, w.strides[d]});
   });
 }
 
@@ -71,8 +71,8 @@ void run(const Call& call) {
   const Plan& p = call.prepared_as<Plan>();
   const Convolution c(pass, call);
   T *const shared = reinterpret_cast<T*>(call.scratch), *const weights = shared + p.weights;
-  T* const x = has_pixel_rows(c.x) ? c.x.as<T>() : shared + p.x;
-  T* const y = has_pixel_rows(c.y) ? c.y.as<T>() : shared + p.y;
+  T* const x = is_in_place(c.x) ? c.x.as<T>() : shared + p.x;
+  T* const y = is_in_place(c.y) ? c.y.as<T>() : shared + p.y;
   const ProductLoops<T>& loops = product_loops<T>();
   constexpr bool forward = pass == Pass::Forward;
   const int64_t depth = forward ? p.channels : p.filters, filter_size = p.taps * p.channels;
@@ -139,10 +139,10 @@ void run(const Call& call) {
   if (pass == Pass::InputGrad) return transfer(p, c.x, x, false);
   // Each span has summed into a [filter][tap][channel] of its own.
   parallel_tasks(p.filters, p.workers, [&](int64_t filter, int) {
-    T *const sums = weights + filter * filter_size, *to = c.w.as<T>() + filter * filter_size;
+    T *const sums = weights + filter * filter_size;
     const CopyAxis others = {p.spans.count - 1, 0, p.filters * filter_size};
     copy_block(BlockCopy<T>{sums, sums + others.from, {}, others, {filter_size, 1, 1}, true});
-    copy_block(BlockCopy<T>{to, sums, {}, {p.channels, p.taps, 1}, {p.taps, 1, p.channels}});
+    write_block(Elements(c.w) + filter * filter_size, sums, {}, {p.channels, p.taps, 1}, {p.taps, 1, p.channels});
   });
 }
 
@@ -178,8 +178,8 @@ std::shared_ptr<const Prepared> make_plan(const Convolution& c) {
   p.workers = std::min<int64_t>(p.spans.count * p.parts.count, num_threads());
   p.weights = reserve<T>(p.shared_size, weights);
   p.bias = reserve<T>(p.shared_size, p.filters);
-  p.x = reserve<T>(p.shared_size, !has_pixel_rows(c.x) * c.x.numel());
-  p.y = reserve<T>(p.shared_size, !has_pixel_rows(c.y) * c.y.numel());
+  p.x = reserve<T>(p.shared_size, !is_in_place(c.x) * c.x.numel());
+  p.y = reserve<T>(p.shared_size, !is_in_place(c.y) * c.y.numel());
   reserve<T>(p.worker_size, p.channels);
   p.a = reserve<T>(p.worker_size, kPixels * p.channels);
   p.scratch_bytes = (p.shared_size + p.workers * p.worker_size) * sizeof(T);
@@ -199,7 +199,7 @@ std::shared_ptr<const Prepared> plan_wide(const Convolution& c) {
       c.w.strides[2] != c.w.shape[3] * c.w.strides[3]) {
     return nullptr;
   }
-  return (c.w.dtype == DType::Float32 ? make_plan<float> : make_plan<double>)(c);
+  return (c.is_double() ? make_plan<double> : make_plan<float>)(c);
 }
 
 }  // namespace mg::cpu

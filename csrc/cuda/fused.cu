@@ -220,7 +220,7 @@ void run_steps(const Call& call, const FusedPlan& plan) {
                          ? call.out.back()
                          : Array{call.scratch + plan.offsets[s], code.steps[s].dtype, true,
                                  call.out[0].shape, plan.strides, call.device});
-    const Kernel& kernel = kernel_of(*plan.ops[s], call.device);
+    const Kernel& kernel = kernel_of(*plan.ops[s], call);
     kernel.run({.in = in, .out = {&values.back(), 1}, .attrs = call.attrs, .row = kernel.row});
   }
   for (size_t i = 0; i + ends_in_output < call.out.size(); ++i) {

@@ -112,18 +112,20 @@ void make_view(const Op& op, const Tensor& source, const Attrs& attrs, TensorImp
 }
 
 // The dtypes of the call that its kernel does not take.
-DTypes foreign_dtypes(const Kernel& kernel, const Inputs& inputs, const Tensors& outputs) {
+DTypes foreign_dtypes(const Op& op, Device device, const Inputs& inputs, const Tensors& outputs) {
+  const Kernel& kernel = op.kernels[int(device.type)];
   DTypes used = 0;
   for (const Tensor& input : inputs) used |= input ? set_of(input->dtype) : 0;
   for (const Tensor& output : outputs) used |= set_of(output->dtype);
-  return kernel.run ? used & ~kernel.dtypes : 0;
+  // An elementwise loop has one float dtype.
+  const bool mixes = (used & set_of(DType::Float32)) && op.is(kElementwise) && &op != &cast_op;
+  return kernel.run ? used & (~kernel.dtypes | (mixes ? kHalfDTypes : 0)) : 0;
 }
 
 // The casts go on the tape, so gradients are computed wide too.
 Tensors apply_in_float32(const Op& op, const Inputs& inputs, Attrs attrs, const Tensors& declared) {
   Tensors wide;
-  for (const Tensor& input : inputs)
-    wide.push_back(input ? cast(input, widened(input->dtype)) : input);
+  for (const Tensor& input : inputs) wide.push_back(widened(input));
   attrs.dtype = widened(attrs.dtype);
   Tensors results = apply(op, wide, attrs);
   for (size_t i = 0; i < results.size(); ++i) results[i] = cast(results[i], declared[i]->dtype);
@@ -149,7 +151,7 @@ Tensors apply_lifted(const Op& op, const Inputs& inputs, const Attrs& attrs, con
     check_write(op.name, inputs[i], now);
     if (on_tape) check_write_on_tape(inputs[i]);
   }
-  if (const DTypes foreign = foreign_dtypes(op.kernels[int(device.type)], inputs, outputs)) {
+  if (const DTypes foreign = foreign_dtypes(op, device, inputs, outputs)) {
     if (!(foreign & ~kHalfDTypes)) return apply_in_float32(op, inputs, attrs, outputs);
     fail<ErrorKind::NotImplemented>(op.name, ": there is no kernel for ",
                                     DType(std::countr_zero(foreign & ~kHalfDTypes)), " on ",

@@ -179,6 +179,10 @@ void copy_(const Tensor& target, const Operand& source) {
   apply(copy_op, {target, as_tensor(source, target->dtype, target)});
 }
 
+static bool runs_as_it_is(const Op& op, const Tensor& x) {
+  return !is_half(x->dtype) || (op.kernels[int(x->device().type)].dtypes & set_of(x->dtype));
+}
+
 void overwrite(const Op& op, const Tensor& x, const Tensor& parameter) {
   const Inputs in = {x, parameter};
   if (context().recorder || is_half(x->dtype)) return write_back(x, apply_one(op, in));
@@ -194,19 +198,20 @@ void overwrite(const Op& op, const Tensor& x, const Tensor& parameter) {
 void in_place(const Op& op, const Tensor& target) {
   const bool floating = is_floating(target->dtype);
   if (!floating && op.is(kFloating)) check_in_place(op, target, default_float(), {});
-  if (floating && !is_half(target->dtype) && !context().recorder && !on_tape({target}))
+  if (floating && runs_as_it_is(op, target) && !context().recorder && !on_tape({target}))
     return apply_into(op, {target}, target);
   write_back(target, unary(op, before_write(op, target, {})));
 }
 
 void in_place(const Op& op, const Tensor& target, const Operand& operand) {
   const DType common = common_dtype(op, target, operand);
-  const DType dtype = op.is(kPredicate) ? common : widened(common);
+  const bool is_held = operand.tensor && (*operand.tensor)->dtype == common;
+  const DType dtype = op.is(kPredicate) || is_held ? common : widened(common);
   if (&op == &pow_op) check_exponent(dtype, operand);
   const Tensor other = as_tensor(operand, dtype, target);
   check_in_place(op, target, op.is(kPredicate) ? DType::Bool : dtype, other->shape);
   const bool direct = !context().recorder && !other->recorder && !target->recorder &&
-                      dtype == target->dtype && !op.is(kPredicate | kCanFail) &&
+                      dtype == target->dtype && runs_as_it_is(op, target) && !op.is(kPredicate | kCanFail) &&
                       !on_tape({target, other}) && !may_overlap(*target, *other);
   if (direct) return apply_into(op, {target, other}, target);
   const bool shared = lifted(other)->storage == lifted(target)->storage;

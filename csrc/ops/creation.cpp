@@ -53,7 +53,8 @@ Primitive cat_op = Op{.name = "cat",
                       .inputs = {{"tensors", Input::kRepeats}},
                       .schema = &kAlong,
                       .infer = infer_cat,
-                      .gradient = cat_gradient};
+                      .gradient = cat_gradient,
+ .cuts = cuts_across_dim};
 
 }  // namespace
 

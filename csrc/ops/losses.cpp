@@ -13,13 +13,14 @@ template <bool kLog>
 Primitive softmax_backward_op = Op{.name = kLog ? "log_softmax_backward" : "softmax_backward",
                                    .inputs = {"grad", "result"},
                                    .schema = &kAlong,
-                                   .infer = infer_softmax};
+                                   .infer = infer_softmax,
+ .cuts = cuts_across_dim};
 
 template <bool kLog>
 Tensor softmax_gradient(Backward& b, size_t) {
-  const Tensor &g = b.grad(), y = b.output();
   if (!context().grad_enabled)
-    return apply_one(softmax_backward_op<kLog>, {contiguous(g), y}, b.attrs);
+    return apply_one(softmax_backward_op<kLog>, {contiguous(b.grad()), b.output()}, b.attrs);
+  const Tensor g = widened(b.grad()), y = widened(b.output());
   const Tensor total = sum(kLog ? g : g * y, {b.attrs[kAlong.dim]}, true);
   return kLog ? g - binary(weigh_op, total, unary(exp_op, y)) : y * (g - total);
 }
@@ -31,7 +32,8 @@ Primitive softmax_op = Op{.name = kLog ? "log_softmax" : "softmax",
                           .schema = &kAlong,
                           .infer = infer_softmax,
                           .gradient = softmax_gradient<kLog>,
-                          .reads = {kOut0}};
+                          .reads = {kOut0},
+ .cuts = cuts_across_dim};
 
 Tensor along(const Op& op, const Tensor& x, int64_t dim) {
   const Attrs attrs = named(kAlong.dim(wrap_dim(op.name, dim, x->rank())));
@@ -67,7 +69,10 @@ Primitive nll_loss_backward_op =
              return apply_one(nll_loss_op, {b.grad(), b.input(1), b.input(2)},
                               b.attrs.with(kScoresShape({})));
            },
-       .reads = {kIn1 | kIn2}};
+       .reads = {kIn1 | kIn2},
+       .cuts = [](const Call& c) {
+         return Cuts{{{c.in[0].rank() - 1, 0, Cut::kWhole, Cut::kWhole, 0}}};
+       }};
 
 Tensor nll_loss_gradient(Backward& b, size_t) {
   const Attrs attrs = b.attrs.with(kScoresShape(b.shape(0)));

@@ -32,6 +32,24 @@ void infer_matmul(Inference& c) {
   c.result(shape, a->dtype);
 }
 
+// Each block reads all of an operand that is not cut, so that one must be small.
+Cuts matmul_cuts(const Call& c) {
+  constexpr int64_t kSmall = 16 << 10;  // elements
+  const Array &a = c.in[0], &b = c.in[1], &out = c.out[0];
+  const int last = out.rank() - 1, transpose_a = c.attrs[kMatmul.transpose_a];
+  const int a_depth = a.rank() - 1 - transpose_a, a_rows = a.rank() - 2 + transpose_a;
+  const int b_depth = b.rank() - 2 + c.attrs[kMatmul.transpose_b];
+  Cuts cuts = cuts_along(c, 0, last - 1);
+  std::erase_if(cuts, [&](const Cut& cut) {
+    return (cut.axes[0] < 0 && a.numel() > kSmall) || (cut.axes[1] < 0 && b.numel() > kSmall);
+  });
+  constexpr int kWhole = Cut::kWhole;
+  if (b.numel() <= kSmall) cuts.push_back({{a_rows, kWhole, kWhole, last - 1}, 48});
+  if (out.numel() <= kSmall && is_floating(out.dtype) && !c.in[2].defined)
+    cuts.push_back({{a_depth, b_depth, kWhole, Cut::kSummed}, 48});
+  return cuts;
+}
+
 Tensor matmul_gradient(Backward& b, size_t input);
 
 Primitive matmul_op =
@@ -45,7 +63,8 @@ Primitive matmul_op =
        .flops = [](const Call& c) {
          const Array& a = c.in[0];
          return 2.0 * c.out[0].numel() * a.shape[a.rank() - 1 - c.attrs[kMatmul.transpose_a]];
-       }};
+       },
+       .cuts = matmul_cuts};
 
 Tensor multiply(const Tensor& a, bool transpose_a, const Tensor& b, bool transpose_b,
                 const Tensor& bias = {}) {

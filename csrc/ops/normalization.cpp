@@ -49,12 +49,21 @@ void infer_batch_norm(Inference& c) {
   normalized_results(c, x);
 }
 
+Cuts cut_by_channel(const Call& c) {
+  Cut cut;
+  for (std::span<const Array> arrays : {c.in, c.out}) {
+    for (const Array& a : arrays) cut.axes.push_back(a.defined ? a.rank() > 1 : Cut::kWhole);
+  }
+  return c.out[0].shape[1] > 1 ? Cuts{cut} : Cuts();
+}
+
 // Gives the gradients of x, weight and bias.
 Primitive batch_norm_backward_op =
     Op{.name = "batch_norm_backward",
        .inputs = {"grad", "input", {"weight", Input::kOptional}, "mean", "spread"},
        .schema = &kBatchNorm,
-       .infer = [](Inference& c) { normalized_results(c, c.in[1]); }};
+       .infer = [](Inference& c) { normalized_results(c, c.in[1]); },
+ .cuts = cut_by_channel};
 
 // Normalization from differentiable parts. Its divisor is kept as two factors, of which the one
 // without a history brings the deviations to where their squares fit.
@@ -77,7 +86,7 @@ struct Normalized {
 
 // The same as batch_norm_backward_op, from differentiable parts.
 Tensors composed_backward(const Backward& b) {
-  const Tensor &grad = b.grad(), x = b.input(0), weight = b.input(1);
+  const Tensor grad = widened(b.grad()), x = widened(b.input(0)), weight = widened(b.input(1));
   Dims channel(x->rank(), 1);
   channel[1] = x->shape[1];
   Ints others = {0};
@@ -129,23 +138,32 @@ void infer_layer_norm(Inference& c) {
   c.result(whole, c.in[0]->dtype);
 }
 
+Cuts cut_by_row(const Call& c) {
+  Cuts cuts = cuts_along(c, 0, c.out[0].rank() - c.attrs[kLayerNorm.shape].size());
+  for (Cut& cut : cuts) std::fill(cut.axes.begin() + 4, cut.axes.end(), Cut::kSummed);
+  return cuts;
+}
+
+void infer_layer_norm_backward(Inference& c) {
+  const DType dtype = c.floats({0, 2});
+  c.result(c.in[0]->shape, dtype);
+  if (!c.attrs[kLayerNormBackward.affine]) return;
+  c.result(normalized_shape(c.attrs), widened(dtype));
+  c.result(normalized_shape(c.attrs), widened(dtype));
+}
+
 Primitive layer_norm_backward_op = Op{.name = "layer_norm_backward",
                                       .inputs = {"input", {"weight", Input::kOptional}, "grad"},
                                       .schema = &kLayerNormBackward,
-                                      .infer = [](Inference& c) {
-                                        const DType dtype = c.floats({0, 1, 2});
-                                        c.result(c.in[0]->shape, dtype);
-                                        if (!c.attrs[kLayerNormBackward.affine]) return;
-                                        c.result(normalized_shape(c.attrs), dtype);
-                                        c.result(normalized_shape(c.attrs), dtype);
-                                      }};
+                                      .infer = infer_layer_norm_backward,
+                                      .cuts = cut_by_row};
 
 Tensors layer_norm_gradients(const Backward& b) {
-  const Tensor &grad = b.grad(), x = b.input(0), weight = b.input(1);
   if (!context().grad_enabled) {
     const Attrs attrs = b.attrs.with(kLayerNormBackward.affine(b.needed[1] || b.needed[2]));
-    return apply(layer_norm_backward_op, {x, weight, grad}, attrs);
+    return apply(layer_norm_backward_op, {b.input(0), b.input(1), b.grad()}, attrs);
   }
+  const Tensor grad = widened(b.grad()), x = widened(b.input(0)), weight = widened(b.input(1));
   Ints last;
   for (int64_t back = 1; back <= std::ssize(b.attrs[kLayerNorm.shape]); ++back)
     last.push_back(-back);
@@ -168,7 +186,8 @@ Primitive layer_norm_op =
              if (b.shared.empty()) b.shared = layer_norm_gradients(b);
              return std::move(b.shared[input]);
            },
-       .reads = {kIn0 | kIn1, kIn0 | kIn1, kIn0 | kIn1}};
+       .reads = {kIn0 | kIn1, kIn0 | kIn1, kIn0 | kIn1},
+ .cuts = cut_by_row};
 
 }  // namespace
 
@@ -184,7 +203,8 @@ Primitive batch_norm_op = Op{.name = "batch_norm",
                              .schema = &kBatchNorm,
                              .infer = infer_batch_norm,
                              .gradient = batch_norm_gradient,
-                             .reads = {kSaved, kSaved, kSaved}};
+                             .reads = {kSaved, kSaved, kSaved},
+ .cuts = cut_by_channel};
 
 void update_running_statistics(const Tensor& running_mean, const Tensor& running_var,
                                const Tensor& mean, const Tensor& deviation, Dim count,

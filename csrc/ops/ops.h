@@ -66,6 +66,8 @@ enum class MemoryFormat { Preserve, Contiguous, ChannelsLast };
 
 // The tensor itself if it has that dtype.
 Tensor cast(const Tensor& x, DType dtype);
+// For a gradient rule of several steps, which must not round each to 16 bits.
+inline Tensor widened(const Tensor& x) { return x ? cast(x, widened(x->dtype)) : x; }
 Tensor clone(const Tensor& x, MemoryFormat format = MemoryFormat::Preserve);
 // A copy with the strides of `layout` if those are dense, and otherwise contiguous.
 Tensor clone_like(const Tensor& x, const Layout& layout);

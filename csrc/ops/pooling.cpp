@@ -28,6 +28,8 @@ void infer_max_pool2d(Inference& c) {
   image_result(c, shape, DType::Int32, *x);
 }
 
+Cuts cut_by_plane(const Call& c) { return cuts_along(c, 0, 2); }
+
 Primitive max_pool2d_backward_op =
     Op{.name = "max_pool2d_backward",
        .inputs = {"grad", "positions"},
@@ -42,7 +44,8 @@ Primitive max_pool2d_backward_op =
              const Tensor picked = gather(flatten(b.grad(), 2, 3), 2, maximum(positions, 0));
              return view(where(less(positions, 0), 0, picked), b.shape(0));  // -1: all padding
            },
-       .reads = {kIn1}};
+       .reads = {kIn1},
+ .cuts = cut_by_plane};
 Primitive max_pool2d_op = Op{.name = "max_pool2d",
                              .tags = kStored,
                              .inputs = {{"input", Input::kImage}},
@@ -53,7 +56,8 @@ Primitive max_pool2d_op = Op{.name = "max_pool2d",
                                    return apply_one(max_pool2d_backward_op, {b.grad(), b.output(1)},
                                                     b.attrs.with(kPooledShape(b.shape(0))));
                                  },
-                             .reads = {kOut1}};
+                             .reads = {kOut1},
+ .cuts = cut_by_plane};
 
 // ---- Weighted sums of neighbours along one dimension; see core/resampling.h. Average pooling and
 // interpolation are separable, so they take one of these per spatial dimension. ----
@@ -93,7 +97,8 @@ Op resampling_op(std::string_view name, const Forward& schema, void (*infer)(Inf
             .gradient = [](Backward& b, size_t) {
               return apply_one(backward, {b.grad()},
                                b.attrs.with(kWithShape<Forward>.shape(b.shape(0))));
-            }};
+            },
+ .cuts = cuts_across_dim};
 }
 
 template <class Forward, Primitive& forward>
@@ -109,7 +114,8 @@ Op resampling_backward_op(std::string_view name) {
                 [](Backward& b, size_t) {
                   return apply_one(forward, {b.grad()},
                                    b.attrs.with(kWithShape<Forward>.shape({})));
-                }};
+                },
+ .cuts = cuts_across_dim};
 }
 
 extern Primitive avg_pool_op, resize_op;

@@ -60,9 +60,14 @@ Tensor binary(const Op& op, const Operand& a, const Operand& b) {
   if (op.is(kPredicate) || !is_half(dtype))
     return apply_one(op, {as_tensor(a, dtype, b), as_tensor(b, dtype, a)});
   // A 16-bit float might not hold an operand of another dtype.
+  const auto is_held = [&](const Operand& x) {
+    if (x.tensor) return (*x.tensor)->dtype == dtype;
+    if (x.number.is_free()) return false;
+    const float number = x.number.to<float>();
+    return number == (dtype == DType::Float16 ? float(Float16(number)) : float(BFloat16(number)));
+  };
   const auto operand = [&](const Operand& x, const Operand& other) {
-    return x.tensor && (*x.tensor)->dtype == dtype ? *x.tensor
-                                                   : as_tensor(x, widened(dtype), other);
+    return as_tensor(x, is_held(x) ? dtype : widened(dtype), other);
   };
   return cast(apply_one(op, {operand(a, b), operand(b, a)}), dtype);
 }

@@ -23,15 +23,15 @@ Primitive lstm_cell_backward_op = Op{.name = "lstm_cell_backward",
 
 // The same from differentiable parts.
 Tensors composed_lstm_cell_backward(const Backward& b) {
-  const Tensor gates = b.input(0) + b.input(1), cell = b.input(2),
-               of_hidden = select(b.grad(), 0, 0);
+  const Tensor gates = widened(b.input(0)) + widened(b.input(1)), cell = widened(b.input(2));
+  const Tensor grad = widened(b.grad()), of_hidden = select(grad, 0, 0);
   const auto gate = [&](int i) {
     return unary(i == 2 ? tanh_op : sigmoid_op,
                  narrow(gates, 1, cell->shape[1] * i, cell->shape[1]));
   };
   const Tensor admit = gate(0), keep = gate(1), news = gate(2), emit = gate(3);
   const Tensor shown = unary(tanh_op, keep * cell + admit * news);
-  const Tensor total = select(b.grad(), 0, 1) + of_hidden * emit * (1 - shown * shown);
+  const Tensor total = select(grad, 0, 1) + of_hidden * emit * (1 - shown * shown);
   return {cat({total * news * admit * (1 - admit), total * cell * keep * (1 - keep),
                total * admit * (1 - news * news), of_hidden * shown * emit * (1 - emit)},
               1),

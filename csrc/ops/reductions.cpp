@@ -59,6 +59,16 @@ Tensor sum_gradient(Backward& b, size_t) {
   return spread_evenly(b, known_equal(divisor, 1) ? b.grad() : b.grad() / Scalar(divisor));
 }
 
+Cuts cut_by_kept_axes(const Call& c) {
+  Cuts cuts;
+  for (int d = 0, kept = 0; d < c.in[0].rank(); ++d) {
+    const bool reduced = std::ranges::binary_search(c.attrs[kReduce.dims], d);
+    if (!reduced) cuts.push_back({{d, kept}});
+    kept += !reduced || c.attrs[kReduce.keepdim];
+  }
+  return cuts;
+}
+
 // Gives int64 for integers, and at least float32 for floats.
 Primitive sum_op = Op{.name = "sum",
                       .tags = kStored,
@@ -71,7 +81,8 @@ Primitive sum_op = Op{.name = "sum",
                                                     : c.floats({0});
                             reduced_result(c, is_floating(dtype) ? widened(dtype) : DType::Int64);
                           },
-                      .gradient = sum_gradient};
+                      .gradient = sum_gradient,
+ .cuts = cut_by_kept_axes};
 Primitive count_nonzero_op =
     Op{.name = "count_nonzero",
        .inputs = {"input"},
@@ -91,7 +102,8 @@ Op picking(std::string_view name) {
             .schema = &kReduce,
             .infer = infer_pick<kPosition>,
             .gradient = kPosition ? nullptr : +gradient,
-            .reads = {kIn0 | kOut0}};
+            .reads = {kIn0 | kOut0},
+ .cuts = cut_by_kept_axes};
 }
 
 Tensor spread_gradient(const Backward& b, const Tensor& x, bool is_deviation) {

@@ -27,7 +27,7 @@ class Fusion {
 
   void run() {
     for (GraphNode& node : graph_.nodes) {
-      if (node.op->is(kElementwise) && !node.op->is(kCanFail)) {
+      if (node.op->is(kElementwise) && !can_fail(node)) {
         add_to_group(node);
       } else if (node.op != &copy_op || !end_group_with(node)) {
         pass_through(node);
@@ -128,7 +128,7 @@ class Fusion {
   }
 
   void pass_through(GraphNode& node) {
-    if (node.op->is(kCanFail)) close_all();
+    if (can_fail(node)) close_all();
     for (size_t i = 0; i < node.in.size(); ++i) {
       if (node.in[i].buffer >= 0) close(uses_[node.in[i].buffer].group);
       if (node.op->writes_input(i)) close_readers(node.in[i].buffer);

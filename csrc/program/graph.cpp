@@ -26,6 +26,14 @@ std::string describe(const GraphNode& node) {
 
 }  // namespace
 
+NodeCall::NodeCall(const GraphNode& node) : Call{{}, {}, node.attrs} {
+  for (const auto* accesses : {&node.in, &node.out}) {
+    for (const Access& a : *accesses)
+      arrays.push_back({nullptr, a.dtype, a.buffer >= 0, a.layout.sizes(), a.layout.strides});
+  }
+  in = std::span(arrays).first(node.in.size()), out = std::span(arrays).last(node.out.size());
+}
+
 Device device_of(const Graph& graph, const GraphNode& node) {
   if (node.op == &emit_op || node.op->is(kManyGradients)) return {};
   for (const auto* accesses : {&node.out, &node.in}) {

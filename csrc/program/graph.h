@@ -49,6 +49,20 @@ struct Graph {
   std::vector<GraphNode> nodes;
 };
 
+// A node as its kernel's `prepare` sees it on the host.
+struct NodeCall : Call {
+  explicit NodeCall(const GraphNode& node);
+  NodeCall(const NodeCall&) = delete;
+
+  std::vector<Array> arrays;
+};
+
+// Only integers fail to divide.
+inline bool can_fail(const GraphNode& node) {
+  return node.op->is(kCanFail) && !(node.op->is(kElementwise) && is_floating(node.out[0].dtype));
+}
+inline bool has_effect(const GraphNode& node) { return node.op == &emit_op || can_fail(node); }
+
 // Where the node's kernel runs. Control flow and events are the host's business.
 Device device_of(const Graph& graph, const GraphNode& node);
 
@@ -63,7 +77,9 @@ void merge_common_subexpressions(Graph& graph);
 void fold_constants(Graph& graph);
 void pool_before_relu(Graph& graph);
 void batch_shared_weights(Graph& graph);
+void scatter_at_once(Graph& graph);
 void fuse_elementwise(Graph& graph);
+void chain_blocks(Graph& graph);
 void hoist_host_work(Graph& graph);
 extern Primitive fused_op;
 

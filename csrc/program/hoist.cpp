@@ -18,7 +18,7 @@ void hoist_host_work(Graph& graph) {
     const bool waits =
         node.op == &transfer_op && graph.buffers[node.out[0].buffer].device.is_host();
     closed |= waits || (node.op == &host_call_op && !device.is_host()) ||
-              (device.is_host() && node.op->is(kCanFail) && !late.empty());
+              (device.is_host() && can_fail(node) && !late.empty());
     const auto is_ready = [&](const Access& a) {
       return a.buffer < 0 || (graph.buffers[a.buffer].device.is_host() && !used_late[a.buffer]);
     };

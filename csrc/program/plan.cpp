@@ -19,7 +19,7 @@ struct Pass {
 constexpr Pass kPasses[] = {
     {"dce", remove_dead_code},  {"elide", elide_copies},       {"cse", merge_common_subexpressions},
     {"fold", fold_constants},   {"reorder", pool_before_relu}, {"batch", batch_shared_weights},
-    {"fuse", fuse_elementwise}, {"hoist", hoist_host_work}};
+    {"scatter", scatter_at_once}, {"fuse", fuse_elementwise}, {"block", chain_blocks}, {"hoist", hoist_host_work}};
 
 // A graph may need a launch before it and one after, to copy its feeds and results.
 constexpr size_t kFewestCaptured = 4;
@@ -37,8 +37,8 @@ class DebugOptions {
           std::ranges::none_of(kPasses, disables)) {
         fail<ErrorKind::Value>(
             "MINIGRAD_DEBUG: expected dump, poison, no-dce, no-elide, no-cse, no-fold, "
-            "no-reorder, no-batch, no-fuse, no-hoist, no-reuse or no-capture, separated by commas; "
-            "got '",
+            "no-reorder, no-batch, no-scatter, no-fuse, no-block, no-hoist, no-reuse or no-capture, "
+            "separated by commas; got '",
             word, "'");
       }
       words_.emplace_back(word);
@@ -120,7 +120,7 @@ void Plan::prepare_steps() {
       operands_.resize(first);
       continue;
     }
-    const Kernel& kernel = kernel_of(*node.op, call.device);
+    const Kernel& kernel = kernel_of(*node.op, call);
     call.row = kernel.row;
     steps_.push_back({kernel.run, kernel.row, &node,
                       kernel.prepare ? kernel.prepare(call) : nullptr, first, call.device});

@@ -12,8 +12,6 @@ namespace {
 // A plan keeps its constants, so they stay small: scalars, masks, index ranges.
 constexpr size_t kLargestConstant = 16 << 10;
 
-bool has_effect(const GraphNode& node) { return node.op == &emit_op || node.op->is(kCanFail); }
-
 // Whether the node's results are all that it does, and can be shared.
 bool is_pure(const Graph& graph, const GraphNode& node) {
   return !has_effect(node) && !node.op->writes &&
@@ -64,6 +62,7 @@ void remove_dead_code(Graph& graph) {
 }
 
 // The readers of a copy may read its source instead, if that is laid out alike and stays as it is.
+// The last write to a temporary counts as a copy, if it replaces all of it.
 void elide_copies(Graph& graph) {
   const std::vector<const GraphNode*> last_use = last_uses(graph);
   std::vector<std::vector<const GraphNode*>> writers(graph.buffers.size());  // by version
@@ -81,13 +80,21 @@ void elide_copies(Graph& graph) {
         input.layout.offset += found->second.layout.offset;
       }
     }
-    if (node.op != &cast_op || !is_pure(graph, node)) return false;
-    const Access &source = node.in[0], &copy = node.out[0];
+    const auto replaces_all = [&](const Access& a) {
+      const Buffer& buffer = graph.buffers[a.buffer];
+      return buffer.is_temporary() && buffer.writes == a.version + 1 &&
+             buffer.bytes == byte_size(a.layout.shape, a.dtype) && a.buffer != node.in[1].buffer &&
+             same_memory(buffer.device, graph.buffers[node.in[1].buffer].device);
+    };
+    const bool replaces = node.op == &copy_op && replaces_all(node.in[0]);
+    if (!replaces && (node.op != &cast_op || !is_pure(graph, node))) return false;
+    const Access &source = node.in[replaces], &copy = replaces ? node.in[0] : node.out[0];
     const std::vector<const GraphNode*>& writes = writers[source.buffer];
     const bool stays = source.version == writes.size() || !last_use[copy.buffer] ||
                        last_use[copy.buffer] < writes[source.version];
     if (!stays || source.dtype != copy.dtype || !source.layout.matches(copy.layout)) return false;
     sources[copy.buffer] = source;
+    graph.buffers[copy.buffer].writes -= replaces;
     return true;
   });
 }

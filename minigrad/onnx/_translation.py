@@ -17,11 +17,16 @@ _Instruction = dict[str, Any]  # as minigrad.static._inference.describe gives it
 # Views that keep every element, in order. The first three copy instead if the strides demand it.
 _MAY_COPY = "reshape", "contiguous", "arranged_like"
 _IN_ORDER = (*_MAY_COPY, "view", "detach", "identity", "checked")
+_ONLY_MOVE = "cast", "gather", "index_select", "flip"
+
+
+def _wide(dtype: str) -> str:
+    return "float32" if dtype.endswith("float16") else dtype
 
 
 def has_rule(name: str, dtype: str) -> bool:
     """An operation without one is decomposed."""
-    return name in RULES and (dtype == "float32" or name not in _elementwise.ONLY_IN_FLOAT32)
+    return name in RULES and (_wide(dtype) == "float32" or name not in _elementwise.ONLY_IN_FLOAT32)
 
 
 @dataclasses.dataclass(eq=False)
@@ -82,7 +87,11 @@ class Translation:
             raise NotImplementedError("ONNX has no such operator")
         operands: list[Any] = [None if value is None else self._read(value) for value in inputs]
         if name in RULES:
-            made = RULES[name](self._g, self._call(at), *operands)
+            call = self._call(at)
+            if name not in _ONLY_MOVE:  # as our kernels do; runtimes lack most for 16-bit floats
+                operands = [x and x.to(_wide(x.dtype)) for x in operands]
+                call = Call(call.attrs, call.shape, _wide(call.dtype))
+            made = RULES[name](self._g, call, *operands)
         else:
             made = (self._cond if name == "cond" else self._while_loop)(at, *operands)
         for value, x in zip(at["outputs"], made if isinstance(made, list) else [made], strict=True):

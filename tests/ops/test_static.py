@@ -121,6 +121,8 @@ def test_every_primitive_is_reached_by_a_row(monkeypatch, capfd):
         reached.add("random_fork")  # a loop runs it, so no program lists it
     reached.add("transfer")  # it needs a GPU; the table's run in tests/cuda is full of it
     reached.add("host_call")  # the collectives of tests/distributed
+    reached |= {"blocked", "add_rows"}  # plans make them; see tests/static/test_chains.py
+    reached.add("dropout_attention")  # see test_large_kernels.py
     reached |= {"identity", "detach_"}  # they compute nothing; see tests/static
     assert set(_C._operations()) - reached == set()
 
@@ -140,7 +142,8 @@ NOT_OPERATIONS = {
     *("is_ipu", "is_maia", "is_meta", "is_mkldnn", "is_mps", "is_mtia", "is_nested", "is_xla"),
     *("is_quantized", "is_sparse_csr", "is_vulkan", "is_xpu"),
     *("is_shared", "share_memory_", "untyped_storage"),
-    *("as_torch", "detach_", *settings.__all__),
+    *("as_torch", "detach_", "conj", "resize_", "resize_as_", "set_default_tensor_type"),
+    *( *settings.__all__),
 }
 
 

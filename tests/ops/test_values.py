@@ -119,6 +119,7 @@ def test_gradients_agree_across_dtypes_layouts_and_threads(row):
 
 def run_with(isa):
     command = [sys.executable, "-m", "pytest", "-qx", "-pno:cacheprovider", __file__]
+    command.append(__file__.replace("test_values", "test_large_kernels"))
     return subprocess.run(
         [*command, "-k", "not other_instruction_sets and not empty_inputs"],
         env=os.environ | {"MINIGRAD_CPU_ISA": isa},

@@ -91,7 +91,7 @@ def test_equal_operations_run_once(dump):
     ("f", "op"),
     [
         (lambda x: x.sin() + x.neg_().sin(), "sin"),
-        (lambda x: x.sin().neg_() * x.sin(), "sin"),
+        (lambda x: x.sin()[0].neg_() * x.sin(), "sin"),
         (lambda x: x[0].sin() + x[1].sin(), "sin"),
         (lambda x: x.sin() + x.T.sin(), "sin"),
         (lambda x: mg.rand(4) - mg.rand(4), "uniform"),
@@ -101,6 +101,32 @@ def test_equal_operations_run_once(dump):
 )
 def test_operations_that_only_look_equal_both_run(dump, f, op):
     assert dump(f, matrix())["cse"].count(op) == 2
+
+
+@pytest.mark.parametrize("layer", [mg.nn.ReLU(inplace=True), mg.nn.ReLU6(inplace=True)])
+def test_an_activation_in_place_is_one_step(dump, layer):
+    stages = dump(lambda x: layer(x @ x).sum(), matrix())
+    assert len(stages["hoist"]) == 3 and stages["hoist"][1].startswith("relu")
+
+
+def test_a_result_that_is_replaced_and_then_changed_keeps_both_writes(dump):
+    def f(x):
+        y, z = x.sin(), x.cos()
+        before = y.sum()
+        y.copy_(z)
+        z.neg_()
+        return before + y * z
+
+    assert "sin" in dump(f, matrix())["elide"]
+
+
+@pytest.mark.parametrize("divide", [mg.fmod, mg.remainder, mg.floor_divide])
+def test_only_integer_division_ends_a_group(dump, divide):
+    def f(x):
+        return divide(x + 1, x + 2) * 3
+
+    assert len(dump(f, matrix())["fuse"]) == 1
+    assert divide.__name__ in dump(f, mg.arange(4))["fuse"]
 
 
 def test_equal_results_stay_two_tensors():
@@ -124,7 +150,7 @@ def test_a_constant_serves_both_folding_and_runs(dump):
 def test_large_written_and_outside_tensors_are_no_constants(dump):
     outside = mg.ones(4)
     assert "arange" in dump(lambda: mg.arange(10_000).sum())["fold"]
-    assert "arange" in dump(lambda x: mg.arange(4.0).add_(x[0]).sum(), matrix())["fold"]
+    assert "arange" in dump(lambda x: mg.arange(8.0)[:4].add_(x[0]).sum(), matrix())["fold"]
     assert "sin" in dump(lambda x: x * outside.sin(), matrix())["fold"]
 
 
@@ -215,7 +241,7 @@ def test_parts_that_lie_in_a_cat_keep_their_values(dump, join):
     assert "cat" in dump(f, matrix())["hoist"]
 
 
-PASSES = ["dce", "elide", "cse", "fold", "reorder", "batch", "fuse", "hoist"]
+PASSES = ["dce", "elide", "cse", "fold", "reorder", "batch", "scatter", "fuse", "block", "hoist"]
 
 
 @pytest.mark.parametrize("name", PASSES)

@@ -35,12 +35,29 @@ enum Flag : unsigned {
   kSelects = 1 << 5,   // the first input is bool
   kScalar = 1 << 6,    // the function takes single elements rather than vectors
   kDivides = 1 << 7,   // see ElementwiseOp::divides
+  // It has loops for the 16-bit floats; apply() casts around the others. These are the common
+  // operations whose gradient is one step, so that it too is rounded once.
+  kHalves = 1 << 8,
   kDivision = kIntegers | kScalar | kDivides,
   kRare = kFloats | kScalar,
 };
 
 template <class T>
-constexpr bool kIsFloat = __is_same(T, float) || __is_same(T, double);
+constexpr bool kIsFloat = __is_same(Held<T>, float) || __is_same(T, double);
+
+// For the rows of core/formulas.h.
+constexpr unsigned takes_halves(const char* name) {
+  constexpr const char* kNames[] = {
+      "square", "square_backward", "relu_backward", "relu6", "relu6_in_place", "relu6_backward", "tanh_backward",
+"sigmoid_backward", "silu", "silu_backward", "gelu", "gelu_backward",
+      "gelu_tanh", "gelu_tanh_backward"};
+  for (const char* known : kNames) {
+    int i = 0;
+    while (name[i] && name[i] == known[i]) ++i;
+    if (name[i] == known[i]) return kHalves;
+  }
+  return 0;
+}
 
 template <unsigned kFlags, class Function, class T>
 constexpr Loop make_loop() {
@@ -49,9 +66,9 @@ constexpr Loop make_loop() {
   constexpr bool kHot =
       kIsFloat<T> ? !(kFlags & kScalar) : __is_same(T, int64_t) && (kFlags & kCompares);
   using Out = typename Choose<(kFlags & kCompares) != 0, bool, T>::type;
-  using Argument = typename Choose<(kFlags & kScalar) != 0, T, Vec<Stored<T>>>::type;
+  using Argument = typename Choose<(kFlags & kScalar) != 0, T, Vec<Held<T>>>::type;
 
-  if constexpr (!(kFlags & kCategory) || !(kHot || kIsBaseline)) {
+  if constexpr (!(kFlags & kCategory) || (Half<T> && !(kFlags & kHalves)) || !(kHot || kIsBaseline)) {
     return nullptr;
   } else if constexpr (kFlags & kSelects) {
     return vector_loop<Function, T, bool, T, T>(Indices<1, 2, 3>{});
@@ -80,8 +97,8 @@ constexpr ElementwiseOp row(const char* name, F) {
            make_loop<kFlags, F, typename Choose<kUnsigned, uint16_t, int16_t>::type>(),
            make_loop<kFlags, F, typename Choose<kUnsigned, uint32_t, int32_t>::type>(),
            make_loop<kFlags, F, typename Choose<kUnsigned, uint64_t, int64_t>::type>(),
-           nullptr,  // the 16-bit floats
-           nullptr, make_loop<kFlags, F, float>(), make_loop<kFlags, F, double>()}};
+           make_loop<kFlags, F, Float16>(), make_loop<kFlags, F, BFloat16>(),
+           make_loop<kFlags, F, float>(), make_loop<kFlags, F, double>()}};
 }
 
 template <class T>
@@ -220,25 +237,12 @@ V where(Mask mask, V a, LaneOf<V> b) {
 #define FORMULA(name, tags, ...) PART(name, __VA_ARGS__)
 #include "core/formulas.h"
 
-// The 16-bit floats of core/halves.h, from their bits.
-template <bool kBrain>
-struct FromHalf {
-  Vec<float> operator()(Pack<uint16_t, kLanes<float>> narrow) const {
-    const Vec<int32_t> bits = convert<int32_t>(narrow), size = bits & 0x7fff;
-    if constexpr (kBrain) return reinterpret_cast<Vec<float>>(bits << 16);
-    constexpr int32_t kRebias = (127 - 15) << 23;
-    const auto normal = (size << 13) + kRebias + ((size >= 0x7c00) & kRebias);
-    const auto small = reinterpret_cast<Vec<int32_t>>(convert<float>(size) * 0x1p-24f);
-    return reinterpret_cast<Vec<float>>((size < 0x400 ? small : normal) | (bits ^ size) << 16);
-  }
-};
-
 // clang-format off
 constexpr ElementwiseOp kRows[] = {
-  row<kNumbers | kWraps>("add", [](auto a, auto b) { return a + b; }),
-  row<kNumbers | kWraps>("sub", [](auto a, auto b) { return a - b; }),
-  row<kNumbers | kWraps>("mul", [](auto a, auto b) { return a * b; }),
-  row<kNumbers | kWraps>("neg", [](auto x) { return -x; }),
+  row<kNumbers | kWraps | kHalves>("add", [](auto a, auto b) { return a + b; }),
+  row<kNumbers | kWraps | kHalves>("sub", [](auto a, auto b) { return a - b; }),
+  row<kNumbers | kWraps | kHalves>("mul", [](auto a, auto b) { return a * b; }),
+  row<kNumbers | kWraps | kHalves>("neg", [](auto x) { return -x; }),
   row<kBool>("add", [](auto a, auto b) { return a | b; }),
   row<kBool>("mul", [](auto a, auto b) { return a & b; }),
   row<kFloats>("div", [](auto a, auto b) { return a / b; }),
@@ -256,15 +260,15 @@ constexpr ElementwiseOp kRows[] = {
   row<kFloats>("abs", [](auto x) { return abs(x); }),
   row<kIntegers | kScalar>("abs", [](auto x) { return x > 0 ? uint64_t(x) : -uint64_t(x); }),
   row<kNumbers>("sign", [](auto x) { return (x < 0) - (x > 0); }),
-  row<kNumbers>("relu", [](auto x) { return x < 0 ? decltype(x){} : x; }),
+  row<kNumbers | kHalves>("relu", [](auto x) { return x < 0 ? decltype(x){} : x; }),
   row<kAll>("maximum", [](auto a, auto b) { return a != a ? a : a >= b ? a : b; }),
   row<kAll>("minimum", [](auto a, auto b) { return a != a ? a : a <= b ? a : b; }),
 
-  row<kAll | kCompares>("eq", [](auto a, auto b) { return a == b; }),
-  row<kAll | kCompares>("ne", [](auto a, auto b) { return a != b; }),
-  row<kAll | kCompares>("lt", [](auto a, auto b) { return a < b; }),
-  row<kAll | kCompares>("le", [](auto a, auto b) { return a <= b; }),
-  row<kAll | kSelects>("where", [](auto c, auto a, auto b) {
+  row<kAll | kCompares | kHalves>("eq", [](auto a, auto b) { return a == b; }),
+  row<kAll | kCompares | kHalves>("ne", [](auto a, auto b) { return a != b; }),
+  row<kAll | kCompares | kHalves>("lt", [](auto a, auto b) { return a < b; }),
+  row<kAll | kCompares | kHalves>("le", [](auto a, auto b) { return a <= b; }),
+  row<kAll | kSelects | kHalves>("where", [](auto c, auto a, auto b) {
     return convert<LaneOf<decltype(a == b)>>(c) != 0 ? a : b;
   }),
 
@@ -275,8 +279,8 @@ constexpr ElementwiseOp kRows[] = {
   row<kFloats>("exp", [](auto x) { return exp(x); }),
   row<kFloats>("log", [](auto x) { return log(x); }),
   row<kFloats>("sqrt", [](auto x) { return sqrt(x); }),
-  row<kFloats>("tanh", [](auto x) { return tanh(x); }),
-  row<kFloats>("sigmoid", [](auto x) { return sigmoid(x); }),
+  row<kFloats | kHalves>("tanh", [](auto x) { return tanh(x); }),
+  row<kFloats | kHalves>("sigmoid", [](auto x) { return sigmoid(x); }),
   row<kFloats>("erf", [](auto x) { return erf(x); }),
   row<kFloats>("erfc", [](auto x) { return erfc(x); }),
   row<kFloats>("erfinv", [](auto x) { return erfinv(x); }),
@@ -306,7 +310,7 @@ constexpr ElementwiseOp kRows[] = {
   row<kRare>("acosh", [](auto x) { return MINIGRAD_LIBM(acosh, x); }),
 
 #define FORMULA(name, tags, parameters, ...) \
-  row<kFloats>(#name, []<class V, class T = LaneOf<V>> parameters { return __VA_ARGS__; }),
+  row<kFloats | takes_halves(#name)>(#name, []<class V, class T = LaneOf<V>> parameters { return __VA_ARGS__; }),
 #include "core/formulas.h"
 };
 // clang-format on
@@ -323,10 +327,10 @@ constexpr ElementwiseTable make_table() {
   cast(DType::Float32, DType::Int64) = vector_loop<Same, float, int64_t>(Indices<1>{});
   cast(DType::Float32, DType::Int32) = vector_loop<Same, float, int32_t>(Indices<1>{});
   cast(DType::Float64, DType::Int64) = vector_loop<Same, double, int64_t>(Indices<1>{});
-  cast(DType::Float32, DType::Float16) =
-      vector_loop<FromHalf<false>, float, uint16_t>(Indices<1>{});
-  cast(DType::Float32, DType::BFloat16) =
-      vector_loop<FromHalf<true>, float, uint16_t>(Indices<1>{});
+  cast(DType::Float32, DType::Float16) = vector_loop<Same, float, Float16>(Indices<1>{});
+  cast(DType::Float32, DType::BFloat16) = vector_loop<Same, float, BFloat16>(Indices<1>{});
+  cast(DType::Float16, DType::Float32) = vector_loop<Same, Float16, float>(Indices<1>{});
+  cast(DType::BFloat16, DType::Float32) = vector_loop<Same, BFloat16, float>(Indices<1>{});
   cast(DType::Int64, DType::Bool) = vector_loop<Same, int64_t, uint8_t>(Indices<1>{});
   return t;
 }

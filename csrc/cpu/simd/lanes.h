@@ -16,12 +16,12 @@ inline int64_t lanes_for(int64_t remaining) {
   return remaining < kLanes<T> ? remaining : kLanes<T>;
 }
 
-template <class T>
+template <Plain T>
 inline Vec<T> load_up_to(const T* from, int64_t count) {
   return count >= kLanes<T> ? load(from) : load_first(from, count);
 }
 
-template <class T>
+template <Plain T>
 inline void store_up_to(T* to, Vec<T> v, int64_t count) {
   count >= kLanes<T> ? store(to, v) : store_first(to, v, count);
 }

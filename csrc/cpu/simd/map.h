@@ -1,7 +1,7 @@
 #pragma once
 
 #include "cpu/loops.h"
-#include "cpu/simd/pack.h"
+#include "cpu/simd/halves.h"
 
 // Turns a function of vectors, or of single elements, into a Loop.
 namespace mg::cpu::MINIGRAD_ISA {
@@ -15,9 +15,11 @@ struct Choose<false, Then, Else> {
   using type = Else;
 };
 
-// Vectors hold a bool as a byte.
+// Vectors hold a bool as a byte, and a 16-bit float as a float.
 template <class T>
 using Stored = typename Choose<__is_same(T, bool), uint8_t, T>::type;
+template <class T>
+using Held = typename Choose<Half<T>, float, Stored<T>>::type;
 
 // Goes by way of the sizes in between: compilers have vector code only for doubling and halving.
 template <class To, class V>
@@ -45,8 +47,14 @@ struct RowEnd {
   }
 };
 
+template <Half H, int N>
+struct RowEnd<H, N> {
+  static Vec<float> load(const H* from, int64_t count) { return load_first(from, count); }
+  static void store(H* to, Vec<float> v, int64_t count) { store_first(to, v, count); }
+};
+
 #if defined(__AVX2__)
-template <class T, int N>
+template <Plain T, int N>
   requires(sizeof(T) * N == kVectorBytes && (sizeof(T) >= 4 || kVectorBytes == 64))
 struct RowEnd<T, N> {
   static Vec<T> load(const void* from, int64_t count) {
@@ -67,15 +75,13 @@ class BlockReader {
 
   void start_row(int64_t row) {
     row_ = reinterpret_cast<const T*>(data_ + row * row_step_);
-    if (repeats_) value_ = *row_ - Pack<T, N>{};
+    if (repeats_) value_ = load_pack<1>(row_)[0] - Pack<Held<T>, N>{};
   }
 
-  Pack<T, N> read(int64_t column, int64_t count) const {
+  Pack<Held<T>, N> read(int64_t column, int64_t count) const {
     if (repeats_) return value_;
     if (count < N) return RowEnd<T, N>::load(row_ + column, count);
-    Pack<T, N> v;
-    __builtin_memcpy(&v, row_ + column, sizeof v);
-    return v;
+    return load_pack<N>(row_ + column);
   }
 
  private:
@@ -83,7 +89,7 @@ class BlockReader {
   int64_t row_step_;
   bool repeats_;
   const T* row_ = nullptr;
-  Pack<T, N> value_ = {};
+  Pack<Held<T>, N> value_ = {};
 };
 
 template <class Function, class Out, int N, class... Readers>
@@ -91,7 +97,7 @@ template <class Function, class Out, int N, class... Readers>
                                              Readers... inputs) {
   using T = Stored<Out>;
   const auto compute = [&](int64_t column, int64_t count) __attribute__((always_inline)) {
-    const auto result = convert<T>(Function{}(inputs.read(column, count)...));
+    const auto result = convert<Held<T>>(Function{}(inputs.read(column, count)...));
     if constexpr (__is_same(Out, bool)) {
       return result & 1;  // a comparison gives -1 for true
     } else {
@@ -103,10 +109,8 @@ template <class Function, class Out, int N, class... Readers>
   do {
     (inputs.start_row(row), ...);
     T* to = reinterpret_cast<T*>(out.data + row * out.row_step);
-    for (int64_t column = 0; column < whole; column += N) {
-      const Pack<T, N> result = compute(column, N);
-      __builtin_memcpy(to + column, &result, sizeof result);
-    }
+    for (int64_t column = 0; column < whole; column += N)
+      store_pack<N>(to + column, compute(column, N));
     if (rest != 0) RowEnd<T, N>::store(to + whole, compute(whole, rest), rest);
   } while (++row < rows);
 }
@@ -125,7 +129,7 @@ struct Indices {};
 template <class Function, class Out, class... In, int... kIndex>
 constexpr Loop vector_loop(Indices<kIndex...>) {
   return [](const Block* blocks, int64_t rows, int64_t columns) __attribute__((flatten)) {
-    constexpr int N = lanes_for_widest<Out, In...>();
+    constexpr int N = lanes_for_widest<Held<Out>, Held<In>...>();
     map_block<Function, Out, N>(blocks[0], rows, columns,
                                 BlockReader<Stored<In>, N>(blocks[kIndex])...);
   };

@@ -36,7 +36,7 @@ inline Pack<T, N> lane_numbers() {
 }
 
 // from[0], from[Step], ... for Step 1 or 2. Nothing past the last of them is read.
-template <int N, int Step = 1, class T>
+template <int N, int Step = 1, Plain T>
 inline Pack<T, N> load_pack(const T* from) {
   if constexpr (Step == 2 && N > 1) {
     return shuffle<N>(load_pack<N>(from), load_pack<N>(from + N - 1),
@@ -49,7 +49,7 @@ inline Pack<T, N> load_pack(const T* from) {
 }
 
 // With Step 2, the elements in between are read and written back.
-template <int N, int Step = 1, class T>
+template <int N, int Step = 1, Plain T>
 inline void store_pack(T* to, Pack<T, N> v) {
   if constexpr (Step == 2 && N > 1) {
     const Pack<T, N> low = load_pack<N>(to), high = load_pack<N>(to + N - 1);

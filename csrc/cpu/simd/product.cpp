@@ -14,6 +14,18 @@ constexpr int kHeldDepth = 4;
 // How far ahead a transposed A is fetched. Tuned on Skylake, where its lines may share an L1 set.
 constexpr int kStepsAhead = 6;
 
+template <bool kPairs, class V>
+[[gnu::always_inline]] inline V multiply_add(V sum, V a, V b) {
+#if defined(__AVX512F__)
+  if constexpr (kPairs) {
+    // An intrinsic would need the whole file compiled for processors that have it.
+    asm("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+    return sum;
+  }
+#endif
+  return sum + a * b;
+}
+
 template <class T>
 inline T* c_row(const Product<T>& p, int64_t row) {
   return p.c + (p.c_offsets ? p.c_offsets[row] : row * p.c_stride);
@@ -21,7 +33,7 @@ inline T* c_row(const Product<T>& p, int64_t row) {
 
 // R rows by V vectors of C, as a sum of outer products. If the columns end inside the last vector,
 // it is moved back to overlap its neighbour, or masked if it has none.
-template <class T, int R, int V>
+template <class T, bool kPairs, int R, int V>
 [[gnu::noinline]] void outer_tile(const Product<T>& __restrict p, int64_t row, int64_t column,
                                   const T* b) {
   constexpr int64_t kWidth = V * kLanes<T>;
@@ -50,7 +62,7 @@ template <class T, int R, int V>
     for (int r = 0; r < R; ++r) {
       const Vec<T> left = splat(a[r * a_stride]);
 #pragma GCC unroll 8
-      for (int v = 0; v < V; ++v) sum[r][v] += left * right[v];
+      for (int v = 0; v < V; ++v) sum[r][v] = multiply_add<kPairs>(sum[r][v], left, right[v]);
     }
     a += a_step;
   };
@@ -104,14 +116,14 @@ template <class T, int R, int V>
   });
 }
 
-template <class T, int R, int V = kOuterVectors>
+template <class T, bool kPairs, int R, int V = kOuterVectors>
 inline void outer_panel(const Product<T>& p, int64_t row, int64_t column, const T* b) {
   if constexpr (V > 1) {
     if (p.columns - column <= (V - 1) * kLanes<T>) {
-      return outer_panel<T, R, V - 1>(p, row, column, b);
+      return outer_panel<T, kPairs, R, V - 1>(p, row, column, b);
     }
   }
-  outer_tile<T, R, V>(p, row, column, b);
+  outer_tile<T, kPairs, R, V>(p, row, column, b);
 }
 
 // Calls body.operator()<R>(row) on strips of R <= kMost rows. Short strips are slow, so the last
@@ -145,9 +157,9 @@ template <class T, int K = kHeldDepth>
 }
 
 // A strip of A stays in L1 while B streams past it.
-template <class T>
+template <class T, bool kPairs>
 void outer(const Product<T>& p) {
-  const bool plain = !p.b_offsets && !p.c_offsets && !p.accumulate && !p.row_bias;
+  const bool plain = !kPairs && !p.b_offsets && !p.c_offsets && !p.accumulate && !p.row_bias;
   if (plain && p.depth > 0 && p.depth <= kHeldDepth && p.columns <= kLanes<T>) {
     return outer_by_rows(p);
   }
@@ -156,7 +168,7 @@ void outer(const Product<T>& p) {
   for_each_strip<kOuterRows>(p.rows, [&]<int R>(int64_t row) {
     const T* b = p.b;
     for (int64_t column = 0; column < p.columns; column += panel, b += panel_stride) {
-      outer_panel<T, R>(p, row, column, b);
+      outer_panel<T, kPairs, R>(p, row, column, b);
     }
   });
 }
@@ -199,7 +211,7 @@ inline Pack<T, N> add_lanes(const Vec<T>* v) {
 }
 
 // R rows by C columns of C, as inner products.
-template <class T, int R, int C>
+template <class T, bool kPairs, int R, int C>
 [[gnu::noinline]] void inner_tile(const Product<T>& __restrict p, int64_t row, int64_t column) {
   Vec<T> sum[R][C] = {};
   const T* a = p.a + row * p.a_stride;
@@ -216,7 +228,7 @@ template <class T, int R, int C>
       const int r = R < C ? i % R : i / C, c = R < C ? i / R : i % C;
       if (c == 0) left[r] = read(a + r * p.a_stride);
       if (r == 0) right[c] = read(b[c]);
-      sum[r][c] += left[r] * right[c];
+      sum[r][c] = multiply_add<kPairs>(sum[r][c], left[r], right[c]);
     }
   };
   int64_t k = 0;
@@ -244,24 +256,26 @@ template <class T, int R, int C>
   }
 }
 
-template <class T>
+template <class T, bool kPairs>
 void inner(const Product<T>& p) {
   for_each_strip<kInnerRows>(p.rows, [&]<int R>(int64_t row) {
     int64_t column = 0;
     for (; column + kInnerColumns <= p.columns; column += kInnerColumns) {
-      inner_tile<T, R, kInnerColumns>(p, row, column);
+      inner_tile<T, kPairs, R, kInnerColumns>(p, row, column);
     }
-    for (; column < p.columns; ++column) inner_tile<T, R, 1>(p, row, column);
+    for (; column < p.columns; ++column) inner_tile<T, kPairs, R, 1>(p, row, column);
   });
 }
 
-template <class T>
-constexpr ProductLoops<T> kLoops = {kLanes<T>, kOuterVectors * kLanes<T>, outer<T>, inner<T>};
+template <class T, bool kPairs = false>
+constexpr ProductLoops<T> kLoops = {kLanes<T>, kOuterVectors * kLanes<T>, outer<T, kPairs>,
+                                    inner<T, kPairs>};
 
 }  // namespace
 
 const ProductTable& product_table() {
-  static constexpr ProductTable table = {kLoops<float>, kLoops<double>};
+  static constexpr ProductTable table = {kLoops<float>, kLoops<double>,
+ kLoops<float, kVectorBytes == 64>};
   return table;
 }
 

@@ -35,7 +35,7 @@ template <int... lane>
 void draw(uint32_t* words, int64_t count, uint64_t seed, uint64_t tick, uint64_t block,
           std::integer_sequence<int, lane...>) {
   // Independent vectors in flight, to hide the latency of the multiplications.
-  constexpr int kChains = 2;
+  constexpr int kChains = kVectorRegisters / 8;
   for (int64_t first = 0; 4 * first < count; first += kChains * kBlocks) {
     Words w[kChains][4];
     for (int c = 0; c < kChains; ++c) {

@@ -7,7 +7,7 @@
 namespace mg::cpu {
 
 // The loops write and read whole vectors of words, so a buffer must hold a multiple of this.
-inline constexpr int64_t kWordGroup = 64;
+inline constexpr int64_t kWordGroup = 128;
 
 // Each turns words into `count` elements. random.cpp says which words an element takes.
 template <class T>

@@ -18,6 +18,10 @@ inline constexpr int kVectorRegisters = 32;
 inline constexpr int kVectorRegisters = kVectorBytes == 64 ? 32 : 16;
 #endif
 
+// Any element but the 16-bit floats, which have loads and stores of their own in halves.h.
+template <class T>
+concept Plain = !__is_class(T);
+
 template <class T>
 struct VectorOf {
   typedef T type __attribute__((vector_size(kVectorBytes)));
@@ -34,14 +38,14 @@ inline Vec<T> splat(T value) {
   return value - Vec<T>{};  // unlike an addition, this keeps the sign of -0.0
 }
 
-template <class T>
+template <Plain T>
 inline Vec<T> load(const T* from) {
   Vec<T> v;
   __builtin_memcpy(&v, from, sizeof v);
   return v;
 }
 
-template <class T>
+template <Plain T>
 inline void store(T* to, Vec<T> v) {
   __builtin_memcpy(to, &v, sizeof v);
 }
@@ -54,7 +58,7 @@ inline __m256i first_bytes(int bytes) {
 #endif
 
 // The first `count` lanes, 0 <= count <= kLanes; the others are zero, and their memory is not read.
-template <class T>
+template <Plain T>
 inline Vec<T> load_first(const T* from, int64_t count) {
 #if defined(__AVX512BW__)
   const __mmask64 bytes = _bzhi_u64(~uint64_t{0}, count * sizeof(T));
@@ -74,7 +78,7 @@ inline Vec<T> load_first(const T* from, int64_t count) {
 #endif
 }
 
-template <class T>
+template <Plain T>
 inline void store_first(T* to, Vec<T> v, int64_t count) {
 #if defined(__AVX512BW__)
   _mm512_mask_storeu_epi8(to, _bzhi_u64(~uint64_t{0}, count * sizeof(T)),
@@ -90,6 +94,17 @@ inline void store_first(T* to, Vec<T> v, int64_t count) {
     if (i < count) to[i] = v[i];
   }
 #endif
+}
+
+// The same value, which the compiler will not fuse with a later addition.
+template <class V>
+inline V unfused(V v) {
+#if defined(__aarch64__) && MINIGRAD_VECTOR_BYTES == 16
+  asm("" : "+w"(v));
+#elif defined(__FMA__)
+  asm("" : "+x"(v));
+#endif
+  return v;
 }
 
 template <class T>

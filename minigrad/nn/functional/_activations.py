@@ -70,6 +70,8 @@ def hardtanh(
         raise ValueError(f"hardtanh: min_val={min_val} exceeds max_val={max_val}")
     if input.dtype.is_floating_point and min_val == -max_val:
         return _activate("hardtanh", input, inplace, max_val)
+    if input.dtype.is_floating_point and (min_val, max_val) == (0, 6):
+        return relu6(input, inplace)
     low, high = (_C._full((), bound, input.dtype, input.device) for bound in (min_val, max_val))
     result = where(input <= low, low, where(input >= high, high, input))
     return delivered(result, input, inplace)

@@ -7,7 +7,7 @@ import math
 from minigrad import _C, _recording
 from minigrad._C import Tensor
 from minigrad._ops.creation import arange
-from minigrad._ops.definition import is_half, operation, whole
+from minigrad._ops.definition import operation, whole, widened
 from minigrad._ops.shapes import broadcast_shapes
 
 __all__ = ["scaled_dot_product_attention"]
@@ -30,7 +30,7 @@ def causal_bias(queries: int, keys: int, dtype: _C.dtype, device: _C.device) -> 
 
 
 def _fused(
-    query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, is_causal: bool, scale: float
+    query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, **settings: float
 ) -> Tensor:
     """The primitive, which takes exactly two dimensions for the batch and broadcasts none."""
     operands = [query, key, value]
@@ -39,11 +39,18 @@ def _fused(
         batch = broadcast_shapes(*(x.shape[:-2] for x in operands))
         operands = [x.expand(*batch, -1, -1) for x in operands]
     if bias is not None:
-        bias = bias.to(query.dtype).expand(*batch, query.shape[-2], key.shape[-2])
+        bias = (
+            bias
+            if bias.dtype is query.dtype
+            else bias.to(_C.promote_types(query.dtype, _C.float32))
+        )
+        bias = bias.expand(*batch, query.shape[-2], key.shape[-2])
+    if len(batch) == 2 and "p" in settings:
+        return _C._apply("dropout_attention", [*operands, bias, _C._random_tick()], **settings)[0]
     if len(batch) == 2:
-        return _C._apply("attention", [*operands, bias], is_causal=is_causal, scale=scale)[0]
+        return _C._apply("attention", [*operands, bias], **settings)[0]
     query, key, value = (x.unsqueeze(0) for x in operands)
-    return _C._as_new(_fused(query, key, value, bias, is_causal, scale)[0].contiguous())
+    return _C._as_new(_fused(query, key, value, bias, **settings)[0].contiguous())
 
 
 @whole
@@ -58,13 +65,13 @@ def attend(
     need_weights: bool = False,
 ) -> tuple[Tensor, Tensor | None]:
     """The mixed values and, on request, the weights. 16-bit floats are rounded only at the end."""
-    dtype = query.dtype
-    if is_half(query):
-        query, key, value = query.float(), key.float(), value.float()
     if scale is None:
         scale = 1 / math.sqrt(max(1, int(query.shape[-1])))
-    if not dropout_p and not need_weights and max(query.ndim, key.ndim, value.ndim) <= 4:
-        return _fused(query, key, value, bias, is_causal, scale).to(dtype), None
+    dropout = {"p": dropout_p} if dropout_p else {}
+    if not need_weights and max(query.ndim, key.ndim, value.ndim) <= 4:
+        return _fused(query, key, value, bias, is_causal=is_causal, scale=scale, **dropout), None
+    dtype = query.dtype
+    query, key, value = widened(query), widened(key), widened(value)
     scores = (query * scale) @ key.transpose(-2, -1)
     sizes = query.shape[-2], key.shape[-2]
     causal = causal_bias(*sizes, scores.dtype, scores.device) if is_causal else None

@@ -1,0 +1,130 @@
+#pragma once
+
+#include "core/halves.h"
+#include "cpu/simd/lanes.h"
+#include "cpu/simd/pack.h"
+
+// Loads that widen the 16-bit floats, and stores that round to them as core/halves.h does. They
+// have the names of those for float, so a loop serves any stored type.
+namespace mg::cpu::MINIGRAD_ISA {
+
+template <class H>
+concept Half = __is_same(H, BFloat16) || __is_same(H, Float16);
+
+template <int N>
+using HalfBits = Pack<uint16_t, N>;
+
+template <Half H, int N>
+[[gnu::always_inline]] inline Pack<float, N> widen(HalfBits<N> narrow) {
+  using Floats = Pack<float, N>;
+  using Words = Pack<int32_t, N>;
+  constexpr bool kBrain = __is_same(H, BFloat16);
+  Words bits;
+  // GCC 12 would widen each half of a vector by itself.
+  if constexpr (kVectorBytes == 64 && N == 16) {
+#if defined(__AVX512BW__)
+    if constexpr (!kBrain) return _mm512_maskz_cvtph_ps(0xffff, __m256i(narrow));
+    bits = Words(_mm512_maskz_cvtepu16_epi32(0xffff, __m256i(narrow)));
+#endif
+#if defined(__F16C__)
+  } else if constexpr (N == 8) {
+    if constexpr (!kBrain) return _mm256_cvtph_ps(__m128i(narrow));
+    bits = Words(_mm256_cvtepu16_epi32(__m128i(narrow)));
+#endif
+  } else {
+    bits = __builtin_convertvector(narrow, Words);
+  }
+  if constexpr (kBrain) return Floats(Pack<uint32_t, N>(bits) << 16);
+  constexpr int32_t kRebias = Float16::kRebias;
+  const Words size = bits & 0x7fff, normal = (size << 13) + kRebias + ((size >= 0x7c00) & kRebias);
+  const Words small = Words(__builtin_convertvector(size, Floats) * 0x1p-24f);
+  return Floats(Pack<uint32_t, N>(size < 0x400 ? small : normal) | Pack<uint32_t, N>(bits ^ size)
+                                                                       << 16);
+}
+
+template <Half H, int N>
+[[gnu::always_inline]] inline HalfBits<N> narrow(Pack<float, N> x) {
+  using Words = Pack<uint32_t, N>;
+  const Words wide = Words(x);
+  Words bits;
+  if constexpr (__is_same(H, BFloat16)) {
+    bits = x != x ? Words{} + 0x7fc0 : (wide + 0x7fff + (wide >> 16 & 1)) >> 16;
+#if defined(__AVX512BW__)
+  } else if constexpr (N == 16) {
+    return HalfBits<N>(_mm512_maskz_cvtps_ph(0xffff, x, _MM_FROUND_TO_NEAREST_INT));
+#endif
+#if defined(__F16C__)
+  } else if constexpr (N == 8) {
+    return HalfBits<N>(_mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
+#endif
+  } else {
+    const Words size = wide & 0x7fffffff;
+    const auto magnitude = Pack<float, N>(size);
+    const Words small = Words(magnitude + 0.5f) - 0x3f000000;
+    const Words normal = (size - Float16::kRebias + 0xfff + (size >> 13 & 1)) >> 13;
+    const Words large = x != x ? Words{} + 0x7e00 : Words{} + 0x7c00;
+    bits = magnitude < 0x1p-14f ? small : magnitude < 65520 ? normal : large;
+    bits |= wide >> 16 & 0x8000;
+  }
+#if defined(__AVX2__)
+  if constexpr (N == 8) {
+    const __m256i words = __m256i(bits);
+    return HalfBits<N>(
+        _mm_packus_epi32(_mm256_castsi256_si128(words), _mm256_extracti128_si256(words, 1)));
+  }
+#endif
+  return __builtin_convertvector(bits, HalfBits<N>);
+}
+
+template <int N, int Step = 1, Half H>
+inline Pack<float, N> load_pack(const H* from) {
+  return widen<H, N>(load_pack<N, Step>(&from->bits));
+}
+
+template <int N, int Step = 1, Half H>
+inline void store_pack(H* to, Pack<float, N> v) {
+  store_pack<N, Step>(&to->bits, narrow<H, N>(v));
+}
+
+template <Half H>
+inline Vec<float> load(const H* from) {
+  return load_pack<kLanes<float>>(from);
+}
+
+template <Half H>
+inline void store(H* to, Vec<float> v) {
+  store_pack<kLanes<float>>(to, v);
+}
+
+template <Half H>
+inline Vec<float> load_first(const H* from, int64_t count) {
+  HalfBits<kLanes<float>> bits = {};
+#if defined(__AVX512BW__)
+  bits = HalfBits<16>(_mm256_maskz_loadu_epi16(_bzhi_u32(0xffff, count), from));
+#else
+  for (int i = 0; i < kLanes<float> && i < count; ++i) bits[i] = from[i].bits;
+#endif
+  return widen<H, kLanes<float>>(bits);
+}
+
+template <Half H>
+inline void store_first(H* to, Vec<float> v, int64_t count) {
+  const HalfBits<kLanes<float>> bits = narrow<H, kLanes<float>>(v);
+#if defined(__AVX512BW__)
+  _mm256_mask_storeu_epi16(to, _bzhi_u32(0xffff, count), __m256i(bits));
+#else
+  for (int i = 0; i < kLanes<float> && i < count; ++i) to[i].bits = bits[i];
+#endif
+}
+
+template <Half H>
+inline Vec<float> load_up_to(const H* from, int64_t count) {
+  return count >= kLanes<float> ? load(from) : load_first(from, count);
+}
+
+template <Half H>
+inline void store_up_to(H* to, Vec<float> v, int64_t count) {
+  count >= kLanes<float> ? store(to, v) : store_first(to, v, count);
+}
+
+}  // namespace mg::cpu::MINIGRAD_ISA
