@@ -172,6 +172,7 @@ format: .venv/has-lint
 
 bench: module .venv/has-torch .venv/has-bench
 	$(BIN)/python benchmarks/compare.py --chart build/speed.svg
+	$(BIN)/python benchmarks/compare.py medium
 	$(BIN)/python benchmarks/overhead.py
 	$(BIN)/python benchmarks/costs.py
 	$(BIN)/python benchmarks/compiling.py

@@ -1,6 +1,7 @@
 """Time one whole training step (forward, backward, Adam) in minigrad and its peers, side by side.
 
-    python benchmarks/compare.py                                    # every workload, every engine
+    python benchmarks/compare.py                                    # the small workloads
+    python benchmarks/compare.py medium                             # the medium models
     python benchmarks/compare.py mlp lenet -e minigrad-static jax   # a subset
     python benchmarks/compare.py mlp --shape batch=100              # other sizes of a network
     python benchmarks/compare.py --device cuda                      # on a GPU
@@ -11,7 +12,13 @@ median, since a shared machine's speed drifts by half. A time counts only if the
 gradients and first losses match PyTorch's. Convolutional networks get channels-last in
 every peer but `torch-eager`. The ratios are to that, and to the fastest peer.
 
-`--dtype bfloat16` runs the forward pass under autocast. It leaves out JAX, as a GPU does.
+`torch.compile` is tried on the model (`torch-module`), on the loss (`torch-compile`) and on the
+whole step (`torch-step`). `minigrad-module` is our `compile(model)`, and `minigrad-static` our
+whole step. `release-static` is another build, which `pip install --no-deps --target $RELEASE` has
+put in that folder.
+
+`--dtype bfloat16` runs the forward pass under autocast. It leaves out JAX, as a GPU and the medium
+models do.
 
 On a GPU the batches are there beforehand, and each step ends by reading its loss, which waits for
 all its work. PyTorch keeps its default of TF32 in convolutions. `torch-graph` replays the whole
@@ -37,18 +44,25 @@ from pathlib import Path
 from typing import Any
 
 from engines import CONVOLUTIONAL, REFERENCE, STEPS_BEFORE_CAPTURE, jax_twin, torch_like
+from medium_models import MODELS, WITH_DROPOUT
 from workloads import WORKLOADS
 
-OURS = ("minigrad-eager", "minigrad-static")
+OURS = ("minigrad-eager", "minigrad-module", "minigrad-static")
+RELEASE = "release-static"
+COMPILERS = ("torch-module", "torch-compile", "torch-step")
 ENGINES = {
-    "cpu": (REFERENCE, "torch-nhwc", "torch-compile", "jax", *OURS),
+    "cpu": (REFERENCE, "torch-nhwc", *COMPILERS, "jax", *OURS),
     "cuda": (REFERENCE, "torch-nhwc", "torch-graph", "torch-compile", *OURS),
 }
-CHECKED_STEPS = 12
+# Rounding soon takes the losses of a medium model apart, and its steps are long.
+CHECKED_STEPS = dict.fromkeys(WORKLOADS, 12) | dict.fromkeys(MODELS, 1)
 # Of a loss and of a gradient's norm. Another summation order moves these losses by up to 8e-5.
 FLOAT32_TOLERANCES = 5e-4, 1e-3
 # Where operands are rounded, to bfloat16 or TF32. PyTorch's own bfloat16 is off by 1e-3 and 4e-2.
 ROUNDED_TOLERANCES = 5e-3, 1e-1
+# The gradients of a deep network feel each unit that rounding moves across a kink.
+DEEP_TOLERANCES = 5e-4, 2e-2
+DROPOUT_TOLERANCES = 0.2, 0.5
 Result = dict[str, Any]
 
 
@@ -76,12 +90,13 @@ def measure(
 
     timed_step()
     gradients = gradient_norms()
-    while len(times) < CHECKED_STEPS:
+    warm = max(CHECKED_STEPS[name], STEPS_BEFORE_CAPTURE + 1)
+    while len(times) < warm:
         timed_step()
     deadline = time.perf_counter() + seconds
-    while len(times) < 2 * CHECKED_STEPS or time.perf_counter() < deadline:
+    while len(times) < 2 * warm or time.perf_counter() < deadline:
         timed_step()
-    median = statistics.median(times[CHECKED_STEPS:])
+    median = statistics.median(times[warm:])
     peak_mb = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (
         2**20 if sys.platform == "darwin" else 1024
     )
@@ -89,22 +104,25 @@ def measure(
         peak_mb = sys.modules[engine.split("-")[0]].cuda.max_memory_reserved() / 2**20
     first = times[: STEPS_BEFORE_CAPTURE + 1]
     uses_tf32 = device == "cuda" and engine not in OURS and name in CONVOLUTIONAL
+    exact = DEEP_TOLERANCES if name in MODELS else FLOAT32_TOLERANCES
+    tolerances = ROUNDED_TOLERANCES if dtype != "float32" or uses_tf32 else exact
     return {
-        "rounds": dtype != "float32" or uses_tf32,
+        "tolerances": DROPOUT_TOLERANCES if name in WITH_DROPOUT else tolerances,
         "step_ms": median * 1e3,
         "warmup_s": max(0.0, sum(first) - len(first) * median),
         "flops": flops,
         "peak_mb": peak_mb,
-        "losses": losses[:CHECKED_STEPS],
+        "losses": losses[: CHECKED_STEPS[name]],
         "gradients": gradients,
     }
 
 
 def measure_apart(folder: str, **task: Any) -> Result:
     """Run `measure` in a fresh process. A compile cache in `folder` is cold in round one."""
+    other = {"PYTHONPATH": os.environ["RELEASE"]} if task["engine"] == RELEASE else {}
     done = subprocess.run(
         [sys.executable, __file__, "--worker", json.dumps({**task, "folder": folder})],
-        env={"TORCHINDUCTOR_CACHE_DIR": folder, **os.environ},
+        env={"TORCHINDUCTOR_CACHE_DIR": folder, **os.environ, **other},
         capture_output=True,
         text=True,
     )
@@ -114,9 +132,12 @@ def measure_apart(folder: str, **task: Any) -> Result:
 
 
 def disagreement(result: Result, reference: Result) -> str | None:
-    of_loss, of_gradient = ROUNDED_TOLERANCES if result["rounds"] else FLOAT32_TOLERANCES
+    of_loss, of_gradient = result["tolerances"]
+    least = of_gradient * max(reference["gradients"].values()) * 1e-3  # some are only noise
     for name, want in reference["gradients"].items():
-        if not math.isclose(got := result["gradients"][name], want, rel_tol=of_gradient):
+        if not math.isclose(
+            got := result["gradients"][name], want, rel_tol=of_gradient, abs_tol=least
+        ):
             return f"the gradient of {name} has norm {got:.6g}, PyTorch has {want:.6g}"
     for i, (got, want) in enumerate(zip(result["losses"], reference["losses"], strict=True)):
         if not math.isclose(got, want, rel_tol=of_loss):
@@ -127,6 +148,7 @@ def disagreement(result: Result, reference: Result) -> str | None:
 def compare(engines: list[str], rounds: int, **task: Any) -> dict[str, Result]:
     """`task` has the arguments of `measure`, but for the engine and the folder."""
     wanted = [e for e in engines if e != "torch-nhwc" or task["name"] in CONVOLUTIONAL]
+    wanted = [e for e in wanted if e != "jax" or task["name"] in WORKLOADS]
     with tempfile.TemporaryDirectory() as folder:
         exact = {**task, "device": "cpu", "dtype": "float32", "seconds": 0}
         reference = measure_apart(folder, engine=REFERENCE, **exact)
@@ -176,7 +198,7 @@ def main() -> None:
     # On the CPU, the reference is always timed. On a GPU, it may be a PyTorch without CUDA.
     first = [REFERENCE] if args.device == "cpu" else []
     engines = list(dict.fromkeys([*first, *(args.engines or known)]))
-    if unknown := [engine for engine in engines if engine not in known]:
+    if unknown := [engine for engine in engines if engine not in (*known, RELEASE)]:
         parser.error(f"expected engines among {', '.join(known)}, got {unknown[0]}")
     if args.device == "cuda":
         try:
@@ -187,19 +209,21 @@ def main() -> None:
         key: ast.literal_eval(value) for key, value in (pair.split("=") for pair in args.shape)
     }
     print(
-        f"{'workload':9}{'engine':17}{'step ms':>9}{'x torch':>9}{'x peer':>9}"
+        f"{'workload':10}{'engine':17}{'step ms':>9}{'x torch':>9}{'x peer':>9}"
         f"{'GFLOP/s':>9}{'warm-up s':>11}{'peak MB':>9}"
     )
     task = {"shape": shape, "device": args.device, "dtype": args.dtype, "seconds": args.seconds}
     failed, speedups = False, {}
-    for name in args.workloads:
+    for name in MODELS if args.workloads == ["medium"] else args.workloads:
         results = compare(engines, args.rounds, name=name, **task)
         times = {engine: r["step_ms"] for engine, r in results.items() if "error" not in r}
         eager_ms = times.get(REFERENCE, math.nan)
-        peer_ms = min((ms for e, ms in times.items() if e not in OURS), default=math.nan)
+        peer_ms = min(
+            (ms for e, ms in times.items() if e not in (*OURS, RELEASE)), default=math.nan
+        )
         for engine, result in results.items():
-            print(f"{name:9}{engine:17}{row(result, eager_ms, peer_ms)}", flush=True)
-            failed |= "error" in result
+            print(f"{name:10}{engine:17}{row(result, eager_ms, peer_ms)}", flush=True)
+            failed |= "error" in result and engine not in COMPILERS  # which refuse some models
         speedups[name] = {engine: eager_ms / ms for engine, ms in times.items()}
     if args.chart:
         importlib.import_module("chart").draw(speedups, args.chart)

@@ -6,17 +6,29 @@ import importlib
 import math
 from collections.abc import Callable
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import numpy as np
-from workloads import N_BATCHES, WORKLOADS
+from medium_models import MODELS
+from workloads import WORKLOADS, Workload, initialize
 
 REFERENCE = "torch-eager"
-CONVOLUTIONAL = ("lenet", "resnet")
+CONVOLUTIONAL = ("lenet", "resnet", "resnet18", "mobilenet", "unet")
 LEARNING_RATE = 1e-3
 STEPS_BEFORE_CAPTURE = 3
 Step = Callable[[int], float]
 GradientNorms = Callable[[], dict[str, float]]
+
+
+def workload(name: str, fw: ModuleType, shape: dict[str, Any]) -> Workload:
+    """A small one, or a medium model with its one batch, whose inputs are a tuple."""
+    if name in WORKLOADS:
+        return WORKLOADS[name](fw, **shape)
+    case = MODELS[name](fw, **shape)
+    initialize(fw, case.model)
+    batches = [(case.inputs, case.target)]
+    return Workload(case.model, lambda x, y: case.loss(case.model, x, y), batches, math.nan)
 
 
 def as_one_graph(torch: Any, train: Callable[..., Any]) -> Callable[..., Any]:
@@ -48,26 +60,35 @@ def as_one_graph(torch: Any, train: Callable[..., Any]) -> Callable[..., Any]:
 def torch_like(
     engine: str, name: str, shape: dict[str, Any], device: str, folder: Path, dtype: str = "float32"
 ) -> tuple[Step, GradientNorms, float]:
-    framework, mode = engine.split("-")
+    framework, mode = engine.replace("release", "minigrad").split("-")
     fw = importlib.import_module(framework)
-    work = WORKLOADS[name](fw, **shape)
-    if engine == REFERENCE:
+    work = workload(name, fw, shape)
+    if engine == REFERENCE and name in WORKLOADS:  # for JAX
         np.savez(
             folder / "weights", **{n: p.detach().numpy() for n, p in work.model.named_parameters()}
         )
         np.savez(folder / "batches", *(array for batch in work.batches for array in batch))
+    is_nhwc = framework == "torch" and mode != "eager" and name in CONVOLUTIONAL
+
+    def placed(x: Any) -> Any:
+        if isinstance(x, tuple):
+            return tuple(map(placed, x))
+        x = fw.from_numpy(x).to(device)
+        return x.to(memory_format=fw.channels_last) if is_nhwc and x.ndim == 4 else x
+
     work.model.to(device)
-    batches = [(fw.from_numpy(x).to(device), fw.from_numpy(y).to(device)) for x, y in work.batches]
+    batches = [placed(batch) for batch in work.batches]
     if device == "cuda":
         fw.backends.cudnn.benchmark = True
         fw.cuda.synchronize()
-    if mode in ("nhwc", "graph", "compile") and name in CONVOLUTIONAL:
+    if is_nhwc:
         work.model.to(memory_format=fw.channels_last)
-        batches = [(x.to(memory_format=fw.channels_last), y) for x, y in batches]
     fastest_adam = {"fused": True, "capturable": mode == "graph"} if framework == "torch" else {}
     optimizer = fw.optim.Adam(work.model.parameters(), lr=LEARNING_RATE, **fastest_adam)
     graphs = {"mode": "reduce-overhead"} if (mode, device) == ("compile", "cuda") else {}
-    loss_of = fw.compile(work.loss, **graphs) if mode in ("compile", "module") else work.loss
+    loss_of = fw.compile(work.loss, **graphs) if mode == "compile" else work.loss
+    if mode == "module":
+        work.model.compile()
 
     if dtype != "float32":
         loss_of = fw.autocast(device, getattr(fw, dtype), cache_enabled=mode != "graph")(loss_of)
@@ -83,11 +104,12 @@ def torch_like(
 
     def gradient_norms() -> dict[str, float]:
         parameters = work.model.named_parameters()
-        return {n: float(np.linalg.norm(p.grad.cpu().numpy())) for n, p in parameters}
+        return {n: float(np.linalg.norm(p.grad.cpu().numpy().astype(float))) for n, p in parameters}
 
     run = fw.compile(train, fullgraph=True) if mode == "static" else train
+    run = fw.compile(train) if mode == "step" else run
     run = as_one_graph(fw, train) if mode == "graph" else run
-    return (lambda i: run(*batches[i % N_BATCHES]).item()), gradient_norms, work.flops
+    return (lambda i: run(*batches[i % len(batches)]).item()), gradient_norms, work.flops
 
 
 def jax_twin(name: str, folder: Path) -> tuple[Step, GradientNorms, float]:
@@ -117,7 +139,7 @@ def jax_twin(name: str, folder: Path) -> tuple[Step, GradientNorms, float]:
 
     def step(i: int) -> float:
         nonlocal state
-        state, loss = compiled(state, *batches[i % N_BATCHES])
+        state, loss = compiled(state, *batches[i % len(batches)])
         return float(loss)
 
     def gradient_norms() -> dict[str, float]:

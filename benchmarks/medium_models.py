@@ -20,7 +20,6 @@ class Case:
     inputs: tuple[np.ndarray, ...]
     target: np.ndarray
     loss: Callable[[Any, tuple[Any, ...], Any], Any]  # (model, inputs, target)
-    random: bool = False  # it has dropout, so frameworks agree only roughly while training
 
 
 def _normal(*shape: int) -> np.ndarray:
@@ -244,7 +243,7 @@ def encoder(
 
     ids = 1 + _labels(vocab - 1, batch, length)
     ids[::2, length * 3 // 4 :] = 0
-    return Case(Net(), (ids,), _labels(4, batch), _classify(fw), random=True)
+    return Case(Net(), (ids,), _labels(4, batch), _classify(fw))
 
 
 def lstm(
@@ -263,7 +262,7 @@ def lstm(
             return self.head(self.drop(self.rnn(self.drop(self.token(ids)))[0]))
 
     ids = _labels(vocab, length, batch)
-    return Case(Net(), (ids,), np.roll(ids, -1, 0), _classify(fw), random=True)
+    return Case(Net(), (ids,), np.roll(ids, -1, 0), _classify(fw))
 
 
 def pinn(fw: ModuleType, points: int = 4000, width: int = 50, depth: int = 5) -> Case:
@@ -308,3 +307,4 @@ def gnn(fw: ModuleType, nodes: int = 10000, edges: int = 100000, width: int = 64
 
 
 MODELS = {f.__name__: f for f in (resnet18, mobilenet, unet, llama, encoder, lstm, pinn, gnn)}
+WITH_DROPOUT = "encoder", "lstm"  # frameworks draw differently, so they agree only roughly

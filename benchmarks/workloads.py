@@ -21,7 +21,7 @@ N_BATCHES = 8
 class Workload:
     model: Any
     loss: Callable[[Any, Any], Any]
-    batches: list[tuple[np.ndarray, np.ndarray]]
+    batches: list[tuple[Any, np.ndarray]]
     flops: float  # multiply-add work of one forward and backward pass, two per multiply-add
 
 
@@ -47,10 +47,14 @@ def _batches(
     return [(draw_x(), rng.integers(0, classes, y_shape)) for _ in range(N_BATCHES)]
 
 
-def _classifier(fw: ModuleType, model: Any, batches: list, flops: float) -> Workload:
+def initialize(fw: ModuleType, model: Any) -> None:
     with fw.no_grad():
         for index, (name, p) in enumerate(model.named_parameters()):
             p.copy_(fw.from_numpy(initial_weight(index, name, tuple(p.shape))))
+
+
+def _classifier(fw: ModuleType, model: Any, batches: list, flops: float) -> Workload:
+    initialize(fw, model)
     cross_entropy = fw.nn.functional.cross_entropy
     return Workload(model, lambda x, y: cross_entropy(model(x), y), batches, flops)
 

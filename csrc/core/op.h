@@ -105,7 +105,8 @@ struct Op {
   // The arithmetic of a call, for the profiler, which knows that of elementwise operations.
   double (*flops)(const Call&) = nullptr;
 
-  // The ways in which a call can be made in blocks, outer axes first. Elementwise ones need no rule.
+  // The ways in which a call can be made in blocks, outer axes first. Elementwise ones need no
+  // rule.
   Cuts (*cuts)(const Call&) = nullptr;
 
   Kernel kernels[kDeviceTypeCount] = {};

@@ -54,7 +54,8 @@ struct Rows {
     return wanted ? Rows{{data.data, data.dtype, step}, count, width / 2, stride, 2 * step} : *this;
   }
 
-  // Of T, with a step of 1 and, if `adjacent`, no gaps between rows: in place, or copied to `spare`.
+  // Of T, with a step of 1 and, if `adjacent`, no gaps between rows: in place, or copied to
+  // `spare`.
   template <class T>
   Rows dense(T* spare, bool adjacent = false) const {
     if (step == 1 && (stride == width || !adjacent) && !is_half(data.dtype)) return *this;
@@ -103,8 +104,10 @@ std::shared_ptr<const Prepared> plan_attention(const Call& call) {
   const int64_t width = std::max(q.shape[3], v.shape[3]);
   for (int64_t* scores : {&p.weights, &p.spare})
     *scores = reserve<T>(p.worker_size, k.shape[2] * pitch);
-  for (int64_t* copy : {&p.keys, &p.values, &p.wide_keys}) *copy = reserve<T>(p.worker_size, k.shape[2] * width);
-  for (int64_t* copy : {&p.transposed, &p.rows, &p.result}) *copy = reserve<T>(p.worker_size, pitch * width);
+  for (int64_t* copy : {&p.keys, &p.values, &p.wide_keys})
+    *copy = reserve<T>(p.worker_size, k.shape[2] * width);
+  for (int64_t* copy : {&p.transposed, &p.rows, &p.result})
+    *copy = reserve<T>(p.worker_size, pitch * width);
   for (size_t i = 1; i < call.out.size(); ++i) {
     p.sums[i - 1] = reserve<T>(p.sums_size, (p.shares - !p.rounds) * call.out[i].numel());
   }
@@ -118,20 +121,23 @@ Rows sums_of(const Call& call, size_t output, int64_t head, int64_t share) {
   const AttentionPlan& p = call.prepared_as<AttentionPlan>();
   const Rows own = Rows::of(call.out[output], head);
   if (share == 0 && !p.rounds) return own;
-  T* const sums = reinterpret_cast<T*>(call.scratch) + p.workers * p.worker_size + p.sums[output - 1];
-  return {sums + ((share - !p.rounds) * p.heads + head) * own.count * own.width, own.count, own.width, own.width};
+  T* const sums =
+      reinterpret_cast<T*>(call.scratch) + p.workers * p.worker_size + p.sums[output - 1];
+  return {sums + ((share - !p.rounds) * p.heads + head) * own.count * own.width, own.count,
+          own.width, own.width};
 }
 
 template <class T>
 void finish_sums(const Call& call, size_t output, int64_t head) {
   const AttentionPlan& p = call.prepared_as<AttentionPlan>();
   const Rows to = sums_of<T>(call, output, head, 0);
-  copy_block(BlockCopy<T>{.to = to.data.as<T>(),
-                          .from = sums_of<T>(call, output, head, p.shares > 1).data.template as<T>(),
-                          .planes = {p.shares - 1, 0, p.heads * to.count * to.width},
-                          .rows = {to.count, to.stride, to.width},
-                          .columns = {to.width, 1, 1},
-                          .accumulate = true});
+  copy_block(
+      BlockCopy<T>{.to = to.data.as<T>(),
+                   .from = sums_of<T>(call, output, head, p.shares > 1).data.template as<T>(),
+                   .planes = {p.shares - 1, 0, p.heads * to.count * to.width},
+                   .rows = {to.count, to.stride, to.width},
+                   .columns = {to.width, 1, 1},
+                   .accumulate = true});
   if (p.rounds) Rows::of(call.out[output], head).take(to.data.as<T>());
 }
 
@@ -145,8 +151,10 @@ void attend_in_head(const Call& call, int64_t head, int64_t share, T* scratch) {
   // Rows that lie between those of other heads would fill only some of the cache's sets.
   const bool reused = p.blocks.count >= 4 * p.shares;
   const Rows k = Rows::of(call.in[1], head).paired(p.pairs).dense(scratch + p.keys, reused);
-  const Rows v = Rows::of(call.in[2], head).paired(p.pairs && !forward).dense(scratch + p.values, reused);
-  const Rows wide_k = p.pairs && !forward ? Rows::of(call.in[1], head).dense(scratch + p.wide_keys) : k;
+  const Rows v =
+      Rows::of(call.in[2], head).paired(p.pairs && !forward).dense(scratch + p.values, reused);
+  const Rows wide_k =
+      p.pairs && !forward ? Rows::of(call.in[1], head).dense(scratch + p.wide_keys) : k;
   for (size_t i = 1; i < call.out.size(); ++i) {
     const Rows sums = sums_of<T>(call, i, head, share);
     for (int64_t row = 0; row < sums.count; ++row)
@@ -186,15 +194,16 @@ void attend_in_head(const Call& call, int64_t head, int64_t share, T* scratch) {
         by_query.transpose_to(scratch + p.transposed, pitch);
       }
       for_each_slice([&](int64_t key, int64_t keys, int64_t query) {
-        (few ? along_width.inner : along_width.outer)({.rows = keys,
-                             .columns = few ? count : round_up(count, loops.lanes) - query,
-                             .depth = by_key.width,
-                             .a = by_key.data.as<T>() + key * by_key.stride,
-                             .a_stride = by_key.stride,
-                             .b = few ? by_query.data.as<T>() : scratch + p.transposed + query,
-                             .b_stride = few ? by_query.stride : pitch,
-                             .c = scores + key * pitch + query,
-                             .c_stride = pitch});
+        (few ? along_width.inner : along_width.outer)(
+            {.rows = keys,
+             .columns = few ? count : round_up(count, loops.lanes) - query,
+             .depth = by_key.width,
+             .a = by_key.data.as<T>() + key * by_key.stride,
+             .a_stride = by_key.stride,
+             .b = few ? by_query.data.as<T>() : scratch + p.transposed + query,
+             .b_stride = few ? by_query.stride : pitch,
+             .c = scores + key * pitch + query,
+             .c_stride = pitch});
       });
     };
     // to = scores' from, or with `add`, to += scores from
@@ -216,7 +225,8 @@ void attend_in_head(const Call& call, int64_t head, int64_t share, T* scratch) {
 
     const auto mix_result = [&](const T* scores, const Rows& from) {
       const Rows result = own(call.out[0]);
-      mix(p.rounds ? Rows{scratch + p.result, count, result.width, result.width} : result, scores, from, false);
+      mix(p.rounds ? Rows{scratch + p.result, count, result.width, result.width} : result, scores,
+          from, false);
       if (p.rounds) result.take(scratch + p.result);
     };
     const auto masked = [&](T* to, T* scores) {
@@ -230,7 +240,8 @@ void attend_in_head(const Call& call, int64_t head, int64_t share, T* scratch) {
     T* const spare = scratch + p.spare;
     if (p.dropout > 0) {
       std::fill_n(spare, count * k.count, T{1});
-      drop(spare, spare, (head * p.blocks.total + first) * k.count, count * k.count, call.in.back(), p.dropout);
+      drop(spare, spare, (head * p.blocks.total + first) * k.count, count * k.count, call.in.back(),
+           p.dropout);
       Rows{spare, count, s.keys, k.count}.transpose_to(scratch + p.mask, pitch);
     }
     compare(k, own(call.in[0]).paired(p.pairs), s.data);
@@ -240,8 +251,8 @@ void attend_in_head(const Call& call, int64_t head, int64_t share, T* scratch) {
       mix_result(masked(s.data, s.data), v);
       continue;
     }
-    mix(sums_of<T>(call, 2, head, share), masked(spare, s.data), own(call.in[4]).dense(scratch + p.rows, true),
-        true);
+    mix(sums_of<T>(call, 2, head, share), masked(spare, s.data),
+        own(call.in[4]).dense(scratch + p.rows, true), true);
     compare(v, own(call.in[4]).paired(p.pairs), spare);
     softmax.weigh_backward(s, masked(spare, spare));
     mix_result(spare, wide_k);
@@ -257,11 +268,13 @@ void run_attention(const Call& call) {
       for (int64_t i = p.tasks.begin(task); i < p.tasks.end(task); ++i) {
         attend_in_head(call, i / p.shares, i % p.shares,
                        reinterpret_cast<T*>(call.scratch) + worker * p.worker_size);
-        for (size_t n = 1; p.rounds && p.shares == 1 && n < call.out.size(); ++n) finish_sums<T>(call, n, i);
+        for (size_t n = 1; p.rounds && p.shares == 1 && n < call.out.size(); ++n)
+          finish_sums<T>(call, n, i);
       }
     });
     if (p.sums_size == 0 || p.shares == 1) return;
-    parallel_tasks(2 * p.heads, p.workers, [&](int64_t task, int) { finish_sums<T>(call, 1 + task % 2, task / 2); });
+    parallel_tasks(2 * p.heads, p.workers,
+                   [&](int64_t task, int) { finish_sums<T>(call, 1 + task % 2, task / 2); });
   });
 }
 
@@ -269,7 +282,8 @@ void run_attention(const Call& call) {
 
 static const Registration kernels([] {
   const auto prepare = [](const Call& call) {
-    return dispatch_floating(widened(call.in[0].dtype), [&]<class T>() { return plan_attention<T>(call); });
+    return dispatch_floating(widened(call.in[0].dtype),
+                             [&]<class T>() { return plan_attention<T>(call); });
   };
   for (const char* name : {"attention", "dropout_attention", "attention_backward"}) {
     register_kernel(name, DeviceType::CPU, {run_attention, prepare, kAllDTypes});

@@ -4,7 +4,6 @@
 
 #include "core/device.h"
 #include "cpu/isa.h"
-#include "cpu/system.h"
 #include "cpu/thread_pool.h"
 
 namespace mg::cpu {
@@ -14,10 +13,7 @@ class CpuBackend final : public Backend {
  public:
   void* allocate(size_t bytes) override {
     void* block = nullptr;
-    const bool is_huge = bytes >= kHugePage;
-    if (posix_memalign(&block, is_huge ? kHugePage : kAlignment, bytes) != 0) return nullptr;
-    if (is_huge) ask_for_huge_pages(block, bytes / kHugePage * kHugePage);
-    return block;
+    return posix_memalign(&block, kAlignment, bytes) == 0 ? block : nullptr;
   }
   void release(void* block) override { std::free(block); }
   int64_t configuration() const override { return num_threads(); }

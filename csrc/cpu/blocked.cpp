@@ -36,7 +36,7 @@ Step copying(const Operand& to, const Operand& from) {
 // The steps, prepared for blocks of one length.
 struct Program {
   struct Address {
-    int place;  // -1 for the worker's scratch
+    int place;                // -1 for the worker's scratch
     int64_t offset, advance;  // in bytes; the latter for each index along the cut
   };
   struct Instruction {
@@ -70,7 +70,8 @@ struct Plan : Prepared {
   int64_t shared_bytes = 0, worker_bytes;
 };
 
-Plan::Plan(const BlockedCode& code, int places) : steps(code.steps), places(places), temporaries(places) {
+Plan::Plan(const BlockedCode& code, int places)
+    : steps(code.steps), places(places), temporaries(places) {
   blocks = {code.length, code.block, ceil_div(code.length, code.block)};
   for (const Step& step : code.steps) {
     for (const Operand& a : step.operands) temporaries = std::max(temporaries, a.place + 1);
@@ -111,7 +112,8 @@ Program Plan::translate(int64_t length) {
     const auto fits = [&](Room room) { return room.bytes >= bytes && room.bytes <= 2 * bytes; };
     const auto found = std::find_if(unused.rbegin(), unused.rend(), fits);
     // One more line keeps equal rooms out of each other's sets.
-    if (found == unused.rend()) return Room{reserve<char>(program.temporary_bytes, bytes + 1), bytes};
+    if (found == unused.rend())
+      return Room{reserve<char>(program.temporary_bytes, bytes + 1), bytes};
     const Room room = *found;
     unused.erase(std::next(found).base());
     return room;
@@ -166,8 +168,13 @@ void run_block(const Plan& p, const Call& call, int64_t span, int64_t block, std
       arrays[i].data = static_cast<char*>(start) + offset + advance * p.blocks.begin(block);
     }
     const std::span<const Array> all = arrays;
-    next.kernel.run({all.first(next.step.inputs), all.subspan(next.step.inputs), next.step.attrs,
-                     next.prepared.get(), scratch + program.temporary_bytes, {}, next.kernel.row});
+    next.kernel.run({all.first(next.step.inputs),
+                     all.subspan(next.step.inputs),
+                     next.step.attrs,
+                     next.prepared.get(),
+                     scratch + program.temporary_bytes,
+                     {},
+                     next.kernel.row});
     for (size_t i = next.step.inputs; i < all.size(); ++i) {
       if (next.step.operands[i].axis != Cut::kSummed) continue;
       dispatch_floating(sum->dtype, [&]<class T>() {
@@ -189,7 +196,8 @@ void run(const Call& call) {
   for (const Plan::Sum& sum : p.sums) {
     dispatch_floating(sum.dtype, [&]<class T>() {
       T* const parts = reinterpret_cast<T*>(call.scratch + sum.offset);
-      const Array result = {call.out[sum.place - call.in.size()].data, sum.dtype, true, {&sum.count, 1}};
+      const Array result = {
+          call.out[sum.place - call.in.size()].data, sum.dtype, true, {&sum.count, 1}};
       add_shares(result, parts, parts + sum.count, p.spans.count - 1);
     });
   }
@@ -237,13 +245,15 @@ std::shared_ptr<const Prepared> prepare_widening(const Call& call) {
   std::vector<Step> roundings;
   for (int i = 0; i < arrays.size(); ++i) {
     const Array& a = arrays[i];
-    const Operand own = {a.defined ? i : -1, a.dtype, {to_dims(a.shape), Ints(a.strides)}, cut.axes[i]};
+    const Operand own = {
+        a.defined ? i : -1, a.dtype, {to_dims(a.shape), Ints(a.strides)}, cut.axes[i]};
     // Kernels write only dense results, which a block need not be.
     if (!is_half(a.dtype) && (i < wide.inputs || own.axis <= 0)) {
       wide.operands.push_back(own);
       continue;
     }
-    const Operand& copy = wide.operands.emplace_back(dense_like(own, arrays.size() + i, widened(a.dtype)));
+    const Operand& copy =
+        wide.operands.emplace_back(dense_like(own, arrays.size() + i, widened(a.dtype)));
     i < wide.inputs ? code.steps.push_back(copying(copy, own))
                     : roundings.push_back(copying(own, copy));
   }

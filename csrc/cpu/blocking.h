@@ -89,10 +89,11 @@ struct Elements {
 // Copies from an operand to scratch, which holds the type that computes for it.
 template <class T>
 void read_block(T* to, Elements from, CopyAxis planes, CopyAxis rows, CopyAxis columns) {
-  if (!is_half(from.dtype)) return copy_block(BlockCopy<T>{to, from.as<T>(), planes, rows, columns});
+  if (!is_half(from.dtype))
+    return copy_block(BlockCopy<T>{to, from.as<T>(), planes, rows, columns});
   const auto is_even = [](CopyAxis axis) { return axis.size == 1 || axis.from % 2 == 0; };
-  if (from.partner == 1 && from.starts_word() && is_even(planes) &&
-      is_even(rows) && is_even(columns)) {  // the pairs are there already
+  if (from.partner == 1 && from.starts_word() && is_even(planes) && is_even(rows) &&
+      is_even(columns)) {  // the pairs are there already
     planes.from /= 2, rows.from /= 2, columns.from /= 2;
     return copy_block(BlockCopy<T>{to, from.as<T>(), planes, rows, columns});
   }

@@ -35,7 +35,7 @@ struct Plan : ConvolutionPlan {
   bool mirrored;                 // an input gradient that runs as a forward pass
   bool copies_weights;
   int64_t partners[2] = {};  // of the inputs, if they are read in pairs
-  bool packs_weights;            // in the input gradient, to the end of the run buffer
+  bool packs_weights;        // in the input gradient, to the end of the run buffer
 
   // Pieces of work write disjoint results. A piece is one group, one block of filters, and
   //   forward: one pixel block
@@ -50,7 +50,9 @@ struct Plan : ConvolutionPlan {
   int64_t worker_size = 0, patch_buffer = 0, run_buffer = 0;
 
   template <class T>
-  const ProductLoops<T>& loops() const { return product_loops<T>(partners[0]); }
+  const ProductLoops<T>& loops() const {
+    return product_loops<T>(partners[0]);
+  }
   int64_t filter_size() const { return channels * taps; }
   int64_t weight_size() const { return groups * filters * filter_size(); }
 };
@@ -98,7 +100,9 @@ const T* dense_weights(const Plan& p, const Array& w, T* spare) {
     for (int64_t count; begin < end; begin += count) {
       const int64_t group = begin / p.filters, filter = begin % p.filters;
       count = std::min(end - begin, p.filters - filter);
-      const Elements from = Elements(w, p.partners[1]) + (group * (w.shape[0] / p.groups) * w.strides[0] + filter * w.strides[p.mirrored]);
+      const Elements from =
+          Elements(w, p.partners[1]) +
+          (group * (w.shape[0] / p.groups) * w.strides[0] + filter * w.strides[p.mirrored]);
       const CopyAxis filters = {count, p.filter_size(), w.strides[p.mirrored]};
       const CopyAxis channels = {p.channels, p.taps, w.strides[!p.mirrored]};
       T* const to = spare + begin * p.filter_size();
@@ -139,18 +143,19 @@ void forward(const Call& call) {
     const bool in_place = p.patches.is_run(block, y.strides) && !is_half(y.data.dtype);
     for (int64_t i = 0; i < p.channel_blocks.count; ++i) {
       const int64_t channel = p.channel_blocks.begin(i), count = p.channel_blocks.length(i);
-      space.unfold(block, channels_of(call.in[0], group * p.channels + channel, count, p.partners[0]));
+      space.unfold(block,
+                   channels_of(call.in[0], group * p.channels + channel, count, p.partners[0]));
       p.loops<T>().outer({.rows = y.channels,
-                                .columns = p.patches.run_length(block),
-                                .depth = count * p.taps,
-                                .a = weights + filter * p.filter_size() + channel * p.taps,
-                                .a_stride = p.filter_size(),
-                                .b = space.patches,
-                                .b_offsets = p.offsets.data(),
-                                .c = in_place ? y.data.as<T>() + block.offset(y.strides) : space.runs,
-                                .c_stride = in_place ? y.strides[1] : p.run_stride,
-                                .accumulate = i > 0,
-                                .row_bias = bias && i == 0 ? bias + filter : nullptr});
+                          .columns = p.patches.run_length(block),
+                          .depth = count * p.taps,
+                          .a = weights + filter * p.filter_size() + channel * p.taps,
+                          .a_stride = p.filter_size(),
+                          .b = space.patches,
+                          .b_offsets = p.offsets.data(),
+                          .c = in_place ? y.data.as<T>() + block.offset(y.strides) : space.runs,
+                          .c_stride = in_place ? y.strides[1] : p.run_stride,
+                          .accumulate = i > 0,
+                          .row_bias = bias && i == 0 ? bias + filter : nullptr});
     }
     if (!in_place) p.patches.scatter(block, space.runs, p.run_stride, y);
   });
@@ -213,7 +218,8 @@ template <class T>
 void weight_grad(const Call& call) {
   const Plan& p = call.prepared_as<Plan>();
   if (call.in[0].numel() == 0)
-    return void(std::fill_n(call.out[0].as<char>(), p.weight_size() * item_size(call.out[0].dtype), 0));
+    return void(
+        std::fill_n(call.out[0].as<char>(), p.weight_size() * item_size(call.out[0].dtype), 0));
   T* result = sums_for<T>(p, call).template as<T>();
   // The first share of the pixels sums into the result, and each other one into scratch.
   T* partial_sums = reinterpret_cast<T*>(call.scratch) + p.weights;
@@ -229,20 +235,21 @@ void weight_grad(const Call& call) {
     for (int64_t b = p.shares.begin(share); b < p.shares.end(share); ++b) {
       const PixelBlock block = p.patches.block(b);
       const int64_t length = p.patches.run_length(block);
-      const bool in_place =
-          p.patches.is_run(block, grad.strides) && length >= product_loops<T>().lanes && !is_half(grad.data.dtype);
+      const bool in_place = p.patches.is_run(block, grad.strides) &&
+                            length >= product_loops<T>().lanes && !is_half(grad.data.dtype);
       if (!in_place) p.patches.gather(block, grad, space.runs, p.run_stride);
       space.unfold(block, x);
-      p.loops<T>().inner({.rows = grad.channels,
-                                .columns = count * p.taps,
-                                .depth = length,
-                                .a = in_place ? grad.data.template as<T>() + block.offset(grad.strides) : space.runs,
-                                .a_stride = in_place ? grad.strides[1] : p.run_stride,
-                                .b = space.patches,
-                                .b_offsets = p.offsets.data(),
-                                .c = sums + filter * p.filter_size() + channel * p.taps,
-                                .c_stride = p.filter_size(),
-                                .accumulate = b > p.shares.begin(share)});
+      p.loops<T>().inner(
+          {.rows = grad.channels,
+           .columns = count * p.taps,
+           .depth = length,
+           .a = in_place ? grad.data.template as<T>() + block.offset(grad.strides) : space.runs,
+           .a_stride = in_place ? grad.strides[1] : p.run_stride,
+           .b = space.patches,
+           .b_offsets = p.offsets.data(),
+           .c = sums + filter * p.filter_size() + channel * p.taps,
+           .c_stride = p.filter_size(),
+           .accumulate = b > p.shares.begin(share)});
     }
   });
   add_shares(call.out[0], result, partial_sums, p.shares.count - 1);
@@ -421,18 +428,20 @@ struct PointwisePlan : ConvolutionPlan {
 };
 
 template <Pass pass>
-constexpr Kernel kKernel = {
-    [](const Call& call) { call.prepared_as<ConvolutionPlan>().run(call); },
-    [](const Call& call) -> std::shared_ptr<const Prepared> {
-      const Convolution c(pass, call);
-      if (PointwisePlan::suits(c)) return std::make_shared<PointwisePlan>(pass, call);
-      if (auto plan = plan_depthwise(c)) return plan;
-      auto direct = PairedPlan::suits(pass, call) ? std::make_shared<PairedPlan>(pass, call)
-                                                  : plan_wide(c);
-      if (!direct) direct = (c.is_double() ? make_plan<double> : make_plan<float>)(c);
-      return plan_winograd(c, std::move(direct));
-    },
-    kFloatDTypes};
+constexpr Kernel kKernel = {[](const Call& call) { call.prepared_as<ConvolutionPlan>().run(call); },
+                            [](const Call& call) -> std::shared_ptr<const Prepared> {
+                              const Convolution c(pass, call);
+                              if (PointwisePlan::suits(c))
+                                return std::make_shared<PointwisePlan>(pass, call);
+                              if (auto plan = plan_depthwise(c)) return plan;
+                              auto direct = PairedPlan::suits(pass, call)
+                                                ? std::make_shared<PairedPlan>(pass, call)
+                                                : plan_wide(c);
+                              if (!direct)
+                                direct = (c.is_double() ? make_plan<double> : make_plan<float>)(c);
+                              return plan_winograd(c, std::move(direct));
+                            },
+                            kFloatDTypes};
 
 }  // namespace
 

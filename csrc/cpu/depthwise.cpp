@@ -66,7 +66,7 @@ void run_tile(const Plan& p, const Convolution& c, int64_t tile, int64_t block, 
   const int64_t row = take_digit(tile, p.rows.tiles.count), image = tile;
   const auto corner = [&](const Array& a, Interval rows, Interval columns) {
     return Elements(a) + (image * a.strides[0] + p.channels.begin(block) * a.strides[1] +
-           rows.begin * a.strides[2] + columns.begin * a.strides[3]);
+                          rows.begin * a.strides[2] + columns.begin * a.strides[3]);
   };
   const auto move = [&](bool to_scratch, const Array& a, Interval rows, Interval columns,
                         T* scratch, int64_t pitch) {
@@ -119,8 +119,7 @@ void run(const Call& call) {
   std::fill_n(weights, p.shared_size, T{});
   if (pass != Pass::WeightGrad) move_weights(true);
   if (call.in.size() > 2 && call.in[2].defined) {
-    exchange(true, weights + size, call.in[2], {c.w.shape[0], 1, call.in[2].strides[0]}, {},
-             {});
+    exchange(true, weights + size, call.in[2], {c.w.shape[0], 1, call.in[2].strides[0]}, {}, {});
   }
   parallel_tasks(p.shares.count * p.channels.count, p.workers, [&](int64_t share, int worker) {
     const int64_t block = take_digit(share, p.channels.count);

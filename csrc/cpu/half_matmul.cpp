@@ -1,5 +1,5 @@
-// Products of 16-bit floats. The operands are widened or paired as they are packed, and the sums are
-// rounded once.
+// Products of 16-bit floats. The operands are widened or paired as they are packed, and the sums
+// are rounded once.
 
 #include "cpu/matmul.h"
 
@@ -29,8 +29,10 @@ struct Plan : MatmulPlan {
   int64_t shared_size = 0, sums = 0, worker_size = 0, a, b, c = 0;
 };
 
-// Copies `length` of the depth. Each axis has the strides of one step, to scratch and in the source.
-void pack(const Plan& p, float* to, Elements from, CopyAxis depth, CopyAxis across, CopyAxis panels) {
+// Copies `length` of the depth. Each axis has the strides of one step, to scratch and in the
+// source.
+void pack(const Plan& p, float* to, Elements from, CopyAxis depth, CopyAxis across,
+          CopyAxis panels) {
   const auto read = [&](float* to, Elements from, CopyAxis depth) {
     depth.to == 1 ? read_block(to, from, panels, across, depth)
                   : read_block(to, from, depth, panels, across);
@@ -43,7 +45,8 @@ void pack(const Plan& p, float* to, Elements from, CopyAxis depth, CopyAxis acro
 }
 
 // To panels of [depth][panel], which are `height` tall.
-void pack_b(const Plan& p, float* to, Elements from, int64_t length, int64_t columns, int64_t height) {
+void pack_b(const Plan& p, float* to, Elements from, int64_t length, int64_t columns,
+            int64_t height) {
   const int64_t whole = columns / p.panel, size = height * p.panel;
   const CopyAxis depth = {length, p.panel, p.b_step};
   pack(p, to, from, depth, {p.panel, 1, p.b_column}, {whole, size, p.panel * p.b_column});
@@ -51,8 +54,8 @@ void pack_b(const Plan& p, float* to, Elements from, int64_t length, int64_t col
        {columns % p.panel, 1, p.b_column}, {});
 }
 
-void multiply_block(const Plan& p, const Call& call, const float* bias, int64_t block, float* shared,
-                    float* own) {
+void multiply_block(const Plan& p, const Call& call, const float* bias, int64_t block,
+                    float* shared, float* own) {
   const int64_t i = take_digit(block, p.row_blocks.count);
   const int64_t j = take_digit(block, p.column_blocks.count);
   const int64_t share = take_digit(block, p.shares.count);
@@ -81,22 +84,23 @@ void multiply_block(const Plan& p, const Call& call, const float* bias, int64_t 
       const bool by_rows = p.a_step == 1 || p.a_row != 1;
       const int64_t pitch = round_up(by_rows ? height : chunks.size, kMostLanes) | kMostLanes;
       Product<float> part = {.rows = count,
-                         .columns = 0,
-                         .depth = p.packed(length),
-                         .a = own + p.a,
-                         .a_stride = by_rows ? pitch : 1,
-                         .a_step = by_rows ? 1 : pitch,
-                         .b = nullptr,
-                         .b_stride = p.panel,
-                         .b_panel_stride = height * p.panel,
-                         .c = nullptr,
-                         .c_stride = c_stride,
-                         .accumulate = slice > p.shares.begin(share)};
+                             .columns = 0,
+                             .depth = p.packed(length),
+                             .a = own + p.a,
+                             .a_stride = by_rows ? pitch : 1,
+                             .a_step = by_rows ? 1 : pitch,
+                             .b = nullptr,
+                             .b_stride = p.panel,
+                             .b_panel_stride = height * p.panel,
+                             .c = nullptr,
+                             .c_stride = c_stride,
+                             .accumulate = slice > p.shares.begin(share)};
       const Elements from = a + (row * p.a_row + k * p.a_step);
       if (p.pairs && p.a_step == 1 && (length | p.a_row) % 2 == 0 && from.starts_word()) {
         part.a = from.as<float>(), part.a_stride = p.a_row / 2;
       } else {
-        pack(p, own + p.a, from, {length, part.a_step, p.a_step}, {count, part.a_stride, p.a_row}, {});
+        pack(p, own + p.a, from, {length, part.a_step, p.a_step}, {count, part.a_stride, p.a_row},
+             {});
       }
       for (int64_t first = 0; first < columns; first += p.piece) {
         part.columns = std::min(p.piece, columns - first);
@@ -146,7 +150,8 @@ void run(const Call& call) {
 
 void make_plan(Plan& p, const Call& call) {
   p.run = run;
-  p.pairs = call.out[0].dtype == DType::BFloat16 && has_pair_products() && p.a_step > 0 && p.b_step > 0;
+  p.pairs =
+      call.out[0].dtype == DType::BFloat16 && has_pair_products() && p.a_step > 0 && p.b_step > 0;
   p.panel = product_loops<float>().panel;
   p.depths = Split::at_most(p.depth, kOuterDepth << p.pairs, 2);
   p.shares = p.share_depth(p.depths.count);
@@ -163,7 +168,8 @@ void make_plan(Plan& p, const Call& call) {
   if (p.shares_b) {
     p.row_blocks = Split::at_most(p.rows, kChunkRows, kOuterRows);
     const int64_t fitting = ceil_div(p.columns, kBlockColumns);
-    p.column_blocks = Split::into(p.columns, std::max(fitting, ceil_div(wanted, p.row_blocks.count)), p.panel);
+    p.column_blocks =
+        Split::into(p.columns, std::max(fitting, ceil_div(wanted, p.row_blocks.count)), p.panel);
   } else {
     // A block of B takes half of L2. Thin products use theirs up before it leaves L1.
     const int64_t fitting = ceil_div(width, p.rows > kChunkRows ? 2 * p.piece : p.panel);
@@ -175,11 +181,13 @@ void make_plan(Plan& p, const Call& call) {
   p.tasks = Split::into(p.batches * p.shares.count * blocks, 4 * tasks);
 
   reserve<float>(p.shared_size, p.columns);
-  if (p.shares.count > 1) p.sums = reserve<float>(p.shared_size, p.shares.count * call.out[0].numel());
+  if (p.shares.count > 1)
+    p.sums = reserve<float>(p.shared_size, p.shares.count * call.out[0].numel());
   p.b = p.shares_b ? reserve<float>(p.shared_size, p.depths.count * height * width)
                    : reserve<float>(p.worker_size, height * p.column_blocks.size);
   p.a = reserve<float>(p.worker_size, (kChunkRows + 2 * kMostLanes) * (height + 2 * kMostLanes));
-  p.c = reserve<float>(p.worker_size, p.depths.count == 1 ? kChunkRows * p.piece
+  p.c =
+      reserve<float>(p.worker_size, p.depths.count == 1 ? kChunkRows * p.piece
                                                         : p.row_blocks.size * p.column_blocks.size);
   p.scratch_bytes = (p.shared_size + p.workers * p.worker_size) * sizeof(float);
 }

@@ -152,7 +152,8 @@ void add_rows(const Array& out, const Array& index, const Array& table, const Ar
   constexpr int64_t kChunk = 256;
   const int64_t size = out.shape[0], count = index.shape[0], width = index.shape[1];
   check_indices<ErrorKind::Runtime>("scatter: ", index, 0, size, 0);
-  const int64_t pieces = std::clamp<int64_t>(std::min(count * width / kGrain, width / 4), 1, num_threads());
+  const int64_t pieces =
+      std::clamp<int64_t>(std::min(count * width / kGrain, width / 4), 1, num_threads());
   const auto at = [](const Array& a, int64_t i) { return a.shape[0] == 1 ? 0 : i * a.strides[0]; };
   dispatch_floating(out.dtype, [&]<class T>() {
     parallel_for(size, ceil_div(size, pieces), [&](int64_t begin, int64_t end) {

@@ -206,7 +206,8 @@ void multiply_part(const Plan& p, Product<T>& part, T* scratch) {
   if (p.keep_a) return outer_keeping_a(p, part, scratch);
   if (!p.inner) {
     if (p.pack_b) pack_b(part, p.b_column, scratch + p.packed_b);
-    return p.pack_a ? outer_packing_a(product_loops<T>(), part, scratch + p.packed_a) : product_loops<T>().outer(part);
+    return p.pack_a ? outer_packing_a(product_loops<T>(), part, scratch + p.packed_a)
+                    : product_loops<T>().outer(part);
   }
   if (p.pack_b) {
     const CopyAxis columns = {part.columns, p.depths.size, p.b_column};

@@ -5,8 +5,8 @@
 
 #include "core/kernel.h"
 #include "core/resampling.h"
-#include "cpu/strided.h"
 #include "cpu/blocked.h"
+#include "cpu/strided.h"
 #include "cpu/thread_pool.h"
 
 namespace mg::cpu {
@@ -191,11 +191,11 @@ static const Registration kernels([] {
   register_widening("resize", kResampling<true, false>);
   register_widening("resize_backward", kResampling<true, true>);
   register_widening("max_pool2d", {[](const Call& call) {
-                    dispatch_floating(call.out[0].dtype, [&]<class T>() { forward<T>(call); });
-                  }});
+                      dispatch_floating(call.out[0].dtype, [&]<class T>() { forward<T>(call); });
+                    }});
   register_widening("max_pool2d_backward", {[](const Call& call) {
-                    dispatch_floating(call.out[0].dtype, [&]<class T>() { backward<T>(call); });
-                  }});
+                      dispatch_floating(call.out[0].dtype, [&]<class T>() { backward<T>(call); });
+                    }});
 });
 
 }  // namespace mg::cpu

@@ -154,10 +154,12 @@ template <class T>
 void drop(T* out, const T* x, int64_t first, int64_t count, const Array& key, double p) {
   const uint32_t least = p < 1 ? static_cast<uint32_t>(p * 0x1p32) : 0;
   const T scale = p < 1 ? static_cast<T>(1 / (1 - p)) : 0;
-  draw(Key(key), first / 4 * 4, first + count, 1, [&](int64_t i, int64_t size, const uint32_t* words) {
-    const int64_t skipped = std::max<int64_t>(first - i, 0), at = i + skipped - first;
-    distributions<T>().dropout(out + at, x + at, words + skipped, size - skipped, least, scale);
-  });
+  draw(Key(key), first / 4 * 4, first + count, 1,
+       [&](int64_t i, int64_t size, const uint32_t* words) {
+         const int64_t skipped = std::max<int64_t>(first - i, 0), at = i + skipped - first;
+         distributions<T>().dropout(out + at, x + at, words + skipped, size - skipped, least,
+                                    scale);
+       });
 }
 template void drop(float*, const float*, int64_t, int64_t, const Array&, double);
 template void drop(double*, const double*, int64_t, int64_t, const Array&, double);

@@ -1,6 +1,6 @@
+#include "cpu/blocked.h"
 #include "cpu/elementwise.h"
 #include "cpu/strided.h"
-#include "cpu/blocked.h"
 #include "cpu/thread_pool.h"
 
 namespace mg::cpu {

@@ -40,10 +40,8 @@ void normalize(const Call& call) {
 static const Registration kernels([] {
   register_widening("softmax", {normalize<&SoftmaxLoops::softmax>});
   register_widening("log_softmax", {normalize<&SoftmaxLoops::log_softmax>});
-  register_widening("softmax_backward",
-                  {normalize<&SoftmaxLoops::softmax_backward>});
-  register_widening("log_softmax_backward",
-                  {normalize<&SoftmaxLoops::log_softmax_backward>});
+  register_widening("softmax_backward", {normalize<&SoftmaxLoops::softmax_backward>});
+  register_widening("log_softmax_backward", {normalize<&SoftmaxLoops::log_softmax_backward>});
 });
 
 }  // namespace mg::cpu

@@ -1,7 +1,6 @@
 #include "cpu/system.h"
 
 #include <sched.h>
-#include <sys/mman.h>
 #include <unistd.h>
 #if defined(__APPLE__)
 #include <sys/sysctl.h>
@@ -56,12 +55,6 @@ bool was_launched(const std::string& folder) {
 }
 
 }  // namespace
-
-void ask_for_huge_pages([[maybe_unused]] void* block, [[maybe_unused]] size_t bytes) {
-#if defined(MADV_HUGEPAGE)
-  madvise(block, bytes, MADV_HUGEPAGE);
-#endif
-}
 
 int visible_cores() { return cores_of(0); }
 

@@ -17,11 +17,6 @@ int launcher_cores();
 // its ancestors, rounded up. /proc and /sys are looked for under `root`; only Linux has them.
 int cores_within_quota(int cores, const std::string& root = "");
 
-// Huge pages spare most faults and misses of the TLB, and lie evenly over the sets of L2. Only Linux
-// is asked, and it may say no.
-inline constexpr size_t kHugePage = 2 << 20;
-void ask_for_huge_pages(void* block, size_t bytes);
-
 // Launchers set one of these to the number of ranks on this machine.
 inline constexpr const char* kRankCounts[] = {"LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE",
                                               "MPI_LOCALNRANKS"};

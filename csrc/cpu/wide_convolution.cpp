@@ -139,10 +139,11 @@ void run(const Call& call) {
   if (pass == Pass::InputGrad) return transfer(p, c.x, x, false);
   // Each span has summed into a [filter][tap][channel] of its own.
   parallel_tasks(p.filters, p.workers, [&](int64_t filter, int) {
-    T *const sums = weights + filter * filter_size;
+    T* const sums = weights + filter * filter_size;
     const CopyAxis others = {p.spans.count - 1, 0, p.filters * filter_size};
     copy_block(BlockCopy<T>{sums, sums + others.from, {}, others, {filter_size, 1, 1}, true});
-    write_block(Elements(c.w) + filter * filter_size, sums, {}, {p.channels, p.taps, 1}, {p.taps, 1, p.channels});
+    write_block(Elements(c.w) + filter * filter_size, sums, {}, {p.channels, p.taps, 1},
+                {p.taps, 1, p.channels});
   });
 }
 

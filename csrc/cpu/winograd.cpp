@@ -170,7 +170,7 @@ class Worker {
                  pixel,
                  width * pixel,
                  Elements(a) + (image * a.strides[0] + part.begin * a.strides[1] +
-                     h * a.strides[2] + w * a.strides[3]),
+                                h * a.strides[2] + w * a.strides[3]),
                  ((h - top) * width + w - left) * pixel,
                  {part.size, 1, a.strides[1]},
                  {std::min(top + side, a.shape[2]) - h, width * pixel, a.strides[2]},
@@ -292,7 +292,8 @@ void run(const Call& call) {
         }
         multiply(x, true, own.y, own.w, channels.size, filters.size, tiles.size,
                  block > p.spans.begin(span));
-        const Elements sums = p.spans.count > 1 ? shared + p.sums + span * c.w.numel() : Elements(c.w);
+        const Elements sums =
+            p.spans.count > 1 ? shared + p.sums + span * c.w.numel() : Elements(c.w);
         if (block + 1 == p.spans.end(span) && !own.write_weights(channels, filters, sums))
           finite = false;
       }
@@ -327,8 +328,10 @@ std::shared_ptr<const Prepared> plan_winograd(const Convolution& c,
   // In multiply-adds. The transforms and their copies gain less from the widest vectors.
   const int64_t lanes = product_loops<float>().lanes;
   const double weights = 1.0 * channels * round_up(filters, lanes);
-  const double cost = kPoints * tiles * weights + (lanes == 16 ? 1 : 0.6) *
-                      (1000.0 * tiles * (channels + filters) + 600 * weights) + 2 * kTaskWork;
+  const double cost =
+      kPoints * tiles * weights +
+      (lanes == 16 ? 1 : 0.6) * (1000.0 * tiles * (channels + filters) + 600 * weights) +
+      2 * kTaskWork;
   const bool has_pairs = c.w.dtype == DType::BFloat16 && has_pair_products();
   if (cost > (has_pairs ? 0.55 : 0.9) * kTaps * y.numel() * channels) return direct;
 
@@ -361,7 +364,8 @@ std::shared_ptr<const Prepared> plan_winograd(const Convolution& c,
                      p.filters.size, !weight_grad);
   p.y = Matrices::in(p.worker_size, p.blocks.size, p.filters.size, weight_grad);
   p.bias = reserve<float>(p.shared_size, filters);
-  if (weight_grad && p.spans.count > 1) p.sums = reserve<float>(p.shared_size, p.spans.count * c.w.numel());
+  if (weight_grad && p.spans.count > 1)
+    p.sums = reserve<float>(p.shared_size, p.spans.count * c.w.numel());
   const size_t bytes = (p.shared_size + p.workers * p.worker_size) * sizeof(float);
   p.scratch_bytes = std::max(bytes, direct->scratch_bytes);
   p.direct = std::move(direct);

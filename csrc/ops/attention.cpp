@@ -43,7 +43,12 @@ void infer_attention(Inference& c) {
 // Gives the gradients of the queries, keys and values.
 Primitive attention_backward_op =
     Op{.name = "attention_backward",
-       .inputs = {"query", "key", "value", {"bias", Input::kOptional}, "grad", {"random_key", Input::kOptional}},
+       .inputs = {"query",
+                  "key",
+                  "value",
+                  {"bias", Input::kOptional},
+                  "grad",
+                  {"random_key", Input::kOptional}},
        .schema = &kDropoutAttention,
        .infer =
            [](Inference& c) {
@@ -131,19 +136,19 @@ bool expand_dropout_attention(const Inputs& in, const Attrs& attrs, Tensors& res
 
 // The same, with the mask that dropout would draw for the weights.
 Primitive dropout_attention_op = Op{.name = "dropout_attention",
- .tags = kAnyDevices,
-                            .inputs = {{"query", Input::kImage},
-                                       {"key", Input::kImage},
-                                       {"value", Input::kImage},
-                                       {"bias", Input::kImage | Input::kOptional},
-                                       {"random_key", Input::kKey}},
-                            .schema = &kDropoutAttention,
-                            .infer = infer_attention,
-                            .gradient = attention_gradient<true>,
-                            .reads = {kWithKey, kWithKey, kWithKey, kWithKey},
- .expand = expand_dropout_attention,
- .decompose = composed_dropout_attention,
-                            .flops = attention_flops};
+                                    .tags = kAnyDevices,
+                                    .inputs = {{"query", Input::kImage},
+                                               {"key", Input::kImage},
+                                               {"value", Input::kImage},
+                                               {"bias", Input::kImage | Input::kOptional},
+                                               {"random_key", Input::kKey}},
+                                    .schema = &kDropoutAttention,
+                                    .infer = infer_attention,
+                                    .gradient = attention_gradient<true>,
+                                    .reads = {kWithKey, kWithKey, kWithKey, kWithKey},
+                                    .expand = expand_dropout_attention,
+                                    .decompose = composed_dropout_attention,
+                                    .flops = attention_flops};
 
 }  // namespace
 

@@ -211,8 +211,9 @@ void in_place(const Op& op, const Tensor& target, const Operand& operand) {
   const Tensor other = as_tensor(operand, dtype, target);
   check_in_place(op, target, op.is(kPredicate) ? DType::Bool : dtype, other->shape);
   const bool direct = !context().recorder && !other->recorder && !target->recorder &&
-                      dtype == target->dtype && runs_as_it_is(op, target) && !op.is(kPredicate | kCanFail) &&
-                      !on_tape({target, other}) && !may_overlap(*target, *other);
+                      dtype == target->dtype && runs_as_it_is(op, target) &&
+                      !op.is(kPredicate | kCanFail) && !on_tape({target, other}) &&
+                      !may_overlap(*target, *other);
   if (direct) return apply_into(op, {target, other}, target);
   const bool shared = lifted(other)->storage == lifted(target)->storage;
   const Tensor result = apply_one(op, {cast(before_write(op, target, other), common),

@@ -54,7 +54,7 @@ Primitive cat_op = Op{.name = "cat",
                       .schema = &kAlong,
                       .infer = infer_cat,
                       .gradient = cat_gradient,
- .cuts = cuts_across_dim};
+                      .cuts = cuts_across_dim};
 
 }  // namespace
 

@@ -14,7 +14,7 @@ Primitive softmax_backward_op = Op{.name = kLog ? "log_softmax_backward" : "soft
                                    .inputs = {"grad", "result"},
                                    .schema = &kAlong,
                                    .infer = infer_softmax,
- .cuts = cuts_across_dim};
+                                   .cuts = cuts_across_dim};
 
 template <bool kLog>
 Tensor softmax_gradient(Backward& b, size_t) {
@@ -33,7 +33,7 @@ Primitive softmax_op = Op{.name = kLog ? "log_softmax" : "softmax",
                           .infer = infer_softmax,
                           .gradient = softmax_gradient<kLog>,
                           .reads = {kOut0},
- .cuts = cuts_across_dim};
+                          .cuts = cuts_across_dim};
 
 Tensor along(const Op& op, const Tensor& x, int64_t dim) {
   const Attrs attrs = named(kAlong.dim(wrap_dim(op.name, dim, x->rank())));
@@ -59,20 +59,19 @@ void infer_nll_loss(Inference& c) {
 extern Primitive nll_loss_op;
 constexpr auto kScoresShape = kWithShape<NllLoss>.shape;
 
-Primitive nll_loss_backward_op =
-    Op{.name = "nll_loss_backward",
-       .inputs = {"grad", "target", {"weight", Input::kOptional}, "total_weight"},
-       .schema = &kWithShape<NllLoss>,
-       .infer = [](Inference& c) { c.result(Dims(c.attrs[kScoresShape]), c.in[0]->dtype); },
-       .gradient =
-           [](Backward& b, size_t) {
-             return apply_one(nll_loss_op, {b.grad(), b.input(1), b.input(2)},
-                              b.attrs.with(kScoresShape({})));
-           },
-       .reads = {kIn1 | kIn2},
-       .cuts = [](const Call& c) {
-         return Cuts{{{c.in[0].rank() - 1, 0, Cut::kWhole, Cut::kWhole, 0}}};
-       }};
+Primitive nll_loss_backward_op = Op{
+    .name = "nll_loss_backward",
+    .inputs = {"grad", "target", {"weight", Input::kOptional}, "total_weight"},
+    .schema = &kWithShape<NllLoss>,
+    .infer = [](Inference& c) { c.result(Dims(c.attrs[kScoresShape]), c.in[0]->dtype); },
+    .gradient =
+        [](Backward& b, size_t) {
+          return apply_one(nll_loss_op, {b.grad(), b.input(1), b.input(2)},
+                           b.attrs.with(kScoresShape({})));
+        },
+    .reads = {kIn1 | kIn2},
+    .cuts =
+        [](const Call& c) { return Cuts{{{c.in[0].rank() - 1, 0, Cut::kWhole, Cut::kWhole, 0}}}; }};
 
 Tensor nll_loss_gradient(Backward& b, size_t) {
   const Attrs attrs = b.attrs.with(kScoresShape(b.shape(0)));

@@ -60,10 +60,11 @@ Primitive matmul_op =
        .infer = infer_matmul,
        .gradient = matmul_gradient,
        .reads = {kIn1, kIn0},
-       .flops = [](const Call& c) {
-         const Array& a = c.in[0];
-         return 2.0 * c.out[0].numel() * a.shape[a.rank() - 1 - c.attrs[kMatmul.transpose_a]];
-       },
+       .flops =
+           [](const Call& c) {
+             const Array& a = c.in[0];
+             return 2.0 * c.out[0].numel() * a.shape[a.rank() - 1 - c.attrs[kMatmul.transpose_a]];
+           },
        .cuts = matmul_cuts};
 
 Tensor multiply(const Tensor& a, bool transpose_a, const Tensor& b, bool transpose_b,

@@ -63,7 +63,7 @@ Primitive batch_norm_backward_op =
        .inputs = {"grad", "input", {"weight", Input::kOptional}, "mean", "spread"},
        .schema = &kBatchNorm,
        .infer = [](Inference& c) { normalized_results(c, c.in[1]); },
- .cuts = cut_by_channel};
+       .cuts = cut_by_channel};
 
 // Normalization from differentiable parts. Its divisor is kept as two factors, of which the one
 // without a history brings the deviations to where their squares fit.
@@ -187,7 +187,7 @@ Primitive layer_norm_op =
              return std::move(b.shared[input]);
            },
        .reads = {kIn0 | kIn1, kIn0 | kIn1, kIn0 | kIn1},
- .cuts = cut_by_row};
+       .cuts = cut_by_row};
 
 }  // namespace
 
@@ -204,7 +204,7 @@ Primitive batch_norm_op = Op{.name = "batch_norm",
                              .infer = infer_batch_norm,
                              .gradient = batch_norm_gradient,
                              .reads = {kSaved, kSaved, kSaved},
- .cuts = cut_by_channel};
+                             .cuts = cut_by_channel};
 
 void update_running_statistics(const Tensor& running_mean, const Tensor& running_var,
                                const Tensor& mean, const Tensor& deviation, Dim count,

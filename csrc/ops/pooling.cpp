@@ -45,7 +45,7 @@ Primitive max_pool2d_backward_op =
              return view(where(less(positions, 0), 0, picked), b.shape(0));  // -1: all padding
            },
        .reads = {kIn1},
- .cuts = cut_by_plane};
+       .cuts = cut_by_plane};
 Primitive max_pool2d_op = Op{.name = "max_pool2d",
                              .tags = kStored,
                              .inputs = {{"input", Input::kImage}},
@@ -57,7 +57,7 @@ Primitive max_pool2d_op = Op{.name = "max_pool2d",
                                                     b.attrs.with(kPooledShape(b.shape(0))));
                                  },
                              .reads = {kOut1},
- .cuts = cut_by_plane};
+                             .cuts = cut_by_plane};
 
 // ---- Weighted sums of neighbours along one dimension; see core/resampling.h. Average pooling and
 // interpolation are separable, so they take one of these per spatial dimension. ----
@@ -94,11 +94,12 @@ Op resampling_op(std::string_view name, const Forward& schema, void (*infer)(Inf
             .inputs = {{"input", Input::kMatrix}},
             .schema = &schema,
             .infer = infer,
-            .gradient = [](Backward& b, size_t) {
-              return apply_one(backward, {b.grad()},
-                               b.attrs.with(kWithShape<Forward>.shape(b.shape(0))));
-            },
- .cuts = cuts_across_dim};
+            .gradient =
+                [](Backward& b, size_t) {
+                  return apply_one(backward, {b.grad()},
+                                   b.attrs.with(kWithShape<Forward>.shape(b.shape(0))));
+                },
+            .cuts = cuts_across_dim};
 }
 
 template <class Forward, Primitive& forward>
@@ -115,7 +116,7 @@ Op resampling_backward_op(std::string_view name) {
                   return apply_one(forward, {b.grad()},
                                    b.attrs.with(kWithShape<Forward>.shape({})));
                 },
- .cuts = cuts_across_dim};
+            .cuts = cuts_across_dim};
 }
 
 extern Primitive avg_pool_op, resize_op;

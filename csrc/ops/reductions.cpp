@@ -82,7 +82,7 @@ Primitive sum_op = Op{.name = "sum",
                             reduced_result(c, is_floating(dtype) ? widened(dtype) : DType::Int64);
                           },
                       .gradient = sum_gradient,
- .cuts = cut_by_kept_axes};
+                      .cuts = cut_by_kept_axes};
 Primitive count_nonzero_op =
     Op{.name = "count_nonzero",
        .inputs = {"input"},
@@ -103,7 +103,7 @@ Op picking(std::string_view name) {
             .infer = infer_pick<kPosition>,
             .gradient = kPosition ? nullptr : +gradient,
             .reads = {kIn0 | kOut0},
- .cuts = cut_by_kept_axes};
+            .cuts = cut_by_kept_axes};
 }
 
 Tensor spread_gradient(const Backward& b, const Tensor& x, bool is_deviation) {

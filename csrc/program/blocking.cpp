@@ -10,8 +10,8 @@
 // goes before it, and a small one that needs it waits.
 //
 // Only the outermost axis in memory is cut. Kernels share that one out among the threads too, so a
-// block is mostly in the cache of the thread that takes it. Cutting batch normalizations by channel,
-// or large products by column, was slower than no chain.
+// block is mostly in the cache of the thread that takes it. Cutting batch normalizations by
+// channel, or large products by column, was slower than no chain.
 namespace mg {
 
 Primitive blocked_op = Op{
@@ -30,7 +30,8 @@ constexpr int64_t kLargestBlock = 1 << 20;
 constexpr size_t kLongestChain = 256;
 
 int64_t bytes_of(const Access& a) {
-  return a.buffer < 0 ? 0 : std::min(a.layout.extent(), a.layout.numel().value()) * item_size(a.dtype);
+  return a.buffer < 0 ? 0
+                      : std::min(a.layout.extent(), a.layout.numel().value()) * item_size(a.dtype);
 }
 
 // Whether each index along the axis has one stretch of memory to itself.
@@ -125,7 +126,8 @@ class Blocking {
   bool join(GraphNode& node) {
     if (chain_.size() == kLongestChain) return false;
     const NodeCall call(node);
-    if (std::ranges::any_of(call.arrays, [](const Array& a) { return a.numel() == 0; })) return false;
+    if (std::ranges::any_of(call.arrays, [](const Array& a) { return a.numel() == 0; }))
+      return false;
     const Cuts cuts = cuts_of(*node.op, call);
     std::vector<Way> ways;
     for (const Cut& cut : chain_.empty() ? cuts : Cuts()) {
@@ -166,7 +168,8 @@ class Blocking {
     }
     const int64_t multiple = std::lcm(way.multiple, cut.multiple);
     bytes = std::max(bytes, way.bytes);
-    if ((way.length && way.length != length) || 4 * multiple > length || multiple * bytes > kLargestBlock)
+    if ((way.length && way.length != length) || 4 * multiple > length ||
+        multiple * bytes > kLargestBlock)
       return false;
     way.cuts.push_back(cut);
     way.length = length, way.multiple = multiple, way.bytes = bytes;
@@ -211,7 +214,8 @@ class Blocking {
         for (size_t i = 0; i < chain_[n]->out.size(); ++i) {
           const Access& a = chain_[n]->out[i];
           const bool is_cut = way.cuts[n].axes[chain_[n]->in.size() + i] >= 0;
-          if ((is_cut && is_temporary(a)) == temporaries) add(a, temporaries ? nullptr : &blocked.out);
+          if ((is_cut && is_temporary(a)) == temporaries)
+            add(a, temporaries ? nullptr : &blocked.out);
         }
       }
     }

@@ -16,10 +16,16 @@ struct Pass {
   std::string_view name;
   void (*run)(Graph&);
 };
-constexpr Pass kPasses[] = {
-    {"dce", remove_dead_code},  {"elide", elide_copies},       {"cse", merge_common_subexpressions},
-    {"fold", fold_constants},   {"reorder", pool_before_relu}, {"batch", batch_shared_weights},
-    {"scatter", scatter_at_once}, {"fuse", fuse_elementwise}, {"block", chain_blocks}, {"hoist", hoist_host_work}};
+constexpr Pass kPasses[] = {{"dce", remove_dead_code},
+                            {"elide", elide_copies},
+                            {"cse", merge_common_subexpressions},
+                            {"fold", fold_constants},
+                            {"reorder", pool_before_relu},
+                            {"batch", batch_shared_weights},
+                            {"scatter", scatter_at_once},
+                            {"fuse", fuse_elementwise},
+                            {"block", chain_blocks},
+                            {"hoist", hoist_host_work}};
 
 // A graph may need a launch before it and one after, to copy its feeds and results.
 constexpr size_t kFewestCaptured = 4;
@@ -37,7 +43,8 @@ class DebugOptions {
           std::ranges::none_of(kPasses, disables)) {
         fail<ErrorKind::Value>(
             "MINIGRAD_DEBUG: expected dump, poison, no-dce, no-elide, no-cse, no-fold, "
-            "no-reorder, no-batch, no-scatter, no-fuse, no-block, no-hoist, no-reuse or no-capture, "
+            "no-reorder, no-batch, no-scatter, no-fuse, no-block, no-hoist, no-reuse or "
+            "no-capture, "
             "separated by commas; got '",
             word, "'");
       }

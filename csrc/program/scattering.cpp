@@ -1,7 +1,7 @@
 #include "program/graph.h"
 
-// Message passing gathers rows, scales them and adds them to other rows. On the host one kernel does
-// all three, with no row in between:
+// Message passing gathers rows, scales them and adds them to other rows. On the host one kernel
+// does all three, with no row in between:
 //
 //   m = gather(table, from)
 //   s = mul(m, factors)              becomes   y = add_rows(x, to, table, from, factors)
@@ -10,9 +10,10 @@
 // The gather stays for its check of the indices, but takes only one column.
 namespace mg {
 
-Primitive add_rows_op = Op{.name = "add_rows",
-                           .tags = kCanFail,
-                           .inputs = {"input", "index", "table", "rows", {"factors", Input::kOptional}}};
+Primitive add_rows_op =
+    Op{.name = "add_rows",
+       .tags = kCanFail,
+       .inputs = {"input", "index", "table", "rows", {"factors", Input::kOptional}}};
 
 void scatter_at_once(Graph& graph) {
   std::vector<GraphNode*> makers(graph.buffers.size());

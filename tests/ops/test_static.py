@@ -143,7 +143,7 @@ NOT_OPERATIONS = {
     *("is_quantized", "is_sparse_csr", "is_vulkan", "is_xpu"),
     *("is_shared", "share_memory_", "untyped_storage"),
     *("as_torch", "detach_", "conj", "resize_", "resize_as_", "set_default_tensor_type"),
-    *( *settings.__all__),
+    *settings.__all__,
 }
 
 

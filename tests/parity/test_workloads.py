@@ -23,4 +23,4 @@ def test_bfloat16_is_used_and_stays_near_float32(name, monkeypatch, tmp_path):
     reference = measure(REFERENCE, name, {}, "cpu", 0, tmp_path)
     result = measure("minigrad-static", name, {}, "cpu", 0, tmp_path, "bfloat16")
     assert disagreement(result, reference) is None
-    assert disagreement({**result, "rounds": False}, reference) is not None
+    assert disagreement({**result, "tolerances": reference["tolerances"]}, reference) is not None

@@ -275,7 +275,7 @@ constexpr ProductLoops<T> kLoops = {kLanes<T>, kOuterVectors * kLanes<T>, outer<
 
 const ProductTable& product_table() {
   static constexpr ProductTable table = {kLoops<float>, kLoops<double>,
- kLoops<float, kVectorBytes == 64>};
+                                         kLoops<float, kVectorBytes == 64>};
   return table;
 }
 
