@@ -189,12 +189,12 @@ class Blocking {
     const Way& way = ways_[0];
     GraphNode blocked{&blocked_op, {}, {}, {}, chain_[0]->line};
     std::unordered_map<int, int> places;  // by buffer
-    int64_t all_bytes = 0, live = 0, most_live = 0;
+    int64_t outer_bytes = 0, inner_bytes = 0, live = 0, most_live = 0;
     const auto add = [&](const Access& a, std::vector<Access>* to) {
       if (!places.emplace(a.buffer, places.size()).second) return;
       const int64_t bytes = graph_.buffers[a.buffer].bytes;
       if (to) to->push_back({a.buffer, a.version, DType::UInt8, {{bytes}, {1}}});
-      all_bytes += bytes_of(a);
+      (to ? outer_bytes : inner_bytes) += bytes_of(a);
     };
     const auto is_inside = [&](const Access& a) { return a.buffer >= 0 && use_of(a).maker >= 0; };
     std::unordered_map<int, const GraphNode*> last;
@@ -219,7 +219,8 @@ class Blocking {
         }
       }
     }
-    if (all_bytes < 2 * kChainBytes) return false;
+    // Blocks cost calls, which only a good share of operands that stay inside repays.
+    if (outer_bytes + inner_bytes < 2 * kChainBytes || 3 * inner_bytes < outer_bytes) return false;
 
     auto code = std::make_shared<BlockedCode>();
     for (size_t n = 0; n < chain_.size(); ++n) {
