@@ -8,7 +8,7 @@
 // for loops that also handle a wider type, and the shuffles between them.
 namespace mg::cpu::MINIGRAD_ISA {
 
-template <class T, int N>
+template <Plain T, int N>
 struct PackOf {
   typedef T type __attribute__((vector_size(N * sizeof(T))));
 };

@@ -22,7 +22,7 @@ inline constexpr int kVectorRegisters = kVectorBytes == 64 ? 32 : 16;
 template <class T>
 concept Plain = !__is_class(T);
 
-template <class T>
+template <Plain T>
 struct VectorOf {
   typedef T type __attribute__((vector_size(kVectorBytes)));
 };
