@@ -111,6 +111,41 @@ py::list open_blocks(py::handle self) {
   return self.attr(name);
 }
 
+// From Python 3.14 on, a signal can raise between `__enter__` and the block, and the `__exit__` that
+// was looked up before is then dropped without a call. So that holds one of these for its `self`.
+struct PendingExit {
+  ~PendingExit() {
+    if (is_called) return;
+    const py::error_scope raised;
+    try {
+      if (py::list blocks = open_blocks(owner); blocks.size() > depth)
+        exchange_modes(owner, blocks.attr("pop")());
+    } catch (py::error_already_set& error) {
+      error.discard_as_unraisable(owner);
+    }
+  }
+
+  py::object owner;
+  size_t depth = open_blocks(owner).size();
+  bool is_called = false;
+};
+
+// A descriptor that binds the function so.
+py::object with_pending_exits(py::handle function) {
+  static const py::handle leave = function.inc_ref();
+  static constexpr descrgetfunc bind = [](PyObject*, PyObject* self, PyObject*) {
+    return guarded<PyObject*>(nullptr, [&] {
+      if (!self) return leave.inc_ref().ptr();
+      const py::capsule pending(new PendingExit{py::reinterpret_borrow<py::object>(self)},
+                                [](void* held) { delete static_cast<PendingExit*>(held); });
+      return PyMethod_New(leave.ptr(), pending.ptr());
+    });
+  };
+  static PyType_Slot slots[] = {{Py_tp_descr_get, reinterpret_cast<void*>(bind)}, {}};
+  static PyType_Spec spec = {"minigrad._C._Exit", sizeof(PyObject), 0, Py_TPFLAGS_DEFAULT, slots};
+  return py::reinterpret_steal<py::object>(PyType_FromSpec(&spec))();
+}
+
 void define_interrupts(py::module_& module) {
   const auto method = [&](const char* name, auto function) {
     module.def(name, function);
@@ -123,10 +158,15 @@ void define_interrupts(py::module_& module) {
     return self;
   };
   const auto leave = [](py::handle self, const py::args&) {
+    if (PyCapsule_CheckExact(self.ptr())) {
+      auto* pending = py::reinterpret_borrow<py::capsule>(self).get_pointer<PendingExit>();
+      pending->is_called = true, self = pending->owner;
+    }
     exchange_modes(self, open_blocks(self).attr("pop")());
   };
-  module.attr("_switch_methods") =
-      py::make_tuple(method("_enter_switch", enter), method("_leave_switch", leave));
+  py::object exit = method("_leave_switch", leave);
+  if (PY_VERSION_HEX >= 0x030E0000) exit = with_pending_exits(module.attr("_leave_switch"));
+  module.attr("_switch_methods") = py::make_tuple(method("_enter_switch", enter), exit);
   // Python's own function also takes the signal from a native handler, such as faulthandler's.
   module.def("_set_python_handler", [](int number, py::handle handler) {
     static const py::handle set =

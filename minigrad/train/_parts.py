@@ -10,6 +10,7 @@ import gc
 import io
 import itertools
 import operator
+import operator
 import types
 import warnings
 import zlib
@@ -174,7 +175,15 @@ def _position(value: Any, depth: int) -> Any:
         warnings.simplefilter("ignore", DeprecationWarning)  # that of itertools
         inner = vars(value).values() if hasattr(value, "__dict__") else value.__reduce__()[1:]
         return _position(list(inner), depth - 1)
-    return _position(gc.get_referents(value), depth - 1)
+    # Python 3.14 has no `__reduce__` for itertools, and their counters are no referents.
+    held = gc.get_referents(value)
+    if type(value) is itertools.count:
+        return repr(value)
+    if type(value) is itertools.cycle and not any(isinstance(x, Iterator) for x in held):
+        (saved,) = (x for x in held if type(x) is list)
+        numbers = {id(item): number for number, item in enumerate(saved)}
+        return [numbers[id(item)] for item in itertools.islice(value, len(saved))]  # once around
+    return operator.length_hint(value), _position(held, depth - 1)
 
 
 # ---- Elements ----

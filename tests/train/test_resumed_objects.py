@@ -186,6 +186,7 @@ def draws(self, *_):
         lambda: iter(shuffled()),
         lambda: (n % 7 for n in range(99)),
         lambda: itertools.cycle([3, 1, 4]),
+        lambda: itertools.count(2),
         lambda: again_and_again(numbers()),
     ],
 )
