@@ -7,6 +7,7 @@
 #include "cpu/simd/winograd.h"
 
 #include <atomic>
+#include <cmath>
 
 #include "cpu/convolution.h"
 #include "cpu/thread_pool.h"
@@ -254,10 +255,26 @@ void multiply(const Matrices& a, bool transposed, const Matrices& b, const Matri
   }
 }
 
+// Filters of whole numbers count, as for the masks of partial convolutions, so their sums must be
+// exact. Learned ones show in their first few weights.
+bool looks_whole(const Array& w) {
+  constexpr int64_t kMost = 16;
+  float some[kMost * kTaps];
+  const int64_t count = std::min(w.shape[1], kMost);
+  read_block(some, w, {}, {count, kTaps, w.strides[1]}, {kTaps, 1, w.strides[3]});
+  return std::all_of(some, some + count * kTaps, [](float x) { return x == std::trunc(x); });
+}
+
+void run_direct(Call call) {
+  call.prepared = call.prepared_as<Plan>().direct.get();
+  call.prepared_as<ConvolutionPlan>().run(call);
+}
+
 template <Pass pass>
 void run(const Call& call) {
   const Plan& p = call.prepared_as<Plan>();
   const Convolution c(pass, call);
+  if (pass != Pass::WeightGrad && looks_whole(c.w)) return run_direct(call);
   float* const shared = reinterpret_cast<float*>(call.scratch);
   std::fill_n(shared + p.bias, round_up(p.filters.total, kMostLanes), 0.0f);
   if (pass == Pass::Forward && call.in[2].defined) {
@@ -301,11 +318,8 @@ void run(const Call& call) {
     }
   });
 
-  if (!finite) {  // an infinity or a NaN has spread to pixels that do not depend on it
-    Call again = call;
-    again.prepared = p.direct.get();
-    return again.prepared_as<ConvolutionPlan>().run(again);
-  }
+  // An infinity or a NaN has spread to pixels that do not depend on it.
+  if (!finite) return run_direct(call);
   if (pass == Pass::WeightGrad && p.spans.count > 1)
     add_shares(c.w, shared + p.sums, shared + p.sums + c.w.numel(), p.spans.count - 1);
 }

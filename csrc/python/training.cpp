@@ -111,8 +111,9 @@ py::list open_blocks(py::handle self) {
   return self.attr(name);
 }
 
-// From Python 3.14 on, a signal can raise between `__enter__` and the block, and the `__exit__` that
-// was looked up before is then dropped without a call. So that holds one of these for its `self`.
+// From Python 3.14 on, a signal can raise between `__enter__` and the block, and the `__exit__`
+// that was looked up before is then dropped without a call. So that holds one of these for its
+// `self`.
 struct PendingExit {
   ~PendingExit() {
     if (is_called) return;

@@ -176,12 +176,17 @@ class Graph:
 
     def full(self, shape: Sequence[Dim], number: Dim | float, dtype: str) -> Value:
         x = self.scalar(number, dtype)
-        return self.Expand(x, list(shape)) if shape else x
+        return self._expand(x, shape) if shape else x
 
     def expanded(self, x: Value, shape: Sequence[Dim]) -> Value:
         if 0 in shape:  # onnxruntime's optimizer drops an Expand from 1 to 0
             return self.full(shape, 0, x.dtype)
-        return x if list(x.shape) == shape else self.Expand(x, list(shape))
+        return x if list(x.shape) == shape else self._expand(x, shape)
+
+    def _expand(self, x: Value, shape: Sequence[Dim]) -> Value:
+        """onnxruntime cannot expand bfloat16."""
+        wide = x.to("float32") if x.dtype == "bfloat16" else x
+        return self.Expand(wide, list(shape)).to(x.dtype)
 
     def positions(self, count: Dim) -> Value:
         return self.Range(0, self.scalar(count), 1)

@@ -10,7 +10,6 @@ import gc
 import io
 import itertools
 import operator
-import operator
 import types
 import warnings
 import zlib

@@ -233,6 +233,14 @@ def test_weights_keep_their_dtype(dtype):
     assert_matches(proto, function, x, tolerance=1e-2)
 
 
+def test_bfloat16_may_be_padded_and_repeated():
+    def function(x):
+        return nn.functional.pad(x.bfloat16(), (1, 1)).repeat(2, 1).float()
+
+    x = randn(2, 3)
+    assert_matches(exported(function, x), function, x)
+
+
 def asserting(x):
     minigrad._assert((x > 0).all(), "only positive numbers")
     return x.sqrt(), x.sum() > 0, x[:, :0]

@@ -60,6 +60,14 @@ def test_winograd(images, weights, padding, channels_last):
     check(*convolution(images, weights, channels_last, padding=padding))
 
 
+@pytest.mark.parametrize("dtype", [mg.float32, *HALVES], ids=str)
+def test_filters_of_whole_numbers_count_exactly(dtype):
+    mask, ones = mg.ones(2, 64, 32, 32, dtype=dtype), mg.ones(64, 64, 3, 3, dtype=dtype)
+    mask[..., 9:22, 9:22] = 0
+    exact = F.conv2d(mask.double(), ones.double(), padding=1)
+    assert mg.equal(F.conv2d(mask, ones, padding=1).double(), exact)
+
+
 @pytest.mark.parametrize("value", [math.inf, math.nan])
 def test_what_is_not_finite_reaches_only_the_windows_that_hold_it(value):
     function, x, w, bias = convolution(*WINOGRAD[0][:2], padding=1)
