@@ -88,7 +88,8 @@ def torch_like(
     graphs = {"mode": "reduce-overhead"} if (mode, device) == ("compile", "cuda") else {}
     loss_of = fw.compile(work.loss, **graphs) if mode == "compile" else work.loss
     if mode == "module":
-        work.model.compile()
+        forward = work.model.forward  # PyTorch's `Module.compile` would pass over a Sequential
+        work.model.forward = fw.compile(lambda *inputs: forward(*inputs))
 
     if dtype != "float32":
         loss_of = fw.autocast(device, getattr(fw, dtype), cache_enabled=mode != "graph")(loss_of)
