@@ -87,16 +87,6 @@ inline void store_pack(H* to, Pack<float, N> v) {
 }
 
 template <Half H>
-inline Vec<float> load(const H* from) {
-  return load_pack<kLanes<float>>(from);
-}
-
-template <Half H>
-inline void store(H* to, Vec<float> v) {
-  store_pack<kLanes<float>>(to, v);
-}
-
-template <Half H>
 inline Vec<float> load_first(const H* from, int64_t count) {
   HalfBits<kLanes<float>> bits = {};
 #if defined(__AVX512BW__)
@@ -115,16 +105,6 @@ inline void store_first(H* to, Vec<float> v, int64_t count) {
 #else
   for (int i = 0; i < kLanes<float> && i < count; ++i) to[i].bits = bits[i];
 #endif
-}
-
-template <Half H>
-inline Vec<float> load_up_to(const H* from, int64_t count) {
-  return count >= kLanes<float> ? load(from) : load_first(from, count);
-}
-
-template <Half H>
-inline void store_up_to(H* to, Vec<float> v, int64_t count) {
-  count >= kLanes<float> ? store(to, v) : store_first(to, v, count);
 }
 
 }  // namespace mg::cpu::MINIGRAD_ISA
