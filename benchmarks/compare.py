@@ -111,6 +111,7 @@ def measure(
     tolerances = ROUNDED_TOLERANCES if dtype != "float32" or uses_tf32 else exact
     return {
         "tolerances": DROPOUT_TOLERANCES if name in WITH_DROPOUT else tolerances,
+        "noise": 1e-3 if name in MODELS else 0,  # some of a deep model's gradients are no more
         "step_ms": median * 1e3,
         "warmup_s": max(0.0, sum(first) - len(first) * median),
         "flops": flops,
@@ -136,7 +137,7 @@ def measure_apart(folder: str, **task: Any) -> Result:
 
 def disagreement(result: Result, reference: Result) -> str | None:
     of_loss, of_gradient = result["tolerances"]
-    least = of_gradient * max(reference["gradients"].values()) * 1e-3  # some are only noise
+    least = of_gradient * result["noise"] * max(reference["gradients"].values())
     for name, got in result["gradients"].items():
         want = reference["gradients"][name]
         if not math.isclose(got, want, rel_tol=of_gradient, abs_tol=least):
@@ -225,7 +226,8 @@ def main() -> None:
         )
         for engine, result in results.items():
             print(f"{name:10}{engine:17}{row(result, eager_ms, peer_ms)}", flush=True)
-            failed |= "error" in result and engine not in COMPILERS  # which refuse some models
+            may_refuse = engine in COMPILERS and name in MODELS  # as for second derivatives
+            failed |= "error" in result and not may_refuse
         speedups[name] = {engine: eager_ms / ms for engine, ms in times.items()}
     if args.chart:
         importlib.import_module("chart").draw(speedups, args.chart)
