@@ -124,6 +124,31 @@ def test_a_weight_norm_comes_back():
     assert minigrad.equal(got.weight, 2 * model.weight)
 
 
+class Registers(nn.Linear):
+    def __init_subclass__(cls):
+        calls.append("subclass")
+
+
+class Meta(type):
+    def __init__(cls, *args):
+        calls.append("metaclass")
+
+
+class Registered(nn.Linear, metaclass=Meta):
+    pass
+
+
+def test_a_weight_norm_runs_no_code_of_its_class():
+    calls.clear()
+    assert loaded(saved(nn.utils.weight_norm(Registers(3, 2)))).weight.shape == (2, 3)
+    assert not calls
+    content = saved(nn.utils.weight_norm(Registered(3, 2)))
+    with pytest.raises(ValueError, match="metaclass of Registered"):
+        loaded(content)
+    with safe_globals([Registered]):
+        assert loaded(content).weight.shape == (2, 3)
+
+
 def test_a_class_that_has_moved_is_given_with_its_old_name():
     serialization.add_safe_globals([(Config, "old.Config")])
     try:

@@ -103,8 +103,9 @@ struct Attrs {
 
   template <class Setting>
   [[gnu::always_inline]] void set(const Setting& setting) {
-    const auto& [field, value] = setting;
     using T = decltype(Setting::value);
+    const auto& field = setting.field;
+    const T& value = setting.value;
     const auto place = [at = size_t(field.position)](auto& items, size_t count = 1) {
       while (items.size() < at + count) items.emplace_back();
       return &items[at];

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 import threading
 from typing import Any
 
@@ -25,8 +26,6 @@ _FROM_NUMPY = {numpy: ours for ours, numpy in NUMPY_DTYPES.items()}
 _FROM_PYTHON: dict[object, _C.dtype] = {bool: _C.bool, int: _C.int64, float: _C.float64}
 CPU = _C.device("cpu")
 _MAX_RANK = 64
-# How `str(dtype)` and `x.type()` begin. Code for PyTorch compares those with "torch.float32".
-package = "minigrad"
 
 _C.device.type.__doc__ = 'The kind of device, such as "cpu" or "cuda".'
 _C.device.index.__doc__ = "Its number, or None if none was given."
@@ -74,8 +73,13 @@ def dtype_name(dtype: _C.dtype) -> str:
     return repr(dtype).removeprefix("minigrad.")
 
 
+def package() -> str:
+    """The name by which the program knows us. Code compares `str(dtype)` with "torch.float32"."""
+    return "torch" if getattr(sys.modules.get("torch"), "Tensor", None) is Tensor else "minigrad"
+
+
 def _dtype_text(dtype: _C.dtype) -> str:
-    return f"{package}.{dtype_name(dtype)}"
+    return f"{package()}.{dtype_name(dtype)}"
 
 
 _C.dtype.__str__ = _dtype_text  # type: ignore[assignment, method-assign]
@@ -191,10 +195,9 @@ def _copy_of(data: Any, dtype: _C.dtype | None, device: _C.device) -> Tensor:
         return _C._full((), data, dtype or _C.int64, device)
     if _holds_tensors(data):
         return _C.stack([_element(item, dtype, device) for item in data])
-    if _recording.active and (recording := _recording.state.recording):
-        if recording.follows(data) and can_share(data):
-            return _copy_of(from_numpy(data), dtype, device)
-        recording.read_array(data)
+    recording = _recording.state.recording if _recording.active else None
+    if recording and isinstance(data, np.ndarray) and not recording.may_copy(data):
+        return _copy_of(from_numpy(data), dtype, device)
     return _copy_to(_snapshot(data, dtype), device)
 
 

@@ -10,7 +10,7 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-from minigrad import _data, _recording
+from minigrad import _recording
 from minigrad._facade import extras
 from minigrad._system import lacking
 
@@ -81,5 +81,4 @@ class _Finder(importlib.abc.MetaPathFinder, importlib.abc.Loader):
 
 def install(torch: ModuleType) -> None:
     sys.meta_path.insert(0, _Finder())
-    _data.package = "torch"
     _fill(torch)

@@ -102,23 +102,18 @@ class Recording:
     def assigning(self, module: Any, name: str, value: Any) -> None:
         """Note that the recorded code is about to set this attribute of a module."""
 
-    def depend_on(self, value: object) -> None:
+    def depend_on(self, value: object, part: str | None = None) -> None:
         """Note that trusted code reads all of this list or array, or calls this hook.
 
-        It is older than the recorded code, and the tensors in it count by their identity.
+        It is older than the recorded code, and the tensors in it count by their identity. With a
+        `part`, that holds for this entry of a dict, or attribute of any other object.
         """
 
-    def depend_on_attribute(self, owner: object, name: str) -> None:
-        """The same for an attribute, and for what that holds."""
+    def require(self, read: Callable[[], Any], expected: Any, is_first: bool = False) -> None:
+        """Note that the recorded code holds only while `read()` gives `expected`.
 
-    def depend_on_item(self, holder: dict[str, Any], key: str) -> None:
-        """The same for an entry of a dict."""
-
-    def require(self, read: Callable[[], Any], expected: Any) -> None:
-        """Note that the recorded code holds only while `read()` gives `expected`."""
-
-    def require_first(self, settle: Callable[[], Any], expected: Any) -> None:
-        """The same for a function that may change what the guards look at."""
+        One that `is_first` may change what the guards look at.
+        """
 
     def note_refusal(self, error: BaseException, is_here: bool) -> None:
         """Note a TraceError, which the user's code may yet catch."""
@@ -131,16 +126,13 @@ class Recording:
         """Record a hook or a backward() ahead of the pass that will need it."""
         return self.record_body(code, args)
 
-    def follows(self, array: Any) -> bool:
-        """Whether each run will find an array of its own where the code has found this one."""
-        return False
+    def may_copy(self, array: Any) -> bool:
+        """Whether the recorded code may keep these elements, or else has to share the array."""
+        return True
 
     def shared(self, array: Any, share: Callable[[Any], Tensor]) -> Tensor:
         """A tensor over the array, as `share` makes one."""
         return share(array)
-
-    def read_array(self, array: Any) -> None:
-        """Note that the recorded code has copied the elements of this array."""
 
     def sources(self) -> list[tuple[Tensor, bool]]:
         """The tensors from outside that a run uses, and whether it writes each."""

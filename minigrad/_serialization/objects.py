@@ -4,6 +4,7 @@ A module is saved with the attributes that PyTorch's would have, so either side 
 Nothing here imports a module that a file names, or calls what it names unless the user allowed it.
 """
 
+import abc
 import enum
 import inspect
 import re
@@ -234,6 +235,11 @@ def fill(target: Any, state: Any, is_strict: bool = True) -> None:
         type(target).__setstate__(target, state)
     else:
         vars(target).update(state)
+    if norms and type(kind := type(target)) not in (type, abc.ABCMeta) and not is_allowed(kind):
+        raise ValueError(
+            f"its weight_norm needs the metaclass of {kind.__name__} to run. Allow that with "
+            f"minigrad.serialization.safe_globals([{kind.__name__}])"
+        )
     for norm in norms:
         if type(norm.name) is not str or type(norm.dim) is not int:
             raise ValueError("it has a corrupt weight_norm")

@@ -97,7 +97,7 @@ def set_default_tensor_type(t: Any) -> None:
 def type(self: Tensor, dtype: Any = None, non_blocking: bool = False) -> Any:
     """The tensor with this dtype or type. With no argument, the name of its type."""
     if dtype is None:
-        return _name_of(TYPES[self.dtype, self.is_cuda]).replace("minigrad", _data.package)
+        return _name_of(TYPES[self.dtype, self.is_cuda]).replace("minigrad", _data.package())
     kind = _type_named(dtype, self.is_cuda)
     device = None if kind.is_cuda == self.is_cuda else "cuda" if kind.is_cuda else "cpu"
     return self.to(device, kind.dtype)

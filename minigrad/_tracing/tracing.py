@@ -199,32 +199,26 @@ class Tracing(_recording.Recording):
         if isinstance(value, Module) and id(value) not in self._new_modules:
             self._state.constant(value)
 
-    def depend_on(self, value: object) -> None:
+    def depend_on(self, value: object, part: str | None = None) -> None:
         self._state.constant(value)
-        self._observer.use(value, may_call=True)
-        if isinstance(value, list | dict):
-            for item in self._state.read_all(value):
+        if part is None:
+            self._observer.use(value, may_call=True)
+            for item in self._state.read_all(value) if isinstance(value, list | dict) else ():
                 self._state.pin(item)
-
-    def depend_on_attribute(self, owner: object, name: str) -> None:
-        self._state.constant(owner)
-        self._observer.attribute(owner, name)
-        if not places.is_plain(value := getattr(owner, name)):
-            self.depend_on(value)
-
-    def depend_on_item(self, holder: dict[str, Any], key: str) -> None:
-        self._state.constant(holder)
-        self.depend_on(self._state.read(holder, places.ITEM, key))
+        elif isinstance(value, dict):
+            self.depend_on(self._state.read(value, places.ITEM, part))
+        else:
+            self._observer.attribute(value, part)
+            if not places.is_plain(held := getattr(value, part)):
+                self.depend_on(held)
 
     def made(self, module: object) -> None:
         self._new_modules[id(module)] = module
 
-    def require(self, read: Callable[[], Any], expected: Any) -> None:
+    def require(self, read: Callable[[], Any], expected: Any, is_first: bool = False) -> None:
         if _recording.state.recording is self:
-            self._trace.conditions.append((read, expected))
-
-    def require_first(self, settle: Callable[[], Any], expected: Any) -> None:
-        self._trace.first_conditions.append((settle, expected))
+            trace = self._trace
+            (trace.first_conditions if is_first else trace.conditions).append((read, expected))
 
     def note_refusal(self, error: BaseException, is_here: bool) -> None:
         self._observer.refusal = self._observer.refusal or Refusal.from_error(error, is_here)
@@ -280,12 +274,12 @@ class Tracing(_recording.Recording):
             self._meet_tensor(step, self._shared[step])
         return self._shared[step].detach()
 
-    def follows(self, array: Any) -> bool:
-        return type(array) is np.ndarray and self._state.step_of(array) is not None
-
-    def read_array(self, array: Any) -> None:
+    def may_copy(self, array: Any) -> bool:
+        is_found = type(array) is np.ndarray and self._state.step_of(array) is not None
+        if is_found and _data.can_share(array):
+            return False  # each run finds an array of its own there
         try:
-            if isinstance(array, np.ndarray):
-                self._state.read_contents(array)
+            self._state.read_contents(array)
         except TooLarge as error:
             _recording.refuse(str(error))
+        return True

@@ -324,7 +324,7 @@ class GradScaler:
         if (recording := _recording.state.recording) is None:
             return self._done
         recording.watch(self)
-        recording.depend_on_attribute(self, "_done")
+        recording.depend_on(self, "_done")
         return _traced.setdefault(recording, {}).setdefault(self, list(self._done))
 
     def _set_progress(self, done: list[object]) -> None:

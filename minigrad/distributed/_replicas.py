@@ -116,7 +116,7 @@ class Replicas:
         if recording := _recording.state.recording:
             self._follow()
             if recording not in self._traced_sums:  # the pass precedes the call
-                recording.depend_on_attribute(self, "_scaler")
+                recording.depend_on(self, "_scaler")
 
         def evaluate(closure: Callable[[], Any]) -> Any:
             _C._zero_grad(params, True)
@@ -239,8 +239,8 @@ class Replicas:
                 for each in module, *copies:
                     recording.watch(each)
                 for registry in REGISTRIES:
-                    recording.depend_on_attribute(module, registry)
-            recording.require_first(self._follow_tensors, None)
+                    recording.depend_on(module, registry)
+            recording.require(self._follow_tensors, None, is_first=True)
             if _recording.is_building():
                 recording.preparations[self] = self._catch_up
         buffers = [buffer for each in self._rows[0] for buffer in each.buffers()]

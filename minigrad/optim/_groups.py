@@ -93,7 +93,7 @@ class ParamGroup(UserDict[str, Any]):
     def __getitem__(self, key: str) -> Any:
         if _recording.active and (recording := _recording.state.recording):
             if key == "params":
-                recording.depend_on_item(self.data, key)
+                recording.depend_on(self.data, key)
             else:
                 _recording.refuse_in_trace(
                     f"read param_groups[...][{key!r}]", "Read it between calls"

@@ -386,7 +386,7 @@ class Optimizer:
     def _parameters(self) -> list[Tensor]:
         groups = self._groups()
         if _recording.active and _recording.state.recording:
-            _recording.state.recording.depend_on_attribute(self, "param_groups")
+            _recording.state.recording.depend_on(self, "param_groups")
         return [param for group in groups for param in group["params"]]
 
     # ---- Updates ----

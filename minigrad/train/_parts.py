@@ -10,6 +10,7 @@ import gc
 import io
 import itertools
 import operator
+import os
 import types
 import warnings
 import zlib
@@ -178,6 +179,8 @@ def _position(value: Any, depth: int) -> Any:
     held = gc.get_referents(value)
     if type(value) is itertools.count:
         return repr(value)
+    if type(value).__name__ == "_tee":  # nothing tells its place, so no two looks at it agree
+        return os.urandom(8)
     if type(value) is itertools.cycle and not any(isinstance(x, Iterator) for x in held):
         (saved,) = (x for x in held if type(x) is list)
         numbers = {id(item): number for number, item in enumerate(saved)}

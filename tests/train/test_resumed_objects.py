@@ -198,6 +198,17 @@ def test_an_iterator_goes_on(tmp_path, hook, make):
     resumes_exactly(tmp_path, with_hooks(**methods))
 
 
+def test_a_tee_goes_on_where_python_tells_its_place(tmp_path):
+    def start(self):
+        self.items, self.behind = itertools.tee(range(99))
+
+    kind = with_hooks(on_train_start=start, on_train_batch_start=draws)
+    if sys.version_info < (3, 14):
+        return resumes_exactly(tmp_path, kind)
+    with pytest.raises(ValueError, match=r"module\.items"):
+        resumes_exactly(tmp_path, kind)
+
+
 @pytest.mark.parametrize("mode", ["w", "a"])
 @pytest.mark.parametrize("hook", ["on_train_epoch_start", "on_train_start"])
 def test_a_file_that_a_hook_opens_keeps_its_lines(tmp_path, hook, mode):

@@ -40,30 +40,32 @@ class _Formula(NamedTuple):
         return [getattr(module, self.name + part) for part in self.parts]
 
 
-@functools.cache
-def _with_formulas(base: type) -> type[Module]:
-    """A subclass with a `__getattr__`, which would slow down every module if `Module` had it."""
+class _WithFormulas(Module):
+    """A `__getattr__` would slow down every module if `Module` had it."""
 
-    def __getattr__(self: Module, name: str) -> Any:
+    def __init_subclass__(cls) -> None:
+        """The user's own is not run: it may register the class, and a file may have named that."""
+
+    def __getattr__(self, name: str) -> Any:
         if formula := vars(self).get("_formulas", {}).get(name):
             weight = formula(self)
             _C._on_write(weight, _WriteBack(formula, self))
             return weight
-        return getattr(base, "__getattr__", object.__getattribute__)(self, name)
+        return getattr(super(), "__getattr__", super().__getattribute__)(name)
 
-    def __setattr__(self: Module, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: Any) -> None:
         if name in vars(self).get("_formulas", ()):
             raise TypeError(f"'{name}' is computed from other parameters; assign to its .data")
-        cast(Any, base).__setattr__(self, name, value)
+        super().__setattr__(name, value)
 
-    members = {
-        "__getattr__": __getattr__,
-        "__setattr__": __setattr__,
-        "__reduce_ex__": lambda self, protocol: (_blank, (base,), vars(self)),
-        "__module__": base.__module__,
-        "__qualname__": base.__qualname__,
-    }
-    return type(base.__name__, (base,), members)
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return _blank, type(self).__bases__[1:], vars(self)
+
+
+@functools.cache
+def _with_formulas(base: type) -> type[Module]:
+    names = {"__module__": base.__module__, "__qualname__": base.__qualname__}
+    return type(base.__name__, (_WithFormulas, base), names)
 
 
 class _WriteBack:
