@@ -1,5 +1,6 @@
 #include "core/launch.h"
 
+#include <bit>
 #include <unordered_map>
 
 #include "core/profile.h"
@@ -15,7 +16,8 @@ constexpr int64_t kUnlockedElements = 1 << 16;
 
 std::shared_ptr<const Prepared> prepared_for(const Kernel& kernel, const Call& call,
                                              Device device) {
-  thread_local std::unordered_map<Key, std::shared_ptr<const Prepared>, Key::Hash> cache;
+  thread_local std::unordered_map<Key, std::shared_ptr<const Prepared>, Key::Hash> own;
+  auto& cache = own;  // each mention of a thread's own variable is a call
   Key key;
   key.add(&kernel);
   key.add(backend_of(device).configuration());
@@ -70,7 +72,8 @@ void Key::add(const Attrs& attrs) {
 
 size_t Key::Hash::operator()(const Key& key) const {
   uint64_t hash = 0;
-  for (int64_t word : key.words) hash = (hash ^ word) * 0x9E3779B97F4A7C15 + (hash >> 32);
+  // No product waits for the one before.
+  for (int64_t word : key.words) hash = std::rotl(hash, 7) + uint64_t(word) * 0x9E3779B97F4A7C15;
   return hash;
 }
 
@@ -83,9 +86,13 @@ void launch(const Op& op, const Inputs& inputs, const Attrs& attrs, const Tensor
             Device device) {
   SmallVector<Array, 8> arrays;
   int64_t elements = 0;
-  for (const Tensor& input : inputs) arrays.push_back(input ? input->array() : Array());
-  for (const Tensor& output : outputs) arrays.push_back(output->array());
-  for (const Array& array : arrays) elements = std::max(elements, array.numel());
+  arrays.reserve(inputs.size() + outputs.size());
+  const auto add = [&](const Tensor& x) {
+    Array& array = arrays.emplace_back();  // a copy of a fresh one would wait for its stores
+    if (x) array = x->array(), elements = std::max(elements, array.numel());
+  };
+  for (const Tensor& input : inputs) add(input);
+  for (const Tensor& output : outputs) add(output);
   // A transfer may wait for all that the device has queued.
   if (elements < kUnlockedElements && !op.is(kAnyDevices))
     return prepare_and_run(op, arrays, inputs.size(), attrs, device);

@@ -75,38 +75,45 @@ Tensors gated(Tensors inputs, size_t stride, const Tensor& flag) {
 
 void optimizer_update(const Op& op, std::span<const UpdateGroup> groups) {
   if (!op.is(kUpdate)) fail<ErrorKind::Value>(op.name, " is not an optimizer");
-  std::map<std::pair<const UpdateGroup*, int>, Tensors> calls;
-  std::map<int, Tensor> counts;  // one from each memory
+  struct Part {  // of one group, in one memory
+    int memory;
+    Tensors inputs;
+  };
+  std::vector<Part> parts;
   size_t stride = 0;
   for (const UpdateGroup& group : groups) {
+    const size_t first = parts.size();
     for (const UpdateTarget& target : group.targets) {
       const int memory = lifted(target.parameter)->device().memory();
-      Tensors& inputs = calls[{&group, memory}];
-      if (inputs.empty()) {
-        inputs = {group.rate, group.settings};
-        counts[memory] = target.state[0];
-      }
-      inputs.push_back(target.parameter);
-      inputs.push_back(target.grad.value);
-      inputs.push_back(target.grad.present);
-      inputs.append(target.state);
+      auto part = std::ranges::find(parts.begin() + first, parts.end(), memory, &Part::memory);
       stride = kStep + target.state.size();
+      if (part == parts.end()) {
+        part = parts.insert(part, {memory, {group.rate, group.settings}});
+        part->inputs.reserve(kShared + group.targets.size() * stride);
+      }
+      for (const Tensor* x : {&target.parameter, &target.grad.value, &target.grad.present})
+        part->inputs.push_back(*x);
+      part->inputs.append(target.state);
     }
   }
   const Scoped update(context().updating, true);
   // A late fault would stop only its own GPU. So all wait for a value from each, which raises it.
-  for (const auto& [memory, count] : counts) {
-    if (counts.size() == 1 || count->device().is_host()) continue;
-    const Tensor has_arrived = binary(le_op, 0, transfer(count, {}));
-    for (auto& [place, inputs] : calls) inputs = gated(inputs, stride, has_arrived);
+  const auto is_elsewhere = [&](const Part& part) { return part.memory != parts[0].memory; };
+  if (std::ranges::any_of(parts, is_elsewhere)) {
+    std::map<int, Tensor> counts;  // one from each memory
+    for (const Part& part : parts) counts[part.memory] = part.inputs[kShared + kStep];
+    for (const auto& [memory, count] : counts) {
+      if (count->device().is_host()) continue;
+      const Tensor has_arrived = binary(le_op, 0, transfer(count, {}));
+      for (Part& part : parts) part.inputs = gated(part.inputs, stride, has_arrived);
+    }
   }
   // Without gradients, a call only makes its checks.
-  for (const auto& [place, inputs] : calls) {
-    if (place == calls.begin()->first) continue;
-    context().recorder ? declared_results(op, inputs)
-                       : apply(op, gated(inputs, stride, full({}, false, DType::Bool)));
+  for (size_t i = 1; i < parts.size(); ++i) {
+    context().recorder ? declared_results(op, parts[i].inputs)
+                       : apply(op, gated(parts[i].inputs, stride, full({}, false, DType::Bool)));
   }
-  for (const auto& [place, inputs] : calls) apply(op, inputs);
+  for (const Part& part : parts) apply(op, part.inputs);
 }
 
 }  // namespace mg

@@ -30,7 +30,8 @@ void check_seeds(const Tensors& roots, const Tensors& seeds) {
 std::vector<UpdateTarget> targets_of(py::handle group, py::handle states, py::handle given,
                                      const Tensor& gate) {
   std::vector<UpdateTarget> targets;
-  const Tensors parameters = group["params"].cast<Tensors>();
+  static const py::handle name = PyUnicode_InternFromString("params");
+  const Tensors parameters = group[name].cast<Tensors>();
   targets.reserve(parameters.size());
   for (const Tensor& parameter : parameters) {
     const py::object key = wrap(parameter);
