@@ -110,6 +110,7 @@ void define_overrides(py::module_& module);
 void define_functions(py::module_& module);
 void define_primitives(py::module_& module);
 void define_arrays(py::module_& module);
+void define_checksums(py::module_& module);
 void define_training(py::module_& module);
 void define_programs(py::module_& module);
 void define_replaying(py::module_& module);

@@ -19,6 +19,7 @@ PYBIND11_MODULE(_C, module) {
   define_functions(module);
   define_primitives(module);
   define_arrays(module);
+  define_checksums(module);
   define_training(module);
   define_programs(module);
   define_guards(module);

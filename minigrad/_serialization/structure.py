@@ -63,6 +63,8 @@ class Encoder:
             raise ValueError(f"save: {shown(path)} {fault}")
         outer, hashed = (*outer, id(value)), hashed or kind is set
         if kind in _SEQUENCES.values():
+            if {*map(type, value)} == {int} and max(map(abs, value)) < 2**53:  # as a random state
+                return [_TAGS[kind], *value]
             items = (self._node(x, (*path, i), outer, hashed) for i, x in enumerate(value))
             return [_TAGS[kind], *items]
         if hashed or not (kind is Namespace or isinstance(value, dict)):

@@ -274,18 +274,21 @@ class Optimizer:
         _recording.refuse_in_trace("save an optimizer's state", "Save it between calls")
         self._show_state()
         numbers = {param: number for number, param in enumerate(self._parameters())}
-        groups = []
-        for group in self._groups():
-            groups.append({**group, "params": [numbers[param] for param in group["params"]]})
-            if group.schedule is not None:
-                groups[-1]["schedule"] = group.schedule.state_dict()
         state = {
             numbers.get(key, key): _copied(entry)
             for key, entry in self._state.items()
             if not isinstance(key, Tensor) or (key in numbers and entry)
         }
         counts = {"num_updates": self._num_updates, "last_lr": self._last_lr}
-        return {"state": state, "param_groups": _copied(groups), **counts}
+        return {"state": state, "param_groups": self._saved_groups(), **counts}
+
+    def _saved_groups(self) -> Any:
+        numbers, groups = {param: number for number, param in enumerate(self._parameters())}, []
+        for group in self._groups():
+            groups.append({**group, "params": [numbers[param] for param in group["params"]]})
+            if group.schedule is not None:
+                groups[-1]["schedule"] = group.schedule.state_dict()
+        return _copied(groups)
 
     @_recording.acts_at_once
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:

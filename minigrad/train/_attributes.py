@@ -18,8 +18,7 @@ from typing import Any
 from minigrad import _C
 from minigrad.train import _changes, _parts
 from minigrad.train._changes import State
-from minigrad.train._checksums import checksum, plain_checksum
-from minigrad.train._parts import ARRAYS, SCALARS, Graph, Node, Parts, is_huge, same
+from minigrad.train._parts import ARRAYS, SCALARS, Graph, Node, Parts, checksum, is_huge, same
 from minigrad.train._recipes import CONTAINERS
 from minigrad.utils.data import Dataset, IterableDataset
 
@@ -106,7 +105,7 @@ class Attributes:
         if old.probes is None if old else max(node.width, len(value)) <= _MOST_SAMPLES:
             return None
         if not node.width and node.digest is None:
-            node.digest = plain_checksum(value)
+            node.digest = _C._checksum(value)
         if old:
             node.probes = old.probes if node.digest == old.digest or node.width else None
         elif node.width or node.digest is not None:
@@ -234,7 +233,7 @@ class Attributes:
 def _mark(value: Any) -> Any:
     """It changes when a container or an array gets other items."""
     if isinstance(value, ARRAYS):
-        return checksum(value, frozenset(), set())
+        return checksum(value)
     if isinstance(value, CONTAINERS):
         return len(value) + sum(map(id, value.values() if isinstance(value, dict) else value))
     return 0

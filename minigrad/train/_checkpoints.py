@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from minigrad._C import Tensor
 from minigrad._serialization import can_save, load, save_safetensors
+from minigrad.optim import Optimizer
 from minigrad.train import _epoch_start, _groups, _hyperparameters, _position
 from minigrad.train._batches import map_tensors
 
@@ -110,7 +111,10 @@ def settings(fit: Fit) -> dict[Any, Any]:
     found: dict[Any, Any] = {i: each.state_dict() for i, each in enumerate(_schedulers(fit))}
     found |= {key: each.state_dict() for key, each in callbacks(fit.trainer).items()}
     for index, optimizer in enumerate(fit.optimizers):
-        found["groups", index] = optimizer.state_dict().get("param_groups")
+        is_plain = type(optimizer).state_dict is Optimizer.state_dict  # then no state is copied
+        found["groups", index] = (
+            optimizer._saved_groups() if is_plain else optimizer.state_dict().get("param_groups")
+        )
     return copy.deepcopy(map_tensors(found, Tensor.detach))  # type: ignore[no-any-return]
 
 

@@ -14,7 +14,7 @@ import os
 import types
 import warnings
 import zlib
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -205,15 +205,24 @@ def digest(value: Any, is_sampled: bool) -> Any:
         return elements(value).tobytes()
     if is_sampled and is_huge(value):
         value = value[:: max(1, len(value) // 256)]
-    return checksum_of(elements(value))
+    return checksum(value)
 
 
-def checksum_of(data: Any) -> int:
-    if not (end := len(data) - len(data) % 4096 if len(data) > _MOST_COPIED else 0):
-        return zlib.crc32(data)
-    # Sums are several times faster than a CRC. Those of both axes also show a value that has moved.
-    pages = data[:end].view(np.uint64).reshape(-1, 512)
-    return zlib.crc32(b"".join([pages.sum(0), pages.sum(1), data[end:]]))
+def checksum(value: Any, packages: frozenset[str] = frozenset(), ends: Container[int] = ()) -> Any:
+    """That of an array, or of all that some samples lead to, up to the objects with these ids."""
+
+    def stand_in(each: Any) -> Any:
+        kind: Any = type(each)
+        if isinstance(each, Tensor | np.ndarray | np.generic):
+            is_held = isinstance(each, Tensor) or not (kind is np.memmap or each.dtype.hasobject)
+            return elements(each) if is_held else None
+        if isinstance(each, dict | list | tuple):
+            return list(each.items() if isinstance(each, dict) else each)
+        if id(each) not in ends and _recipes.is_open(kind, packages):
+            return getattr(each, "__dict__", None) or parts_of(each, packages).named
+        return None
+
+    return _C._checksum(value, stand_in)
 
 
 def is_huge(value: Any) -> bool:
