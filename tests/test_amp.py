@@ -15,6 +15,25 @@ X = mg.full((2, 2), 1.001)  # 1 in bfloat16
 ONE, INF = mg.tensor(1.0), mg.tensor(math.inf)
 
 
+def test_a_weight_is_cast_once_until_it_changes():
+    layer, x = nn.Linear(2, 3, bias=False), X.bfloat16()
+    with mg.autocast("cpu"):
+        with mg.profiler.profile() as profile:
+            results = [layer(x) for _ in range(300)]
+        assert sum(row.count for row in profile.key_averages() if row.key == "cast") == 1
+        for y in results:
+            y.sum().backward()
+        assert layer.weight.grad.unique().tolist() == [600]  # which 16 bits would not reach
+        for change in (
+            lambda w: w.detach().fill_(1),
+            lambda w: w.data.add_(1),
+            lambda w: setattr(w, "data", mg.full((3, 2), 3.0)),
+            lambda w: w.detach().numpy().fill(4),
+        ):
+            change(layer.weight)
+            assert layer(x)[0, 0] == layer.weight[0].sum()
+
+
 def test_blocks_nest_and_belong_to_one_thread():
     seen = []
     with mg.autocast("cpu", mg.float16):

@@ -27,6 +27,7 @@ struct BlockedCode : Payload {
   std::vector<Step> steps;
   int64_t length = 1, block = 1;  // along the axes that are cut
   double flops = 0;
+  std::vector<int> donors;  // by output: the input whose place it may take, or -1
 
   // Chooses an even number of blocks, from the bytes that each index along the axes takes.
   void choose_block(int64_t bytes, int64_t least, int64_t multiple = 1) {

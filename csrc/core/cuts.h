@@ -9,8 +9,9 @@ namespace mg {
 
 // A way to make one call as several, on blocks that do not depend on each other.
 struct Cut {
-  static constexpr int kWhole = -1;   // every block takes all of this input
-  static constexpr int kSummed = -2;  // this output is the sum of those of the blocks
+  static constexpr int kWhole = -1;  // every block takes all of this input
+  static constexpr int kSummed =
+      -2;  // this output is the sum of those of the blocks, which have 32 bits or more
 
   SmallVector<int, 8> axes;  // of each input, then of each output. Those axes have one size.
   int64_t multiple = 1;      // shorter blocks would be slow

@@ -113,7 +113,10 @@ GRADIENT(hardswish_backward, x, (V d, V g, V x), where(abs(x) < 3, d * g * (1.0 
 // ---- Smooth activations ----
 
 FORMULA(tanh_backward, 0, (V g, V y), g * (1 - y * y))
-GRADIENT(tanh_backward, y, (V d, V g, V y), d * g * y * -2)
+GRADIENT(tanh_backward, y, (V d, V g, V y), tanh_bend(d, g, y))
+FORMULA(tanh_bend, 0, (V g, V a, V y), g * a * y * -2)
+GRADIENT(tanh_bend, a, (V d, V g, V y), tanh_bend(d, g, y))
+GRADIENT(tanh_bend, y, (V d, V g, V a), tanh_bend(d, g, a))
 
 FORMULA(sigmoid_backward, 0, (V g, V y), g * (1 - y) * y)
 GRADIENT(sigmoid_backward, y, (V d, V g, V y), d * g * (1 - 2 * y))

@@ -46,6 +46,8 @@ struct Prepared {
   size_t scratch_bytes = 0;
 };
 
+struct Epilogue;
+
 // One launch. The shape rule has validated everything but the values. Outputs and scratch start
 // with arbitrary contents. Inputs may be empty; a kernel is skipped when it has outputs and all of
 // them are empty, unless its operation can fail. In a plan, an elementwise output may occupy the
@@ -58,6 +60,7 @@ struct Call {
   std::byte* scratch = nullptr;  // prepared->scratch_bytes of them, aligned to kAlignment
   Device device = {};
   const void* row = nullptr;  // the Kernel's
+  Epilogue* epilogue = nullptr;
 
   template <class T>
   const T& prepared_as() const {

@@ -52,9 +52,11 @@ enum Tag : uint32_t {
   kIntegral = 1 << 12,   // not for floats
   kPredicate = 1 << 13,  // the result is bool
 
-  kUploads = 1 << 14,     // on a GPU, takes from the host any input that it does not write
-  kFolded = 1 << 15,      // its node on the tape stands for many; see autograd/engine.h
-  kHasPayload = 1 << 16,  // of a stored one: it takes an Attrs::payload beside its schema
+  kUploads = 1 << 14,        // on a GPU, takes from the host any input that it does not write
+  kFolded = 1 << 15,         // its node on the tape stands for many; see autograd/engine.h
+  kHasPayload = 1 << 16,     // of a stored one: it takes an Attrs::payload beside its schema
+  kTakesEpilogue = 1 << 17,  // its kernels on the host report finished parts; see cpu/epilogue.h
+  kOverwrites = 1 << 18,     // on the host, its first result may take the very elements of an input
 };
 
 // What a gradient rule reads of the forward call.

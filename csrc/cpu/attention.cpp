@@ -161,6 +161,22 @@ void attend_in_head(const Call& call, int64_t head, int64_t share, T* scratch) {
       std::fill_n(sums.data.as<T>() + row * sums.stride, sums.width, T{});
   }
 
+  // Heads lie between each other, in runs too short for the processor to foresee. So each of the
+  // first products fetches two operands of the next head.
+  Wanted wanted;
+  size_t fetched = 0;
+  const auto next_operand = [&]() -> Wanted* {
+    const size_t count = call.in.size() + call.out.size();
+    for (wanted = {}; wanted.count < 2 && head + 1 < p.heads && fetched < count; ++fetched) {
+      const Array& a =
+          fetched < call.in.size() ? call.in[fetched] : call.out[fetched - call.in.size()];
+      if (a.rank() != 4 || a.strides[3] != 1 || a.strides[1] == 0 || p.shares > 1) continue;
+      const Rows rows = Rows::of(a, head + 1);
+      want(wanted, rows.data, rows.width, rows.count, rows.stride);
+    }
+    return &wanted;
+  };
+
   for (int64_t block = share; block < p.blocks.count; block += p.shares) {
     const int64_t first = p.blocks.begin(block), count = p.blocks.length(block);
     if (count == 0) return;
@@ -203,7 +219,8 @@ void attend_in_head(const Call& call, int64_t head, int64_t share, T* scratch) {
              .b = few ? by_query.data.as<T>() : scratch + p.transposed + query,
              .b_stride = few ? by_query.stride : pitch,
              .c = scores + key * pitch + query,
-             .c_stride = pitch});
+             .c_stride = pitch,
+             .wanted = next_operand()});
       });
     };
     // to = scores' from, or with `add`, to += scores from
@@ -219,7 +236,8 @@ void attend_in_head(const Call& call, int64_t head, int64_t share, T* scratch) {
                      .b_stride = from.stride,
                      .c = to.data.as<T>() + (add ? key : query) * to.stride,
                      .c_stride = to.stride,
-                     .accumulate = add || key > 0});
+                     .accumulate = add || key > 0,
+                     .wanted = next_operand()});
       });
     };
 

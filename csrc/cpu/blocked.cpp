@@ -63,7 +63,11 @@ struct Plan : Prepared {
 
   std::vector<Step> steps;
   int places, temporaries;  // the latter is the number after the last
-  Split blocks, spans;
+  // Spans are as even as they can be.
+  int64_t first_block(int64_t span) const { return span * blocks.count / spans; }
+
+  Split blocks;
+  int64_t spans;
   Program programs[2];  // for whole blocks, and for the last
   std::vector<Sum> sums;
   int workers;
@@ -79,18 +83,18 @@ Plan::Plan(const BlockedCode& code, int places)
   const auto has_sums = [](const Step& step) {
     return std::ranges::count(step.operands, Cut::kSummed, &Operand::axis) > 0;
   };
-  spans = Split::into(blocks.count, std::ranges::any_of(steps, has_sums) ? kSummedSpans : 1 << 10);
+  spans = std::min(blocks.count, std::ranges::any_of(steps, has_sums) ? kSummedSpans : 1 << 10);
   for (const Step& step : steps) {
     for (const Operand& a : step.operands) {
       if (a.axis != Cut::kSummed) continue;
-      const int64_t count = a.layout.extent(), bytes = spans.count * count * item_size(a.dtype);
+      const int64_t count = a.layout.extent(), bytes = spans * count * item_size(widened(a.dtype));
       sums.push_back({a.place, a.dtype, count, reserve<char>(shared_bytes, bytes)});
     }
   }
   programs[0] = translate(blocks.size);
   if (blocks.total % blocks.size) programs[1] = translate(blocks.total % blocks.size);
   // With too few blocks for the threads, each kernel shares out its own work.
-  workers = spans.count < num_threads() ? 1 : num_threads();
+  workers = spans < num_threads() ? 1 : num_threads();
   worker_bytes = std::max(programs[0].scratch_bytes, programs[1].scratch_bytes);
   scratch_bytes = shared_bytes + workers * worker_bytes;
 }
@@ -125,6 +129,7 @@ Program Plan::translate(int64_t length) {
     Program::Instruction& made = program.instructions.emplace_back();
     made.step = step;
     for (Operand& a : made.step.operands) {
+      if (a.axis == Cut::kSummed) a.dtype = widened(a.dtype);
       const int64_t item = item_size(a.dtype), stride = a.axis < 0 ? 0 : a.layout.strides[a.axis];
       const bool is_temporary = a.place >= places || a.axis == Cut::kSummed;
       if (a.axis >= 0) a.layout.shape[a.axis] = length;
@@ -177,9 +182,9 @@ void run_block(const Plan& p, const Call& call, int64_t span, int64_t block, std
                      next.kernel.row});
     for (size_t i = next.step.inputs; i < all.size(); ++i) {
       if (next.step.operands[i].axis != Cut::kSummed) continue;
-      dispatch_floating(sum->dtype, [&]<class T>() {
+      dispatch_floating(widened(sum->dtype), [&]<class T>() {
         T* const part = reinterpret_cast<T*>(call.scratch + sum->offset) + span * sum->count;
-        const bool adds = block > p.spans.begin(span);
+        const bool adds = block > p.first_block(span);
         copy_block(BlockCopy<T>{part, all[i].as<T>(), {}, {}, {sum->count, 1, 1}, adds});
       });
       ++sum;
@@ -189,16 +194,16 @@ void run_block(const Plan& p, const Call& call, int64_t span, int64_t block, std
 
 void run(const Call& call) {
   const Plan& p = call.prepared_as<Plan>();
-  parallel_tasks(p.spans.count, p.workers, [&](int64_t span, int worker) {
-    for (int64_t block = p.spans.begin(span); block < p.spans.end(span); ++block)
+  parallel_tasks(p.spans, p.workers, [&](int64_t span, int worker) {
+    for (int64_t block = p.first_block(span); block < p.first_block(span + 1); ++block)
       run_block(p, call, span, block, call.scratch + p.shared_bytes + worker * p.worker_bytes);
   });
   for (const Plan::Sum& sum : p.sums) {
-    dispatch_floating(sum.dtype, [&]<class T>() {
+    dispatch_floating(widened(sum.dtype), [&]<class T>() {
       T* const parts = reinterpret_cast<T*>(call.scratch + sum.offset);
       const Array result = {
           call.out[sum.place - call.in.size()].data, sum.dtype, true, {&sum.count, 1}};
-      add_shares(result, parts, parts + sum.count, p.spans.count - 1);
+      add_shares(result, parts, parts + sum.count, p.spans - 1);
     });
   }
 }

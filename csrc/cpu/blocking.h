@@ -3,6 +3,7 @@
 // What the matrix product and the convolutions share to cut their work into blocks.
 
 #include <algorithm>
+#include <utility>
 
 #include "core/kernel.h"
 #include "cpu/axes.h"
@@ -85,6 +86,14 @@ struct Elements {
   DType dtype;
   int64_t partner;
 };
+
+inline void want(Wanted& wanted, Elements first, int64_t count, int64_t rows = 1,
+                 int64_t stride = 0) {
+  const int64_t item = item_size(first.dtype);
+  if (count == stride) count *= std::exchange(rows, 1);
+  if (wanted.count < Wanted::kMost && count > 0 && rows > 0)
+    wanted.parts[wanted.count++] = {first.data, rows, count * item, stride * item};
+}
 
 // Copies from an operand to scratch, which holds the type that computes for it.
 template <class T>

@@ -5,6 +5,7 @@
 #include "cpu/convolution.h"
 
 #include "core/op.h"
+#include "cpu/epilogue.h"
 #include "cpu/patches.h"
 #include "cpu/strided.h"
 #include "cpu/thread_pool.h"
@@ -33,6 +34,7 @@ struct Plan : ConvolutionPlan {
   std::vector<int64_t> offsets;  // of the runs of one block of channels
   int64_t run_stride;            // of output-side runs in scratch
   bool mirrored;                 // an input gradient that runs as a forward pass
+  bool is_pointwise;
   bool copies_weights;
   int64_t partners[2] = {};  // of the inputs, if they are read in pairs
   bool packs_weights;        // in the input gradient, to the end of the run buffer
@@ -91,6 +93,14 @@ Images channels_of(const Array& array, int64_t first, int64_t count, int64_t par
   return {Elements(array, partner) + first * array.strides[1], array.strides.data(), count};
 }
 
+// For a block of 1 x 1 filters, whose pixels lie alike in all operands.
+void want_block(Wanted& wanted, const Plan& p, int64_t index, Images a) {
+  if (!p.is_pointwise || index >= p.patches.block_count() || a.strides[3] != 1 || a.data.partner)
+    return;
+  if (const PixelBlock block = p.patches.block(index); block.images == 1)
+    want(wanted, a.data + block.offset(a.strides), block.columns, a.channels, a.strides[1]);
+}
+
 // As [group][filter][channel][tap]. A mirrored pass exchanges the filters and the channels.
 template <class T>
 const T* dense_weights(const Plan& p, const Array& w, T* spare) {
@@ -145,6 +155,15 @@ void forward(const Call& call) {
       const int64_t channel = p.channel_blocks.begin(i), count = p.channel_blocks.length(i);
       space.unfold(block,
                    channels_of(call.in[0], group * p.channels + channel, count, p.partners[0]));
+      Wanted wanted;
+      const int64_t next = (i + 1) % p.channel_blocks.count;
+      want_block(wanted, p, piece + (next == 0),
+                 channels_of(call.in[0], group * p.channels + p.channel_blocks.begin(next),
+                             p.channel_blocks.length(next), p.partners[0]));
+      if (next == 0 && p.patches.is_run(block, y.strides)) {
+        want_for_epilogue(wanted, call, filter * y.strides[1] + block.offset(y.strides),
+                          p.patches.run_length(block), y.channels, y.strides[1]);
+      }
       p.loops<T>().outer({.rows = y.channels,
                           .columns = p.patches.run_length(block),
                           .depth = count * p.taps,
@@ -155,9 +174,12 @@ void forward(const Call& call) {
                           .c = in_place ? y.data.as<T>() + block.offset(y.strides) : space.runs,
                           .c_stride = in_place ? y.strides[1] : p.run_stride,
                           .accumulate = i > 0,
-                          .row_bias = bias && i == 0 ? bias + filter : nullptr});
+                          .row_bias = bias && i == 0 ? bias + filter : nullptr,
+                          .wanted = &wanted});
     }
     if (!in_place) p.patches.scatter(block, space.runs, p.run_stride, y);
+    finish_box(call, {block.image, filter, block.row, block.column},
+               {block.images, y.channels, block.rows, block.columns});
   });
 }
 
@@ -208,6 +230,9 @@ void input_grad(const Call& call) {
         const Images x = channels_of(dx, group * p.channels + channel, count);
         if (b == 0) clear<T>(block, x, dx.shape[2] * dx.shape[3], dx.shape[1]);
         p.patches.fold(block, patches, x);
+        if (b + 1 < p.patches.blocks_per_image() || dx.data != call.out[0].data) continue;
+        finish_box(call, {block.image, group * p.channels + channel, 0, 0},
+                   {block.images, count, dx.shape[2], dx.shape[3]});
       }
     }
   });
@@ -239,6 +264,8 @@ void weight_grad(const Call& call) {
                             length >= product_loops<T>().lanes && !is_half(grad.data.dtype);
       if (!in_place) p.patches.gather(block, grad, space.runs, p.run_stride);
       space.unfold(block, x);
+      Wanted wanted;
+      for (const Images& next : {x, grad}) want_block(wanted, p, b + 1, next);
       p.loops<T>().inner(
           {.rows = grad.channels,
            .columns = count * p.taps,
@@ -249,7 +276,8 @@ void weight_grad(const Call& call) {
            .b_offsets = p.offsets.data(),
            .c = sums + filter * p.filter_size() + channel * p.taps,
            .c_stride = p.filter_size(),
-           .accumulate = b > p.shares.begin(share)});
+           .accumulate = b > p.shares.begin(share),
+           .wanted = &wanted});
     }
   });
   add_shares(call.out[0], result, partial_sums, p.shares.count - 1);
@@ -267,7 +295,9 @@ int64_t block_pixels(Pass pass, int64_t batch, int64_t image, int64_t pixel_byte
 
 void cut_into_pieces(Plan& p, Pass pass, double work, int64_t item_size) {
   const int64_t worthwhile = std::clamp<double>(work / kTaskWork, 1, 1 << 20);
-  const int64_t wanted = std::min(worthwhile, kEnoughPieces), blocks = p.patches.block_count();
+  const int64_t blocks = p.patches.block_count();
+  // 1 x 1 filters have little arithmetic to repay what pieces copy again.
+  const int64_t wanted = std::min(worthwhile, kEnoughPieces / (p.is_pointwise ? 4 : 1));
   int64_t pieces = p.groups * (pass == Pass::Forward     ? blocks
                                : pass == Pass::InputGrad ? p.patches.image_blocks()
                                                          : p.channel_blocks.count);
@@ -281,7 +311,7 @@ void cut_into_pieces(Plan& p, Pass pass, double work, int64_t item_size) {
   p.shares = Split::into(pass == Pass::Forward     ? 1
                          : pass == Pass::InputGrad ? p.channel_blocks.count
                                                    : blocks,
-                         ceil_div(wanted, pieces));
+                         round_up(ceil_div(wanted, pieces), p.is_pointwise && wanted > 1 ? 2 : 1));
   p.tasks = Split::into(pieces * p.shares.count, std::min<int64_t>(worthwhile, 16 * num_threads()));
   p.workers = std::min<int64_t>(p.tasks.count, num_threads());
 }
@@ -297,14 +327,17 @@ std::shared_ptr<Plan> make_plan(const Convolution& c) {
   const Array &x = mirrored ? c.y : c.x, &y = mirrored ? c.x : c.y, &w = c.w;
   // A 1 x 1 filter takes each image as one long row.
   const auto flat = [](const Array& a) { return a.strides[2] == a.shape[3] * a.strides[3]; };
-  if (c.keeps_size() && height.kernel * width.kernel == 1 && width.input > 1 && flat(x) &&
-      flat(y)) {
+  const bool is_pointwise =
+      c.keeps_size() && height.kernel * width.kernel == 1 && width.input > 1 && flat(x) && flat(y);
+  if (is_pointwise) {
     width.input = width.output *= height.output;
     height.input = height.output = 1;
   }
   const int64_t groups = c.groups(), filters = y.shape[1] / groups;
   const int64_t image = height.output * width.output;
-  const int64_t pixels = block_pixels(pass, x.shape[0], image, filters * sizeof(T));
+  int64_t pixels = block_pixels(pass, x.shape[0], image, filters * sizeof(T));
+  // Each of two threads keeps its half of the batch, which is in its cache.
+  if (is_pointwise) pixels = std::min(pixels, std::max(x.shape[0] * image / 2, kFewestPixels / 2));
   // An image that fills whole panels is worked on in place.
   const bool merge = pass == Pass::WeightGrad || image % product_loops<T>().panel != 0;
 
@@ -313,12 +346,12 @@ std::shared_ptr<Plan> make_plan(const Convolution& c) {
   p.run = pass == Pass::Forward     ? forward<T>
           : pass == Pass::InputGrad ? input_grad<T>
                                     : weight_grad<T>;
-  p.groups = groups;
+  p.groups = groups, p.is_pointwise = is_pointwise;
   p.channels = x.shape[1] / groups;
   p.filters = filters;
   p.taps = w.shape[2] * w.shape[3];
-  p.channel_blocks =
-      Split::at_most(p.channels, kPatchBytes / sizeof(T) / (p.patches.channel_size() + 1));
+  p.channel_blocks = Split::at_most(p.channels, (is_pointwise ? 3 : 1) * kPatchBytes / sizeof(T) /
+                                                    (p.patches.channel_size() + 1));
   p.offsets = p.patches.run_offsets(p.channel_blocks.size);
   p.mirrored = mirrored;
   for (auto taps = p.offsets.begin(); mirrored && taps != p.offsets.end(); taps += p.taps) {
@@ -381,7 +414,7 @@ struct PairedPlan : ConvolutionPlan {
       shapes[i][summed(pass, i)] /= 2, strides[i][summed(pass, i)] *= 2;
       in[i].shape = shapes[i], in[i].strides = strides[i];
     }
-    body(Call{in, call.out, call.attrs, plan.get(), call.scratch});
+    body(Call{in, call.out, call.attrs, plan.get(), call.scratch, {}, nullptr, call.epilogue});
   }
 
   Pass pass;
@@ -418,7 +451,7 @@ struct PointwisePlan : ConvolutionPlan {
       strides[i][1] = weight ? a[i].strides[1] : 1;
       a[i].shape = shapes[i], a[i].strides = strides[i];
     }
-    body(Call{{a, 3}, {a + 3, 1}, attrs, product.get(), call.scratch});
+    body(Call{{a, 3}, {a + 3, 1}, attrs, product.get(), call.scratch, {}, nullptr, call.epilogue});
   }
 
   const Kernel& matmul = find_op("matmul").kernels[static_cast<int>(DeviceType::CPU)];
@@ -433,6 +466,7 @@ constexpr Kernel kKernel = {[](const Call& call) { call.prepared_as<ConvolutionP
                               const Convolution c(pass, call);
                               if (PointwisePlan::suits(c))
                                 return std::make_shared<PointwisePlan>(pass, call);
+                              if (auto plan = plan_planar(c)) return plan;
                               if (auto plan = plan_depthwise(c)) return plan;
                               auto direct = PairedPlan::suits(pass, call)
                                                 ? std::make_shared<PairedPlan>(pass, call)

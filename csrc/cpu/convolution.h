@@ -60,6 +60,7 @@ struct Convolution {
             attrs[kConv2d.dilation][d]};
   }
 
+  bool is_depthwise() const { return groups() > 1 && w.shape[0] == groups() && w.shape[1] == 1; }
   bool keeps_size() const {
     return attrs[kConv2d.stride] == Pair{1, 1} && x.shape[2] == y.shape[2] &&
            x.shape[3] == y.shape[3];
@@ -76,6 +77,8 @@ struct ConvolutionPlan : Prepared {
 
 // Null unless each of many channels is filtered by itself.
 std::shared_ptr<const Prepared> plan_depthwise(const Convolution& convolution);
+// The same for NCHW images and 3 x 3 filters.
+std::shared_ptr<const Prepared> plan_planar(const Convolution& convolution);
 // Null unless there are channels and pixels enough.
 std::shared_ptr<const Prepared> plan_wide(const Convolution& convolution);
 // The direct plan, unless Winograd's method is faster.

@@ -5,6 +5,7 @@
 
 #include "cpu/blocking.h"
 #include "cpu/convolution.h"
+#include "cpu/epilogue.h"
 #include "cpu/thread_pool.h"
 
 namespace mg::cpu {
@@ -61,7 +62,8 @@ struct Plan : ConvolutionPlan {
 };
 
 template <class T>
-void run_tile(const Plan& p, const Convolution& c, int64_t tile, int64_t block, Stencil<T> s) {
+void run_tile(const Plan& p, const Call& call, const Convolution& c, int64_t tile, int64_t block,
+              Stencil<T> s) {
   const int64_t column = take_digit(tile, p.columns.tiles.count);
   const int64_t row = take_digit(tile, p.rows.tiles.count), image = tile;
   const auto corner = [&](const Array& a, Interval rows, Interval columns) {
@@ -103,6 +105,9 @@ void run_tile(const Plan& p, const Convolution& c, int64_t tile, int64_t block, 
   loops_for<T>(depthwise_table())[static_cast<int>(c.pass)](s);
   if (spreads) move(false, c.x, in_rows, in_columns, inside, p.columns.extent);
   if (c.pass == Pass::Forward && !in_place) move(false, c.y, rows, columns, s.pixels, s.columns);
+  if (c.pass != Pass::Forward) return;
+  finish_box(call, {image, p.channels.begin(block), rows.begin, columns.begin},
+             {1, p.channels.length(block), s.rows, s.columns});
 }
 
 template <class T, Pass pass>
@@ -136,7 +141,7 @@ void run(const Call& call) {
         .row_step = p.rows.axis.stride * p.columns.extent * width,
         .column_step = p.columns.axis.stride * width};
     for (int64_t tile = p.shares.begin(share); tile < p.shares.end(share); ++tile) {
-      run_tile(p, c, tile, block, stencil);
+      run_tile(p, call, c, tile, block, stencil);
     }
   });
   if (pass != Pass::WeightGrad) return;
@@ -192,8 +197,7 @@ std::shared_ptr<const Prepared> make_plan(const Convolution& c) {
 
 std::shared_ptr<const Prepared> plan_depthwise(const Convolution& c) {
   const auto reach = [&](int d) { return 1.0 * c.axis(d).span() + c.axis(d).stride - 1; };
-  if (c.groups() < kFewestChannels || c.w.shape[0] != c.groups() || c.w.shape[1] != 1 ||
-      reach(0) * reach(1) > kLargestReach) {
+  if (c.groups() < kFewestChannels || !c.is_depthwise() || reach(0) * reach(1) > kLargestReach) {
     return nullptr;
   }
   return (c.is_double() ? make_plan<double> : make_plan<float>)(c);

@@ -1,4 +1,4 @@
-#include "core/fused.h"
+#include "cpu/fused.h"
 
 #include "cpu/elementwise.h"
 #include "cpu/strided.h"
@@ -106,24 +106,35 @@ TileProgram translate(const FusedCode& code, const Tiling& tiling, std::vector<V
   return program;
 }
 
+// `operands` are the outputs, and then the inputs.
+std::vector<Value> values_of(const FusedCode& code, std::span<const Array* const> operands) {
+  std::vector<Value> values;
+  for (const Array* input : operands.subspan(code.outputs.size())) values.push_back({input->dtype});
+  const int inputs = values.size();
+  for (const FusedCode::Step& step : code.steps) {
+    for (int argument : step.arguments) values[argument].last_use = values.size() - inputs;
+    values.push_back({step.dtype});
+  }
+  for (int output : code.outputs) values[output].is_output = true;
+  return values;
+}
+
+// Whether a step reads the input after the output has been computed.
+bool is_hazard(const FusedCode& code, const std::vector<Value>& values, int output, int input) {
+  return values[input].last_use > code.outputs[output] - int(values.size() - code.steps.size());
+}
+
 std::shared_ptr<const Prepared> prepare_fused(const Call& call) {
   const auto& code = call.attrs.payload_as<FusedCode>();
-  const int inputs = call.in.size();
   SmallVector<const Array*, FusedCode::kMaxOperands> operands;
   for (const Array& array : call.out) operands.push_back(&array);
   for (const Array& array : call.in) operands.push_back(&array);
   auto plan = std::make_shared<FusedPlan>(operands);
 
-  std::vector<Value> values;
-  for (const Array& array : call.in) values.push_back({array.dtype});
-  for (const FusedCode::Step& step : code.steps) {
-    for (int argument : step.arguments) values[argument].last_use = values.size() - inputs;
-    values.push_back({step.dtype});
-  }
+  const std::vector<Value> values = values_of(code, operands);
   for (int output = 0; output < call.out.size(); ++output) {
-    values[code.outputs[output]].is_output = true;
-    for (int i = 0; i < inputs; ++i) {
-      if (values[i].last_use > code.outputs[output] - inputs) plan->hazards.push_back({output, i});
+    for (int input = 0; input < call.in.size(); ++input) {
+      if (is_hazard(code, values, output, input)) plan->hazards.push_back({output, input});
     }
   }
   plan->direct = translate(code, plan->tiling, values, true);
@@ -171,7 +182,55 @@ void run_fused(const Call& call) {
   });
 }
 
+// Bytes of a FlatProgram's buffers. One that needs more takes smaller tiles.
+constexpr int64_t kFlatScratch = 32 << 10;
+
 }  // namespace
+
+struct FlatProgram::Code : TileProgram {
+  int shrinking = 0;  // tiles have kTileSize >> shrinking elements
+};
+
+FlatProgram::FlatProgram(const FusedCode& code, std::span<const Array* const> operands,
+                         int overwritten) {
+  static constexpr int64_t kSize = kTileSize, kSteps[] = {1, 0};
+  std::vector<Array> flat;
+  for (const Array* a : operands)
+    flat.push_back({nullptr, a->dtype, true, {&kSize, 1}, {kSteps + is_single(*a), 1}});
+  std::vector<const Array*> arrays;
+  for (const Array& a : flat) arrays.push_back(&a);
+  const std::vector<Value> values = values_of(code, operands);
+  const bool direct = overwritten < 0 || !is_hazard(code, values, overwritten, 0);
+  Code made = {translate(code, Tiling(arrays), values, direct)};
+  while (made.scratch_bytes >> made.shrinking > kFlatScratch) ++made.shrinking;
+  code_ = std::make_unique<Code>(std::move(made));
+}
+
+FlatProgram::~FlatProgram() = default;
+
+void FlatProgram::run(void* const* data, int64_t first, int64_t count, int64_t rows,
+                      int64_t stride) const {
+  if (count == stride) count *= std::exchange(rows, 1);
+  if (count == 0) return;
+  alignas(kAlignment) char scratch[kFlatScratch];
+  const int64_t size = kTileSize >> code_->shrinking, height = std::max<int64_t>(size / count, 1);
+  for (int64_t row = 0; row < rows; row += height) {
+    for (int64_t column = 0; column < count; column += size) {
+      const int64_t at = first + row * stride + column, width = std::min(size, count - column);
+      for (const Instruction& instruction : code_->instructions) {
+        Block blocks[4];
+        Block* block = blocks;
+        for (const Place& p : instruction.places) {
+          *block++ = p.operand == Place::kScratch
+                         ? Block{scratch + (p.offset >> code_->shrinking), width * p.step, p.step}
+                         : Block{static_cast<char*>(data[p.operand]) + at * p.step, stride * p.step,
+                                 p.step};
+        }
+        instruction.loop(blocks, std::min(height, rows - row), width);
+      }
+    }
+  }
+}
 
 static const Registration kernels([] {
   register_kernel("fused", DeviceType::CPU, {run_fused, prepare_fused});

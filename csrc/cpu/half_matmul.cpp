@@ -1,6 +1,7 @@
 // Products of 16-bit floats. The operands are widened or paired as they are packed, and the sums
-// are rounded once.
+// are rounded once. In a chain, the result may be float32.
 
+#include "cpu/epilogue.h"
 #include "cpu/matmul.h"
 
 namespace mg::cpu {
@@ -110,10 +111,13 @@ void multiply_block(const Plan& p, const Call& call, const float* bias, int64_t 
         part.c = passes ? c : c + row * c_stride + first;
         if (passes) part.c_stride = p.piece;
         if (bias && slice == 0) part.column_bias = bias + column + first;
-        product_loops<float>(p.pairs).outer(part);
+        Product<float> rest = part;
+        if (p.tail && column + first + part.columns == p.columns) p.multiply_tail(rest, 1);
+        product_loops<float>(p.pairs).outer(rest);
         if (!rounds || !is_last) continue;
         write_block(Elements(call.out[0]) + (corner + row * p.columns + first), part.c, {},
                     {count, p.columns, part.c_stride}, {part.columns, 1, 1});
+        finish(call, corner + row * p.columns + first, part.columns, count, p.columns);
       }
     }
   }
@@ -151,7 +155,8 @@ void run(const Call& call) {
 void make_plan(Plan& p, const Call& call) {
   p.run = run;
   p.pairs =
-      call.out[0].dtype == DType::BFloat16 && has_pair_products() && p.a_step > 0 && p.b_step > 0;
+      call.in[0].dtype == DType::BFloat16 && has_pair_products() && p.a_step > 0 && p.b_step > 0;
+  if (!p.pairs) p.tail = p.tail_for(product_loops<float>().lanes);
   p.panel = product_loops<float>().panel;
   p.depths = Split::at_most(p.depth, kOuterDepth << p.pairs, 2);
   p.shares = p.share_depth(p.depths.count);

@@ -1,8 +1,10 @@
 #include <algorithm>
+#include <cmath>
 
 #include "core/error.h"
 #include "core/kernel.h"
-#include "cpu/thread_pool.h"
+#include "cpu/blocking.h"
+#include "cpu/simd/softmax.h"
 
 namespace mg::cpu {
 namespace {
@@ -45,21 +47,96 @@ void nll_loss(const Call& call) {
   });
 }
 
+// The gradient of the log-probability of a row's target, whose label is -1 if there is none.
+template <class T>
+std::pair<int64_t, T> gradient_at(const Call& call, int64_t row) {
+  const Array &grad = call.in[0], &target = call.in[1];
+  const int64_t label = target.as<int64_t>()[row * target.strides[0]];
+  if (label == call.attrs[kNllLoss.ignore_index] || label < 0 || label >= call.out[0].shape[1])
+    return {-1, 0};
+  const T divisor = call.attrs[kNllLoss.reduction] == Reduction::Mean ? *call.in[3].as<T>() : 1;
+  const T own = grad.as<T>()[grad.rank() ? row * grad.strides[0] : 0];
+  return {label, -(own / divisor) * weight_of<T>(call.in[2], label)};
+}
+
 void nll_loss_backward(const Call& call) {
-  const Array &grad = call.in[0], &target = call.in[1], &weight = call.in[2], &out = call.out[0];
-  const Reduction reduction = call.attrs[kNllLoss.reduction];
-  const int64_t ignored = call.attrs[kNllLoss.ignore_index];
-  const int64_t classes = out.shape[1], grad_stride = grad.rank() ? grad.strides[0] : 0;
+  const Array& out = call.out[0];
+  const int64_t classes = out.shape[1];
   dispatch_floating(out.dtype, [&]<class T>() {
-    const T divisor = reduction == Reduction::Mean ? *call.in[3].as<T>() : 1;
     parallel_for(out.shape[0], kGrain / (classes + 1) + 1, [&](int64_t begin, int64_t end) {
       std::fill(out.as<T>() + begin * classes, out.as<T>() + end * classes, T{0});
       for (int64_t row = begin; row < end; ++row) {
-        const int64_t label = target.as<int64_t>()[row * target.strides[0]];
-        if (label == ignored || label < 0 || label >= classes) continue;
-        out.as<T>()[row * classes + label] =
-            -(grad.as<T>()[row * grad_stride] / divisor) * weight_of<T>(weight, label);
+        if (const auto [label, value] = gradient_at<T>(call, row); label >= 0)
+          out.as<T>()[row * classes + label] = value;
       }
+    });
+  });
+}
+
+// ---- The two halves of cross-entropy in a plan. Each worker has room for a row. ----
+
+struct RowPlan : Prepared {
+  int workers = num_threads();
+  int64_t room;
+};
+
+template <int kScores>
+std::shared_ptr<const Prepared> prepare_rows(const Call& call) {
+  auto plan = std::make_shared<RowPlan>();
+  const Array& x = call.in[kScores];
+  plan->room = is_half(x.dtype) ? round_up(x.shape[1], kMostLanes) : 0;
+  plan->scratch_bytes = plan->workers * plan->room * sizeof(float);
+  return plan;
+}
+
+// Calls body(row, its scores, those of the next row, room).
+template <class T>
+void for_each_row(const Call& call, const Array& x, const auto& body) {
+  const RowPlan& p = call.prepared_as<RowPlan>();
+  const int64_t classes = x.shape[1];
+  const Split parts = Split::at_most(x.shape[0], kGrain / classes);
+  parallel_tasks(parts.count, p.workers, [&](int64_t part, int worker) {
+    T* const room = reinterpret_cast<T*>(call.scratch) + worker * p.room;
+    for (int64_t row = parts.begin(part); row < parts.end(part); ++row) {
+      const Elements scores = Elements(x) + row * classes;
+      if (p.room) read_block(room, scores, {}, {}, {classes, 1, 1});
+      const bool has_next = row + (p.room ? 2 : 1) < x.shape[0];
+      const T* const own = p.room ? room : scores.as<T>();
+      body(row, own, has_next ? (scores + classes).as<T>() : own, room);
+    }
+  });
+}
+
+void log_softmax_at(const Call& call) {
+  const Array &x = call.in[0], &target = call.in[1];
+  dispatch_floating(widened(x.dtype), [&]<class T>() {
+    for_each_row<T>(call, x, [&](int64_t row, const T* scores, const T* next, T*) {
+      T* const norms = call.out[1].as<T>() + 2 * row;
+      loops_for<T>(softmax_loops()).measure(scores, x.shape[1], norms, next);
+      const int64_t label = target.as<int64_t>()[row * target.strides[0]];
+      const T score = scores[label >= 0 && label < x.shape[1] ? label : 0];
+      call.out[0].as<T>()[row] = (score == INFINITY ? 0 : score - norms[0]) - norms[1];
+    });
+  });
+}
+
+void cross_entropy_backward(const Call& call) {
+  const Array &x = call.in[4], &out = call.out[0];
+  const int64_t classes = x.shape[1];
+  dispatch_floating(widened(x.dtype), [&]<class T>() {
+    for_each_row<T>(call, x, [&](int64_t row, const T* scores, const T* next, T* room) {
+      const auto [label, value] = gradient_at<T>(call, row);
+      T* const grad = is_half(out.dtype) ? room : out.as<T>() + row * classes;
+      // A row that no loss uses gets no gradient, even if it is all masked.
+      if (value == 0) {
+        std::fill_n(grad, classes, T{0});
+      } else {
+        const T* const norms = call.in[5].as<T>() + 2 * row;
+        loops_for<T>(softmax_loops()).spread(grad, scores, classes, norms, value, next);
+        grad[label] += value;
+      }
+      if (is_half(out.dtype))
+        write_block(Elements(out) + row * classes, grad, {}, {}, {classes, 1, 1});
     });
   });
 }
@@ -69,6 +146,9 @@ void nll_loss_backward(const Call& call) {
 static const Registration kernels([] {
   register_kernel("nll_loss", DeviceType::CPU, {nll_loss});
   register_kernel("nll_loss_backward", DeviceType::CPU, {nll_loss_backward});
+  register_kernel("log_softmax_at", DeviceType::CPU, {log_softmax_at, prepare_rows<0>});
+  register_kernel("cross_entropy_backward", DeviceType::CPU,
+                  {cross_entropy_backward, prepare_rows<4>});
 });
 
 }  // namespace mg::cpu

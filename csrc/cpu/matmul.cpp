@@ -2,6 +2,7 @@
 
 #include <utility>
 
+#include "cpu/epilogue.h"
 #include "cpu/thread_pool.h"
 
 namespace mg::cpu {
@@ -9,12 +10,18 @@ namespace {
 
 // As kOuterDepth, for inner products.
 constexpr int64_t kInnerDepth = 1024;
+// And for wide ones with AVX-512, whose processors have a larger L2.
+constexpr int64_t kWideDepth = 384;
 // The same for a B that is read in place from beyond L2: as many rows as the prefetcher follows.
 constexpr int64_t kStreamDepth = 16;
 // Up to this many rows of A, packing B costs more than it saves.
 constexpr int64_t kFewRows = 16;
 // An operand that spans no more than this stays in L1 whatever its strides.
 constexpr int64_t kCompactBytes = 32 << 10;
+// Of C, between two reports to an epilogue: a part of L1.
+constexpr int64_t kReportedBytes = 16 << 10;
+// An operand beyond this size comes from memory.
+constexpr int64_t kUncachedBytes = 8 << 20;
 // The most of a packed A that a worker keeps: about a core's share of L3.
 constexpr int64_t kKeptBytes = 2 << 20;
 
@@ -25,8 +32,9 @@ struct Plan : MatmulPlan {
 
   bool swapped = false;  // a single column is computed as the row B' A'
   bool inner = false, pack_a = false, pack_b = false;
-  bool keep_a = false;  // a block packs its A once, for several pieces of B
-  int64_t piece = 0;    // columns of B that are packed at a time
+  bool fetches_a = false;  // its next rows, while it multiplies
+  bool keep_a = false;     // a block packs its A once, for several pieces of B
+  int64_t piece = 0;       // columns of B that are packed at a time
   Split row_blocks, column_blocks, depths;
   Split shares;  // of the slices in `depths`. Each but the first sums into a C of its own.
   Split tasks;   // of blocks
@@ -70,12 +78,15 @@ void choose_method(Plan& p) {
     for (BatchAxis& axis : p.batch) std::swap(axis.a, axis.b);
   }
   p.inner = p.a_step == 1 && inner_is_faster(p, lanes);
-  p.depths =
-      p.inner ? Split::at_most(p.depth, kInnerDepth, lanes) : Split::at_most(p.depth, kOuterDepth);
+  const bool is_deep = lanes * sizeof(T) == 64 && p.columns >= 8 * lanes;
+  p.depths = p.inner ? Split::at_most(p.depth, kInnerDepth, lanes)
+                     : Split::at_most(p.depth, is_deep ? kWideDepth : kOuterDepth);
   if (p.inner) {
     p.pack_b = p.b_step != 1;
     return;
   }
+  if (p.a_step == 1 || p.a_row == 1) p.tail = p.tail_for(lanes);
+  p.fetches_a = (p.a_step == 1 || p.a_row == 1) && p.rows * p.depth * sizeof(T) > kUncachedBytes;
   // Only a line of A is read at each step, so its lines clash only if the steps are long and many.
   p.pack_a = is_spread<T>(p) && p.a_step * sizeof(T) >= 512;
   p.pack_b = p.b_column != 1 || (!compact<T>(p, p.b_step) && p.rows > kFewRows);
@@ -201,13 +212,35 @@ void outer_keeping_a(const Plan& p, const Product<T>& whole, T* scratch) {
   }
 }
 
+// Given a call, it reports the part to its epilogue.
 template <class T>
-void multiply_part(const Plan& p, Product<T>& part, T* scratch) {
-  if (p.keep_a) return outer_keeping_a(p, part, scratch);
+void multiply_part(const Plan& p, Product<T>& part, T* scratch, const Call* call) {
+  const auto corner = [&] { return part.c - call->out[0].as<T>(); };
+  const auto report = [&] {
+    if (call) finish(*call, corner(), part.columns, part.rows, p.columns);
+  };
+  if (p.keep_a) return outer_keeping_a(p, part, scratch), report();
   if (!p.inner) {
     if (p.pack_b) pack_b(part, p.b_column, scratch + p.packed_b);
-    return p.pack_a ? outer_packing_a(product_loops<T>(), part, scratch + p.packed_a)
-                    : product_loops<T>().outer(part);
+    const int64_t fitting = kReportedBytes / sizeof(T) / part.columns;
+    const Split chunks = p.fetches_a
+                             ? Split::at_most(part.rows, kPackedRows, kPackedRows)
+                             : Split::at_most(part.rows, call ? fitting : part.rows, kOuterRows);
+    for (int64_t chunk = 0; chunk < chunks.count; ++chunk) {
+      Wanted wanted;
+      part.rows = chunks.length(chunk), part.wanted = call || p.fetches_a ? &wanted : nullptr;
+      if (call) want_for_epilogue(wanted, *call, corner(), part.columns, part.rows, p.columns);
+      if (p.fetches_a && chunk + 1 < chunks.count) {
+        const Elements next = const_cast<T*>(part.a) + part.rows * part.a_stride;
+        p.a_step == 1 ? want(wanted, next, part.depth, chunks.length(chunk + 1), p.a_row)
+                      : want(wanted, next, chunks.length(chunk + 1), part.depth, p.a_step);
+      }
+      p.pack_a ? outer_packing_a(product_loops<T>(), part, scratch + p.packed_a)
+               : product_loops<T>().outer(part);
+      report();
+      part.a += part.rows * part.a_stride, part.c += part.rows * part.c_stride;
+    }
+    return;
   }
   if (p.pack_b) {
     const CopyAxis columns = {part.columns, p.depths.size, p.b_column};
@@ -216,6 +249,7 @@ void multiply_part(const Plan& p, Product<T>& part, T* scratch) {
     part.b_stride = p.depths.size;
   }
   product_loops<T>().inner(part);
+  report();
 }
 
 template <class T>
@@ -245,7 +279,10 @@ void multiply_block(const Plan& p, const Call& call, const T* bias, int64_t bloc
     if (bias && slice == 0) {
       p.swapped ? part.row_bias = bias : part.column_bias = bias + column;
     }
-    multiply_part(p, part, scratch);
+    if (p.tail && j + 1 == p.column_blocks.count) p.multiply_tail(part, p.b_column);
+    const bool reports =
+        call.epilogue && p.shares.count == 1 && !p.tail && slice + 1 == p.depths.count;
+    if (part.columns > 0) multiply_part(p, part, scratch, reports ? &call : nullptr);
   }
 }
 
@@ -286,7 +323,7 @@ void multiply_integers(const Call& call) {
 
 std::shared_ptr<const Prepared> prepare(const Call& call) {
   if (call.out[0].numel() == 0) return std::make_shared<Plan>(call);
-  if (is_half(call.out[0].dtype)) return plan_halves(call);
+  if (is_half(call.in[0].dtype)) return plan_halves(call);
   return dispatch(call.out[0].dtype, [&]<class T>() {
     auto plan = std::make_shared<Plan>(call);
     if constexpr (std::is_floating_point_v<T>) {

@@ -68,7 +68,28 @@ struct MatmulPlan : Prepared, MatmulShape {
     return Split::into(slices, std::bit_floor(std::clamp<uint64_t>(depth / least, 1, 16)));
   }
 
+  // The last columns, if they would leave most of a vector idle, and that would show.
+  int64_t tail_for(int64_t lanes) const {
+    const bool pays = columns > lanes && columns < 8 * lanes && rows >= 32 && depth >= lanes;
+    return pays && columns % lanes <= lanes / 4 ? columns % lanes : 0;
+  }
+
+  // Multiplies those columns of a part, and takes them off it.
+  template <class T>
+  void multiply_tail(Product<T>& part, int64_t column_step) const {
+    Product<T> last = part;
+    last.columns = tail, part.columns -= tail;
+    const int64_t panel = product_loops<T>().panel;
+    last.b += part.b_panel_stride
+                  ? part.columns / panel * part.b_panel_stride + part.columns % panel
+                  : part.columns * column_step;
+    last.c += part.columns;
+    if (last.column_bias) last.column_bias += part.columns;
+    product_loops<T>().few_columns(last, column_step);
+  }
+
   void (*run)(const Call&) = nullptr;
+  int64_t tail = 0;
 };
 
 std::shared_ptr<const Prepared> plan_halves(const Call& call);

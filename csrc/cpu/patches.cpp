@@ -28,6 +28,8 @@ struct Box {
 template <class Body>
 void for_each_slice(const Box& box, const Body& body) {
   const bool by_image = box.images.size == 1 || box.channels.from == 1;
+  if (!by_image && box.rows.size == 1)
+    return body(box.scratch_offset, box.operand_offset, box.images, box.channels, box.columns);
   const CopyAxis outer = by_image ? box.images : box.channels;
   for (int64_t i = 0; i < outer.size; ++i) {
     body(box.scratch_offset + i * outer.to, box.operand_offset + i * outer.from,

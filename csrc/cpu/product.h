@@ -3,6 +3,7 @@
 #include <cstdint>
 
 #include "cpu/isa.h"
+#include "cpu/wanted.h"
 
 namespace mg::cpu {
 
@@ -33,10 +34,13 @@ struct Product {
   // For `outer`, with a_stride 1 and no b_offsets: room for kOuterRows x depth. The first tile of
   // a strip then copies its A here as it multiplies, and the other tiles read the copy.
   T* strip = nullptr;
+
+  Wanted* wanted = nullptr;
 };
 
 // Rows of the tallest register tile of `outer`: a strip of A.
 inline constexpr int kOuterRows = 6;
+inline constexpr int kFewColumns = 4;
 
 template <class T>
 struct ProductLoops {
@@ -47,6 +51,10 @@ struct ProductLoops {
   void (*outer)(const Product<T>&);
   // Lanes run along the depth. B is columns x depth and not packed, and a_step is 1.
   void (*inner)(const Product<T>&);
+  // For up to kFewColumns columns, which would leave most lanes of `outer` idle. B is depth x
+  // columns, with `b_column` between those. The depth is at most 256, and A is dense along it or
+  // along its rows.
+  void (*few_columns)(const Product<T>&, int64_t b_column);
 };
 
 struct ProductTable {

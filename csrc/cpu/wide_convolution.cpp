@@ -4,6 +4,7 @@
 // Tables place the rows of X, so only the forward pass has to gather them.
 
 #include "cpu/convolution.h"
+#include "cpu/epilogue.h"
 #include "cpu/thread_pool.h"
 
 namespace mg::cpu {
@@ -132,6 +133,8 @@ void run(const Call& call) {
                        .column_bias = bias ? bias + first : nullptr});
         }
       }
+      if (forward && y == c.y.data)
+        finish(call, pixel * p.filters + first, count, pixels, p.filters);
     }
   });
 

@@ -10,6 +10,7 @@
 #include <cmath>
 
 #include "cpu/convolution.h"
+#include "cpu/epilogue.h"
 #include "cpu/thread_pool.h"
 
 namespace mg::cpu {
@@ -265,7 +266,24 @@ bool looks_whole(const Array& w) {
   return std::all_of(some, some + count * kTaps, [](float x) { return x == std::trunc(x); });
 }
 
+// Reports whole rows of tiles together.
+void finish_tiles(const Plan& p, const Call& call, Range tiles, Range filters) {
+  const auto shape = call.out[0].shape;
+  for (int64_t tile = tiles.begin, end = tile + tiles.size; tile < end;) {
+    int64_t image = tile;
+    const int64_t column = take_digit(image, p.tile_columns), row = take_digit(image, p.tile_rows);
+    const int64_t columns = std::min(end - tile, p.tile_columns - column);
+    const int64_t rows =
+        columns < p.tile_columns ? 1 : std::min((end - tile) / columns, p.tile_rows - row);
+    finish_box(call, {image, filters.begin, row * kTile, column * kTile},
+               {1, filters.size, std::min(rows * kTile, shape[2] - row * kTile),
+                std::min(columns * kTile, shape[3] - column * kTile)});
+    tile += rows * columns;
+  }
+}
+
 void run_direct(Call call) {
+  if (call.epilogue) call.epilogue->has_run = false;
   call.prepared = call.prepared_as<Plan>().direct.get();
   call.prepared_as<ConvolutionPlan>().run(call);
 }
@@ -314,7 +332,9 @@ void run(const Call& call) {
         if (block + 1 == p.spans.end(span) && !own.write_weights(channels, filters, sums))
           finite = false;
       }
-      if (pass != Pass::WeightGrad && !own.write_pixels(tiles, filters)) finite = false;
+      if (pass == Pass::WeightGrad) continue;
+      if (!own.write_pixels(tiles, filters)) finite = false;
+      if (call.epilogue) finish_tiles(p, call, tiles, filters);
     }
   });
 

@@ -18,6 +18,12 @@ inline auto autocast_state() {
   return std::pair(std::to_array(context().autocast), autocast_dtypes);
 }
 
+// The cast of an argument. Until autocast ends, that of a weight is made once for all its uses,
+// unless the weight changes. Each use has a history of its own, so their gradients add up in 32
+// bits.
+Tensor cast_argument(const Tensor& x, DType dtype);
+void forget_casts();
+
 // Turns autocast off until the end of the scope.
 class WithoutAutocast {
   const Scoped<std::optional<DType>> cpu_{context().autocast[0], {}},

@@ -66,7 +66,7 @@ double convolution_flops(const Array& result, const Array& weight) {
 
 Primitive conv2d_op =
     Op{.name = "conv2d",
-       .tags = kStored,
+       .tags = kStored | kTakesEpilogue,
        .inputs = {{"input", Input::kImage}, {"weight", Input::kImage}, {"bias", Input::kOptional}},
        .schema = &kConv2d,
        .infer = infer_conv2d,
@@ -79,7 +79,7 @@ Primitive conv2d_op =
        .flops = [](const Call& c) { return convolution_flops(c.out[0], c.in[1]); }};
 Primitive conv2d_input_grad_op =
     Op{.name = "conv2d_input_grad",
-       .tags = kStored,
+       .tags = kStored | kTakesEpilogue,
        .inputs = {{"grad", Input::kImage}, {"weight", Input::kImage}},
        .schema = &kWithShape<Conv2d>,
        .infer = infer_conv2d_input_grad,

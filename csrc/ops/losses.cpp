@@ -11,6 +11,7 @@ void infer_softmax(Inference& c) { c.result(c.in[0]->shape, c.floats({0})); }
 // It is fastest when its inputs have one layout.
 template <bool kLog>
 Primitive softmax_backward_op = Op{.name = kLog ? "log_softmax_backward" : "softmax_backward",
+                                   .tags = kOverwrites,
                                    .inputs = {"grad", "result"},
                                    .schema = &kAlong,
                                    .infer = infer_softmax,
@@ -27,7 +28,7 @@ Tensor softmax_gradient(Backward& b, size_t) {
 
 template <bool kLog>
 Primitive softmax_op = Op{.name = kLog ? "log_softmax" : "softmax",
-                          .tags = kStored,
+                          .tags = kStored | kOverwrites,
                           .inputs = {"input"},
                           .schema = &kAlong,
                           .infer = infer_softmax,

@@ -54,7 +54,7 @@ Tensor matmul_gradient(Backward& b, size_t input);
 
 Primitive matmul_op =
     Op{.name = "matmul",
-       .tags = kStored,
+       .tags = kStored | kTakesEpilogue,
        .inputs = {{"a", Input::kMatrix}, {"b", Input::kMatrix}, {"bias", Input::kOptional}},
        .schema = &kMatmul,
        .infer = infer_matmul,

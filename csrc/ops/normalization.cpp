@@ -49,21 +49,13 @@ void infer_batch_norm(Inference& c) {
   normalized_results(c, x);
 }
 
-Cuts cut_by_channel(const Call& c) {
-  Cut cut;
-  for (std::span<const Array> arrays : {c.in, c.out}) {
-    for (const Array& a : arrays) cut.axes.push_back(a.defined ? a.rank() > 1 : Cut::kWhole);
-  }
-  return c.out[0].shape[1] > 1 ? Cuts{cut} : Cuts();
-}
-
 // Gives the gradients of x, weight and bias.
 Primitive batch_norm_backward_op =
     Op{.name = "batch_norm_backward",
+       .tags = kOverwrites,
        .inputs = {"grad", "input", {"weight", Input::kOptional}, "mean", "spread"},
        .schema = &kBatchNorm,
-       .infer = [](Inference& c) { normalized_results(c, c.in[1]); },
-       .cuts = cut_by_channel};
+       .infer = [](Inference& c) { normalized_results(c, c.in[1]); }};
 
 // Normalization from differentiable parts. Its divisor is kept as two factors, of which the one
 // without a history brings the deviations to where their squares fit.
@@ -194,7 +186,7 @@ Primitive layer_norm_op =
 // Gives the result, and the mean and the spread that it used: the running variance, or in training
 // the biased standard deviation, which fits where its square may not. It writes nothing.
 Primitive batch_norm_op = Op{.name = "batch_norm",
-                             .tags = kStored,
+                             .tags = kStored | kTakesEpilogue,
                              .inputs = {{"input", Input::kMatrix},
                                         {"weight", Input::kOptional},
                                         {"bias", Input::kOptional},
@@ -203,8 +195,7 @@ Primitive batch_norm_op = Op{.name = "batch_norm",
                              .schema = &kBatchNorm,
                              .infer = infer_batch_norm,
                              .gradient = batch_norm_gradient,
-                             .reads = {kSaved, kSaved, kSaved},
-                             .cuts = cut_by_channel};
+                             .reads = {kSaved, kSaved, kSaved}};
 
 void update_running_statistics(const Tensor& running_mean, const Tensor& running_var,
                                const Tensor& mean, const Tensor& deviation, Dim count,

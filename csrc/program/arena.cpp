@@ -3,6 +3,8 @@
 #include <map>
 #include <set>
 
+#include "core/blocked.h"
+
 namespace mg {
 namespace {
 
@@ -58,15 +60,21 @@ class Gaps {
   size_t end_ = 0;
 };
 
-// Whether an elementwise node may put `output` where `buffer` is: it reads that buffer only at the
-// element that it is about to write.
-bool can_overwrite(const GraphNode& node, int buffer, const Access& output) {
+// Whether the node may put `output` where `input` is: it is done with each element there before it
+// writes that.
+bool can_overwrite(const Graph& graph, const GraphNode& node, const Access& input,
+                   const Access& output) {
+  if (const auto* code = dynamic_cast<const BlockedCode*>(node.attrs.payload.get()))
+    return code->donors[&output - node.out.data()] == &input - node.in.data();
   const auto elsewhere = [&](const Access& a) {
-    return a.buffer == buffer &&
+    return a.buffer == input.buffer &&
            (a.dtype != output.dtype || !a.layout.same_elements(output.layout));
   };
-  return std::ranges::none_of(node.in, elsewhere) &&
-         std::ranges::count(node.out, buffer, &Access::buffer) == 0;
+  const bool may = node.op->is(kOverwrites)
+                       ? &output == node.out.data() && device_of(graph, node).is_host()
+                       : node.op->is(kElementwise);
+  return may && std::ranges::none_of(node.in, elsewhere) &&
+         std::ranges::count(node.out, input.buffer, &Access::buffer) == 0;
 }
 
 // The buffer whose range holds another, and where in it.
@@ -140,9 +148,9 @@ Arena plan_arena(const Graph& graph, const std::vector<size_t>& scratch_bytes, b
       const Home& home = homes[output.buffer];
       const bool is_shared = homes[home.buffer].is_shared;
       const auto donor = std::ranges::find_if(node.in, [&](const Access& a) {
-        return reuse && !is_shared && node.op->is(kElementwise) && last_use[a.buffer] == &node &&
+        return reuse && !is_shared && a.buffer >= 0 && last_use[a.buffer] == &node &&
                held[a.buffer].bytes && !homes[a.buffer].is_shared &&
-               can_overwrite(node, a.buffer, output);
+               can_overwrite(graph, node, a, output);
       });
       const Buffer& buffer = graph.buffers[home.buffer];
       Range& range = held[home.buffer];

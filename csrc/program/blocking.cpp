@@ -47,6 +47,27 @@ bool stays_within(const Access& read, int axis, const Access& made, int made_axi
          read.layout.sizes()[axis] == made.layout.sizes()[made_axis];
 }
 
+// An output may take the place of an input that only its own step reads, if that step allows it.
+void find_donors(BlockedCode& code, int inputs, int outputs) {
+  std::vector<int> reads(inputs);
+  for (const BlockedCode::Step& step : code.steps) {
+    for (const BlockedCode::Operand& a : step.operands) {
+      if (a.place >= 0 && a.place < inputs) ++reads[a.place];
+    }
+  }
+  code.donors.assign(outputs, -1);
+  for (const BlockedCode::Step& step : code.steps) {
+    const BlockedCode::Operand& made = step.operands[step.inputs];
+    if (!step.op->is(kElementwise | kOverwrites) || made.place >= inputs + outputs) continue;
+    for (const BlockedCode::Operand& a : std::span(step.operands).first(step.inputs)) {
+      if (a.place >= 0 && a.place < inputs && reads[a.place] == 1 && a.dtype == made.dtype &&
+          a.layout.same_elements(made.layout)) {
+        code.donors[made.place - inputs] = a.place;
+      }
+    }
+  }
+}
+
 class Blocking {
  public:
   explicit Blocking(Graph& graph) : graph_(graph), uses_(graph.buffers.size()) {
@@ -66,6 +87,8 @@ class Blocking {
   }
 
  private:
+  using Places = std::unordered_map<int, int>;  // by buffer
+
   // One way to cut the whole chain.
   struct Way {
     std::vector<Cut> cuts;  // by node
@@ -77,8 +100,9 @@ class Blocking {
     // These hold for the chain whose number is `chain`.
     int chain = -1;
     int maker = -1, position = 0;  // in the chain, and among that node's outputs
-    bool waits = false;            // a waiting node makes or writes it
-    bool leaves = false;           // a waiting node uses it
+    const GraphNode* last_inside = nullptr;
+    bool waits = false;   // a waiting node makes or writes it
+    bool leaves = false;  // a waiting node uses it
   };
 
   Use& use_of(const Access& a) {
@@ -154,7 +178,6 @@ class Blocking {
     for (size_t i = 0; i < cut.axes.size(); ++i) {
       const int axis = cut.axes[i];
       const Access& a = i < node.in.size() ? node.in[i] : node.out[i - node.in.size()];
-      if (axis == Cut::kSummed && is_half(a.dtype)) return false;  // each part would be rounded
       if (a.buffer < 0) continue;
       if (const Use& use = uses_[a.buffer]; use.chain == number_ && use.maker >= 0) {
         const GraphNode& maker = *chain_[use.maker];
@@ -185,44 +208,14 @@ class Blocking {
     ++number_, flops_ = 0;
   }
 
-  bool emit_chain() {
-    const Way& way = ways_[0];
-    GraphNode blocked{&blocked_op, {}, {}, {}, chain_[0]->line};
-    std::unordered_map<int, int> places;  // by buffer
-    int64_t outer_bytes = 0, inner_bytes = 0, live = 0, most_live = 0;
-    const auto add = [&](const Access& a, std::vector<Access>* to) {
-      if (!places.emplace(a.buffer, places.size()).second) return;
-      const int64_t bytes = graph_.buffers[a.buffer].bytes;
-      if (to) to->push_back({a.buffer, a.version, DType::UInt8, {{bytes}, {1}}});
-      (to ? outer_bytes : inner_bytes) += bytes_of(a);
-    };
-    const auto is_inside = [&](const Access& a) { return a.buffer >= 0 && use_of(a).maker >= 0; };
-    std::unordered_map<int, const GraphNode*> last;
-    for (const GraphNode* node : chain_) {
-      for (const Access& a : node->out) last[a.buffer] = node;
-      for (const Access& a : node->in) {
-        last[a.buffer] = node;
-        if (a.buffer >= 0 && !is_inside(a)) add(a, &blocked.in);
-      }
-    }
-    const auto is_temporary = [&](const Access& a) {
-      return graph_.buffers[a.buffer].is_temporary() && !use_of(a).leaves &&
-             use_of(a).last == last[a.buffer];
-    };
-    for (const bool temporaries : {false, true}) {
-      for (size_t n = 0; n < chain_.size(); ++n) {
-        for (size_t i = 0; i < chain_[n]->out.size(); ++i) {
-          const Access& a = chain_[n]->out[i];
-          const bool is_cut = way.cuts[n].axes[chain_[n]->in.size() + i] >= 0;
-          if ((is_cut && is_temporary(a)) == temporaries)
-            add(a, temporaries ? nullptr : &blocked.out);
-        }
-      }
-    }
-    // Blocks cost calls, which only a good share of operands that stay inside repays.
-    if (outer_bytes + inner_bytes < 2 * kChainBytes || 3 * inner_bytes < outer_bytes) return false;
+  bool is_inside(const Access& a) { return a.buffer >= 0 && use_of(a).maker >= 0; }
 
+  bool emit_chain() {
+    GraphNode blocked{&blocked_op, {}, {}, {}, chain_[0]->line};
+    Places places;
+    if (!choose_operands(blocked, places)) return false;
     auto code = std::make_shared<BlockedCode>();
+    const Way& way = ways_[0];
     for (size_t n = 0; n < chain_.size(); ++n) {
       const GraphNode& node = *chain_[n];
       BlockedCode::Step step = {node.op, node.attrs, node.in.size(), {}};
@@ -233,20 +226,64 @@ class Blocking {
         }
       }
       code->steps.push_back(std::move(step));
-      for (const Access& a : node.out) live += graph_.buffers[a.buffer].bytes;
-      most_live = std::max(most_live, live);
-      for (const auto* accesses : {&node.in, &node.out}) {
-        for (const Access& a : *accesses) {
-          if (is_inside(a) && last[a.buffer] == &node)
-            live -= graph_.buffers[a.buffer].bytes, last[a.buffer] = nullptr;
-        }
-      }
     }
     code->length = way.length, code->flops = flops_;
-    code->choose_block(std::max(way.bytes, most_live / way.length / 3), way.multiple, way.multiple);
+    code->choose_block(std::max(way.bytes, most_live() / way.length / 2), way.multiple,
+                       way.multiple);
+    find_donors(*code, blocked.in.size(), blocked.out.size());
     blocked.attrs.payload = std::move(code);
     emitted_.push_back(std::move(blocked));
     return true;
+  }
+
+  // Numbers the inputs, the outputs and then the temporaries, and says whether the chain pays.
+  bool choose_operands(GraphNode& blocked, Places& places) {
+    int64_t outer_bytes = 0, inner_bytes = 0;
+    const auto add = [&](const Access& a, std::vector<Access>* to) {
+      if (!places.emplace(a.buffer, places.size()).second) return;
+      const int64_t bytes = graph_.buffers[a.buffer].bytes;
+      if (to) to->push_back({a.buffer, a.version, DType::UInt8, {{bytes}, {1}}});
+      (to ? outer_bytes : inner_bytes) += bytes_of(a);
+    };
+    for (const GraphNode* node : chain_) {
+      for (const Access& a : node->out) use_of(a).last_inside = node;
+      for (const Access& a : node->in) {
+        if (is_inside(a)) use_of(a).last_inside = node;
+        if (a.buffer >= 0 && !is_inside(a)) add(a, &blocked.in);
+      }
+    }
+    const auto is_temporary = [&](const Access& a) {
+      const Use& use = use_of(a);
+      return graph_.buffers[a.buffer].is_temporary() && !use.leaves && use.last == use.last_inside;
+    };
+    for (const bool temporaries : {false, true}) {
+      for (size_t n = 0; n < chain_.size(); ++n) {
+        for (size_t i = 0; i < chain_[n]->out.size(); ++i) {
+          const Access& a = chain_[n]->out[i];
+          const bool is_cut = ways_[0].cuts[n].axes[chain_[n]->in.size() + i] >= 0;
+          if ((is_cut && is_temporary(a)) == temporaries)
+            add(a, temporaries ? nullptr : &blocked.out);
+        }
+      }
+    }
+    // Blocks cost calls, which only a good share of operands that stay inside repays.
+    return outer_bytes + inner_bytes >= 2 * kChainBytes && 3 * inner_bytes >= outer_bytes;
+  }
+
+  // The most bytes that the chain has made and will yet read.
+  int64_t most_live() {
+    int64_t live = 0, most = 0;
+    for (const GraphNode* node : chain_) {
+      for (const Access& a : node->out) live += graph_.buffers[a.buffer].bytes;
+      most = std::max(most, live);
+      for (const auto* accesses : {&node->in, &node->out}) {
+        for (const Access& a : *accesses) {
+          if (is_inside(a) && use_of(a).last_inside == node)
+            live -= graph_.buffers[a.buffer].bytes, use_of(a).last_inside = nullptr;
+        }
+      }
+    }
+    return most;
   }
 
   Graph& graph_;

@@ -70,6 +70,17 @@ Device device_of(const Graph& graph, const GraphNode& node);
 void check_graph(const Graph& graph, std::string_view after_pass);
 std::string to_text(const Graph& graph);
 
+// Visits the nodes in order.
+template <class Predicate>
+void drop_nodes(Graph& graph, Predicate should_drop) {
+  std::vector<GraphNode> kept;
+  kept.reserve(graph.nodes.size());
+  for (GraphNode& node : graph.nodes) {
+    if (!should_drop(node)) kept.push_back(std::move(node));
+  }
+  graph.nodes = std::move(kept);
+}
+
 // The passes, each in near-linear time.
 void remove_dead_code(Graph& graph);
 void elide_copies(Graph& graph);
@@ -78,8 +89,10 @@ void fold_constants(Graph& graph);
 void pool_before_relu(Graph& graph);
 void batch_shared_weights(Graph& graph);
 void scatter_at_once(Graph& graph);
+void fuse_cross_entropy(Graph& graph);
 void fuse_elementwise(Graph& graph);
 void chain_blocks(Graph& graph);
+void attach_epilogues(Graph& graph);
 void hoist_host_work(Graph& graph);
 extern Primitive fused_op;
 

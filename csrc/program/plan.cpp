@@ -23,8 +23,10 @@ constexpr Pass kPasses[] = {{"dce", remove_dead_code},
                             {"reorder", pool_before_relu},
                             {"batch", batch_shared_weights},
                             {"scatter", scatter_at_once},
+                            {"loss", fuse_cross_entropy},
                             {"fuse", fuse_elementwise},
                             {"block", chain_blocks},
+                            {"epilogue", attach_epilogues},
                             {"hoist", hoist_host_work}};
 
 // A graph may need a launch before it and one after, to copy its feeds and results.
@@ -35,18 +37,15 @@ class DebugOptions {
  public:
   DebugOptions() {
     const char* text = std::getenv("MINIGRAD_DEBUG");
-    for (std::string_view rest = text ? text : ""; !rest.empty();) {
+    if (!text) return;
+    SmallVector<std::string, 16> known = {"dump", "poison", "no-reuse", "no-capture"};
+    for (const Pass& pass : kPasses) known.push_back(concat("no-", pass.name));
+    for (std::string_view rest = text; !rest.empty();) {
       const std::string_view word = rest.substr(0, rest.find(','));
       rest.remove_prefix(std::min(rest.size(), word.size() + 1));
-      const auto disables = [&](const Pass& pass) { return word == concat("no-", pass.name); };
-      if (word != "dump" && word != "poison" && word != "no-reuse" && word != "no-capture" &&
-          std::ranges::none_of(kPasses, disables)) {
-        fail<ErrorKind::Value>(
-            "MINIGRAD_DEBUG: expected dump, poison, no-dce, no-elide, no-cse, no-fold, "
-            "no-reorder, no-batch, no-scatter, no-fuse, no-block, no-hoist, no-reuse or "
-            "no-capture, "
-            "separated by commas; got '",
-            word, "'");
+      if (!std::ranges::count(known, word)) {
+        fail<ErrorKind::Value>("MINIGRAD_DEBUG: expected some of ", known,
+                               ", separated by commas; got '", word, "'");
       }
       words_.emplace_back(word);
     }

@@ -1,4 +1,4 @@
-#include "program/graph.h"
+#include "program/neighbours.h"
 
 // ReLU commutes with max pooling, and has less to do behind it. So do their gradients:
 //
@@ -11,15 +11,9 @@
 namespace mg {
 namespace {
 
-class Reordering {
+class Reordering : Neighbours {
  public:
-  explicit Reordering(Graph& graph) : graph_(graph), readers_(graph.buffers.size()) {
-    for (GraphNode& node : graph.nodes) {
-      for (const Access& input : node.in) {
-        if (input.buffer >= 0) readers_[input.buffer].push_back(&node);
-      }
-    }
-  }
+  explicit Reordering(Graph& graph) : Neighbours(graph), graph_(graph) {}
 
   void try_at(GraphNode& relu) {
     GraphNode* const pool = reader(relu.out[0], "max_pool2d");
@@ -58,21 +52,8 @@ class Reordering {
 
  private:
   bool is_fixed(const Access& a) const { return graph_.buffers[a.buffer].writes == 0; }
-  bool has_readers(const Access& a, size_t count) const {
-    return is_fixed(a) && readers_[a.buffer].size() == count;
-  }
-
-  // A node of that name that takes the result just as it was made.
-  GraphNode* reader(const Access& result, std::string_view name) const {
-    for (GraphNode* node : readers_[result.buffer]) {
-      const auto takes = [&](const Access& input) { return input.same_elements(result); };
-      if (node->op->name == name && std::ranges::any_of(node->in, takes)) return node;
-    }
-    return nullptr;
-  }
 
   Graph& graph_;
-  std::vector<std::vector<GraphNode*>> readers_;  // by buffer, as they were before the pass
 };
 
 }  // namespace

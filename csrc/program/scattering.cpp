@@ -70,12 +70,7 @@ void scatter_at_once(Graph& graph) {
     result.strides = {1, 1};
     graph.buffers[rows.buffer].bytes = byte_size(result.shape, rows.dtype);
   }
-  size_t n = 0;
-  std::vector<GraphNode> kept;
-  for (GraphNode& node : graph.nodes) {
-    if (!is_unused[n++]) kept.push_back(std::move(node));
-  }
-  graph.nodes = std::move(kept);
+  drop_nodes(graph, [&](const GraphNode& node) { return is_unused[&node - graph.nodes.data()]; });
 }
 
 }  // namespace mg

@@ -30,17 +30,6 @@ std::vector<const GraphNode*> last_uses(const Graph& graph) {
   return last;
 }
 
-// Visits the nodes in order.
-template <class Predicate>
-void drop_nodes(Graph& graph, Predicate should_drop) {
-  std::vector<GraphNode> kept;
-  kept.reserve(graph.nodes.size());
-  for (GraphNode& node : graph.nodes) {
-    if (!should_drop(node)) kept.push_back(std::move(node));
-  }
-  graph.nodes = std::move(kept);
-}
-
 }  // namespace
 
 void remove_dead_code(Graph& graph) {

@@ -66,7 +66,8 @@ class Checksum {
       // What is shared, or lies on a cycle, is read once. A sample is not worth remembering.
       const bool is_sample = opened_ == 1 && PyTuple_CheckExact(object) && Py_SIZE(object) < 8;
       auto held = py::reinterpret_borrow<py::object>(value);
-      if (Py_REFCNT(object) > 2 && !is_sample) word = seen_.try_emplace(object, word, held).first->second.first;
+      if (Py_REFCNT(object) > 2 && !is_sample)
+        word = seen_.try_emplace(object, word, held).first->second.first;
       if (word == count_) waiting_.push_back(std::move(held));
     }
     sum_ = stirred(sum_, word);

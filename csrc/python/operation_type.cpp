@@ -135,6 +135,7 @@ void define_operation_type(py::module_& module) {
   if (!operation_type) throw py::error_already_set();
   module.def("_Operation", make_operation);
   module.def("_set_autocast_rules", [](py::dict rules) { autocast_rules = rules.release().ptr(); });
+  module.def("_cast_argument", cast_argument);
   module.def("_autocast", [](bool cuda) {
     return std::pair(context().autocast[cuda].has_value(), autocast_dtypes[cuda]);
   });
@@ -142,6 +143,7 @@ void define_operation_type(py::module_& module) {
     const auto [enabled, dtype] = setting;
     const auto before =
         std::exchange(context().autocast[cuda], enabled ? std::optional(dtype) : std::nullopt);
+    if (!is_autocasting()) forget_casts();
     return std::pair(before.has_value(), std::exchange(autocast_dtypes[cuda], dtype));
   });
 }

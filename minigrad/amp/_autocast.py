@@ -47,7 +47,8 @@ def get_autocast_dtype(device_type: str) -> _C.dtype:
 class autocast(Switch, contextlib.ContextDecorator):
     """Within it, products round to `dtype`, and what needs the range is computed in float32.
 
-    It acts on the tensors of one type of device. No casts are cached, whatever `cache_enabled` is.
+    It acts on the tensors of one type of device. A weight is cast once, and again only after it
+    has changed, so `cache_enabled` makes no difference.
     """
 
     _blocks = _Blocks()  # threads may share a decorator

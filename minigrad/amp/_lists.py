@@ -87,7 +87,7 @@ def _listed(function: Callable[..., Any], dtypes: _Dtypes, /, *args: Any, **kwar
         if policy == "widest":
             others = (t.dtype for t in given if isinstance(t, Tensor) and t.dtype in _ELIGIBLE)
             return x if all(dtype is x.dtype for dtype in others) else _C._cast(x, _C.float32)
-        return _C._cast(x, lower if policy == "lower" else _C.float32)
+        return _C._cast_argument(x, lower if policy == "lower" else _C.float32)
 
     if kwargs.get("out") is not None or any(isinstance(x, _C.dtype) for x in given):
         return function(*args, **kwargs)

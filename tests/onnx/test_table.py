@@ -84,6 +84,7 @@ def test_every_primitive_has_a_rule_or_is_known_to_have_none():
     others -= {*RULES, *VIEWS, "copy_", "cond", "while_loop"}
     for_gradients = {name for name in others if name.endswith("_backward")}
     for_gradients |= {"gradients", "pullback", "conv2d_weight_grad", "as_strided"}
-    never_recorded = {"fused", "blocked", "add_rows", "put_", "check", "transfer", "random_fork"}
+    never_recorded = {"fused", "blocked", "with_epilogue", "add_rows", "log_softmax_at"}
+    never_recorded |= {"cross_entropy_backward", "put_", "check", "transfer", "random_fork"}
     never_recorded |= {"requires_grad_", "detach_"}  # without the tape
     assert others - for_gradients - never_recorded == {*REFUSED.values(), "host_call"}

@@ -109,6 +109,38 @@ def test_products_in_16_bits(sizes, dtype):
     check(mg.matmul, mg.randn(2, rows, depth), mg.randn(2, depth, columns % 100), dtype=dtype)
 
 
+@pytest.mark.parametrize("dtype", [mg.float32, *HALVES], ids=str)
+@pytest.mark.parametrize("columns", [9, 17, 18, 35, 50, 68, 100])
+@pytest.mark.parametrize(("rows", "depth"), [(33, 16), (1001, 50), (77, 1300)])
+def test_a_few_columns_beyond_the_last_vector(rows, depth, columns, dtype):
+    a, b, bias = mg.randn(rows, depth), mg.randn(columns, depth), mg.randn(columns)
+    check(F.linear, a, b, bias, dtype=dtype)
+    check(lambda a, b: a.T @ b, a.T.contiguous(), b.T.contiguous(), dtype=dtype)
+
+
+def test_a_product_whose_left_operand_comes_from_memory():
+    check(F.linear, mg.randn(301, 8000), mg.randn(140, 8000))
+
+
+@pytest.mark.parametrize("dtype", [mg.float32, *HALVES], ids=str)
+@pytest.mark.parametrize("stride", [1, 2])
+@pytest.mark.parametrize(
+    "images",
+    [(1, 2, 1, 1), (3, 300, 4, 4), (2, 9, 7, 7), (2, 5, 40, 1), (2, 5, 1, 70), (5, 6, 33, 48)],
+)
+def test_depthwise_planes(images, stride, dtype):
+    settings = {"stride": stride, "padding": 1, "groups": images[1]}
+    check(*convolution(images, (images[1], 1, 3, 3), **settings), dtype=dtype)
+
+
+@pytest.mark.parametrize("stride", [1, 2])
+def test_a_depthwise_filter_reads_no_other_row_or_plane(stride):
+    x, w = mg.randn(2, 4, 6, 5), mg.randn(4, 1, 3, 3)
+    x[0, 1, 0, 0], x[0, 2, 5, 4], x[1, 0, 2, 4] = math.inf, math.nan, -math.inf
+    got, exact = (F.conv2d(a, w.to(a.dtype), None, stride, 1, 1, 4) for a in (x, x.double()))
+    mg.testing.assert_close(got, exact.float(), equal_nan=True)
+
+
 def attention(p, **settings):
     def function(q, k, v):
         return F.scaled_dot_product_attention(q, k, v, dropout_p=p, **settings)

@@ -121,7 +121,8 @@ def test_every_primitive_is_reached_by_a_row(monkeypatch, capfd):
         reached.add("random_fork")  # a loop runs it, so no program lists it
     reached.add("transfer")  # it needs a GPU; the table's run in tests/cuda is full of it
     reached.add("host_call")  # the collectives of tests/distributed
-    reached |= {"blocked", "add_rows"}  # plans make them; see tests/static/test_chains.py
+    # Plans make them of large operands; see tests/static/test_chains.py.
+    reached |= {"blocked", "add_rows", "with_epilogue", "log_softmax_at", "cross_entropy_backward"}
     reached.add("dropout_attention")  # see test_large_kernels.py
     reached |= {"identity", "detach_"}  # they compute nothing; see tests/static
     assert set(_C._operations()) - reached == set()

@@ -195,7 +195,7 @@ def test_long_and_wide_groups_are_split(dump):
 def test_the_arena_reuses_dead_ranges(dump):
     def f(x):
         for _ in range(10):
-            x = x.softmax(1).sin()
+            x = x.cumsum(1).sin()
         return x
 
     size = 32 * 32 * 4
@@ -241,7 +241,8 @@ def test_parts_that_lie_in_a_cat_keep_their_values(dump, join):
     assert "cat" in dump(f, matrix())["hoist"]
 
 
-PASSES = ["dce", "elide", "cse", "fold", "reorder", "batch", "scatter", "fuse", "block", "hoist"]
+PASSES = ["dce", "elide", "cse", "fold", "reorder", "batch", "scatter", "loss", "fuse"]
+PASSES += ["block", "epilogue", "hoist"]
 
 
 @pytest.mark.parametrize("name", PASSES)

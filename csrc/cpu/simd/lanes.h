@@ -16,6 +16,14 @@ inline int64_t lanes_for(int64_t remaining) {
   return remaining < kLanes<T> ? remaining : kLanes<T>;
 }
 
+// Calls body(offset, lanes) for the vectors of [0, count), with a constant for the whole ones.
+template <class T>
+void for_vectors(int64_t count, auto body) {
+  int64_t i = 0;
+  for (; i + kLanes<T> <= count; i += kLanes<T>) body(i, kLanes<T>);
+  if (i < count) body(i, count & (kLanes<T> - 1));
+}
+
 template <Plain T>
 inline Vec<T> load_up_to(const T* from, int64_t count) {
   return count >= kLanes<T> ? load(from) : load_first(from, count);

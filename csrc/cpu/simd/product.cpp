@@ -1,5 +1,6 @@
 #include "cpu/product.h"
 
+#include "cpu/simd/fetching.h"
 #include "cpu/simd/pack.h"
 
 namespace mg::cpu::MINIGRAD_ISA {
@@ -165,9 +166,12 @@ void outer(const Product<T>& p) {
   }
   constexpr int64_t panel = kOuterVectors * kLanes<T>;
   const int64_t panel_stride = p.b_panel_stride ? p.b_panel_stride : panel;
+  const Fetching fetching(
+      p.wanted, (p.rows + kOuterRows - 1) / kOuterRows * ((p.columns + panel - 1) / panel));
   for_each_strip<kOuterRows>(p.rows, [&]<int R>(int64_t row) {
     const T* b = p.b;
     for (int64_t column = 0; column < p.columns; column += panel, b += panel_stride) {
+      fetching.step();
       outer_panel<T, kPairs, R>(p, row, column, b);
     }
   });
@@ -258,18 +262,119 @@ template <class T, bool kPairs, int R, int C>
 
 template <class T, bool kPairs>
 void inner(const Product<T>& p) {
+  const Fetching fetching(p.wanted,
+                          (p.rows + kInnerRows - 1) / kInnerRows * (p.columns / kInnerColumns));
   for_each_strip<kInnerRows>(p.rows, [&]<int R>(int64_t row) {
     int64_t column = 0;
     for (; column + kInnerColumns <= p.columns; column += kInnerColumns) {
+      fetching.step();
       inner_tile<T, kPairs, R, kInnerColumns>(p, row, column);
     }
     for (; column < p.columns; ++column) inner_tile<T, kPairs, R, 1>(p, row, column);
   });
 }
 
+// Adds C columns of sums, of a vector of rows each, to what the product's C starts with.
+template <class T, int C>
+inline void store_columns(const Product<T>& p, int64_t row, int64_t rows, const Vec<T>* columns) {
+  T sums[C][kLanes<T>];
+  for (int c = 0; c < C; ++c) {
+    const bool has_bias = p.column_bias && !p.accumulate;
+    store(sums[c], has_bias ? columns[c] + p.column_bias[c] : columns[c]);
+  }
+  T* to = p.c + row * p.c_stride;
+  for (int64_t r = 0; r < rows; ++r, to += p.c_stride) {
+#pragma GCC unroll 4
+    for (int c = 0; c < C; ++c) to[c] = p.accumulate ? to[c] + sums[c][r] : sums[c][r];
+  }
+}
+
+// Lane i is the sum over make(first + i)[c], for each of C columns.
+template <class T, int C, int N = kLanes<T>, class Make>
+[[gnu::always_inline]] inline void sum_each(Vec<T>* sums, int first, const Make& make) {
+  if constexpr (N == 1) {
+    make(sums, first);
+  } else {
+    Vec<T> low[C], high[C];
+    sum_each<T, C, N / 2>(low, first, make), sum_each<T, C, N / 2>(high, first + N / 2, make);
+    constexpr auto own = [](int i) { return i & N / 2 ? kLanes<T> + i : i; };
+    constexpr auto other = [](int i) { return (i & N / 2 ? kLanes<T> + i : i) ^ N / 2; };
+#pragma GCC unroll 4
+    for (int c = 0; c < C; ++c)
+      sums[c] =
+          shuffle<kLanes<T>>(low[c], high[c], own) + shuffle<kLanes<T>>(low[c], high[c], other);
+  }
+}
+
+// Inner products, for a vector of rows at a time.
+template <class T, int C>
+[[gnu::flatten]] void columns_along_depth(const Product<T> p, int64_t b_column) {
+  const int64_t whole = p.depth / kLanes<T> * kLanes<T>, rest = p.depth - whole;
+  alignas(kVectorBytes) T b[C][256 + kLanes<T>];
+  for (int c = 0; c < C; ++c) {
+    store(b[c] + whole, Vec<T>{});
+    for (int64_t k = 0; k < p.depth; ++k) b[c][k] = p.b[k * p.b_stride + c * b_column];
+  }
+  for (int64_t row = 0; row < p.rows; row += kLanes<T>) {
+    const int64_t rows = p.rows - row < kLanes<T> ? p.rows - row : kLanes<T>;
+    // A few rows at a time hide the latency.
+    constexpr int R = kLanes<T> < 4 ? kLanes<T> : 4;
+    Vec<T> partial[kLanes<T>][C], sums[C];
+    for (int first = 0; first < kLanes<T>; first += R) {
+      const T* a[R];
+      Vec<T> held[R][C] = {};
+      for (int r = 0; r < R; ++r)
+        a[r] = p.a + (row + (first + r < rows ? first + r : 0)) * p.a_stride;
+      const auto step = [&](int64_t k, auto read) {
+#pragma GCC unroll 16
+        for (int i = 0; i < R * C; ++i)
+          held[i / C][i % C] += read(a[i / C] + k) * load(b[i % C] + k);
+      };
+      for (int64_t k = 0; k < whole; k += kLanes<T>) step(k, [](const T* x) { return load(x); });
+      if (rest) step(whole, [&](const T* x) { return load_first(x, rest); });
+#pragma GCC unroll 16
+      for (int i = 0; i < R * C; ++i) partial[first + i / C][i % C] = held[i / C][i % C];
+    }
+    sum_each<T, C>(sums, 0, [&](Vec<T>* to, int r) {
+      for (int c = 0; c < C; ++c) to[c] = partial[r][c];
+    });
+    store_columns<T, C>(p, row, rows, sums);
+  }
+}
+
+// Outer products, with the rows in the lanes.
+template <class T, int C>
+[[gnu::flatten]] void columns_along_rows(const Product<T> p, int64_t b_column) {
+  constexpr int V = kVectorRegisters == 32 || C < 3 ? 4 : 2;
+  for (int64_t row = 0; row < p.rows; row += V * kLanes<T>) {
+    int64_t counts[V];
+    for (int v = 0; v < V; ++v) {
+      const int64_t left = p.rows - row - v * kLanes<T>;
+      counts[v] = left < 0 ? 0 : left < kLanes<T> ? left : kLanes<T>;
+    }
+    Vec<T> sums[V][C] = {};
+    for (int64_t k = 0; k < p.depth; ++k) {
+#pragma GCC unroll 4
+      for (int v = 0; v < V; ++v) {
+        const Vec<T> left = load_first(p.a + k * p.a_step + row + v * kLanes<T>, counts[v]);
+#pragma GCC unroll 4
+        for (int c = 0; c < C; ++c) sums[v][c] += left * p.b[k * p.b_stride + c * b_column];
+      }
+    }
+#pragma GCC unroll 4
+    for (int v = 0; v < V; ++v) store_columns<T, C>(p, row + v * kLanes<T>, counts[v], sums[v]);
+  }
+}
+
+template <class T, int C = kFewColumns>
+void few_columns(const Product<T>& p, int64_t b_column) {
+  if (C > 1 && p.columns < C) return few_columns<T, C - (C > 1)>(p, b_column);
+  p.a_step == 1 ? columns_along_depth<T, C>(p, b_column) : columns_along_rows<T, C>(p, b_column);
+}
+
 template <class T, bool kPairs = false>
 constexpr ProductLoops<T> kLoops = {kLanes<T>, kOuterVectors * kLanes<T>, outer<T, kPairs>,
-                                    inner<T, kPairs>};
+                                    inner<T, kPairs>, few_columns<T>};
 
 }  // namespace
 

@@ -38,18 +38,22 @@ void draw(uint32_t* words, int64_t count, uint64_t seed, uint64_t tick, uint64_t
   constexpr int kChains = kVectorRegisters / 8;
   for (int64_t first = 0; 4 * first < count; first += kChains * kBlocks) {
     Words w[kChains][4];
+#pragma GCC unroll 4
     for (int c = 0; c < kChains; ++c) {
       w[c][0] = Words{lane...} + (block + first + c * kBlocks), w[c][1] = w[c][0] >> 32;
       w[c][2] = splat(tick), w[c][3] = splat(tick >> 32);
     }
+#pragma GCC unroll 10
     for (uint64_t round = 0; round < 10; ++round) {
       const uint64_t key0 = seed + round * 0x9E3779B9, key1 = (seed >> 32) + round * 0xBB67AE85;
+#pragma GCC unroll 4
       for (auto& v : w) {
         const Words a = multiply(v[0], 0xD2511F53), b = multiply(v[2], 0xCD9E8D57);
         v[0] = (b >> 32) ^ (v[1] ^ key0), v[1] = b;
         v[2] = (a >> 32) ^ (v[3] ^ key1), v[3] = a;
       }
     }
+#pragma GCC unroll 4
     for (int c = 0; c < kChains; ++c) {
       const Words a = (w[c][0] & 0xFFFFFFFF) | w[c][1] << 32;
       const Words b = (w[c][2] & 0xFFFFFFFF) | w[c][3] << 32;

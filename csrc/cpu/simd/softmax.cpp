@@ -120,14 +120,16 @@ struct ShortLines {
     });
   }
 
-  // Whatever lands on a later line is overwritten in its turn.
+  // Whatever lands on a later one of these lines is overwritten in its turn. Those after them may
+  // still be the input.
   [[gnu::noinline]] void store_transposed(const T* from) const {
     for_each_square([&](int64_t j, int64_t lines, int64_t lanes) {
       Vec<T> square[kLanes<T>];
       for (int i = 0; i < kLanes<T>; ++i) square[i] = load(from + (j + i) * kLanes<T>);
       transpose_square<T>(square);
       for (int i = 0; i < kLanes<T>; ++i) {
-        if (i < lines) store_up_to(data + i * stride + j, square[i], lanes);
+        const bool has_room = (lines - i) * length >= kLanes<T>;
+        if (i < lines) store_up_to(data + i * stride + j, square[i], has_room ? lanes : length);
       }
     });
   }
@@ -169,6 +171,40 @@ template <Formula formula, class T>
   }
 }
 
+template <class T>
+Vec<T> below(Vec<T> x, T top) {
+  return top == T(__builtin_inf()) ? (x == top ? Vec<T>{} : x - top) : x - top;
+}
+
+template <class T>
+[[gnu::flatten]] void measure(const T* x, int64_t length, T* norms, const void* next) {
+  Vec<T> tops[2] = {splat<T>(-__builtin_inf()), splat<T>(-__builtin_inf())}, sum{};
+  for_vectors<T>(length, [&](int64_t j, int64_t lanes) {
+    const Vec<T> v = keep_first<T>(load_up_to(x + j, lanes), lanes, tops[0]);
+    const Vec<T> larger = kLarger(tops[0], v);
+    tops[0] = tops[1], tops[1] = larger;  // in turn, which hides the latency
+  });
+  const T top = norms[0] = combine_lanes<T>(kLarger(tops[0], tops[1]), kLarger)[0];
+  for_vectors<T>(length, [&](int64_t j, int64_t lanes) {
+    __builtin_prefetch(static_cast<const T*>(next) + j, 0, 2);
+    const Vec<T> gap = keep_first<T>(below(load_up_to(x + j, lanes), top), lanes, Vec<T>{});
+    sum += keep_first<T>(exp(gap), lanes, Vec<T>{});
+  });
+  norms[1] = log(combine_lanes<T>(sum, kAdd))[0];
+}
+
+template <class T>
+[[gnu::flatten]] void spread(T* out, const T* x, int64_t length, const T* norms, T scale,
+                             const void* next) {
+  const T top = norms[0], shift = norms[1];
+  for_vectors<T>(length, [&](int64_t j, int64_t lanes) {
+    __builtin_prefetch(static_cast<const T*>(next) + j, 0, 2);
+    const Vec<T> logs =
+        keep_first<T>(below(load_up_to(x + j, lanes), top) - shift, lanes, Vec<T>{});
+    store_up_to(out + j, 0 - exp(logs) * scale, lanes);
+  });
+}
+
 }  // namespace
 
 const SoftmaxLoops& softmax_loops() {
@@ -177,7 +213,9 @@ const SoftmaxLoops& softmax_loops() {
       {normalize<Softmax, float>, normalize<Softmax, double>},
       {normalize<LogSoftmax, float>, normalize<LogSoftmax, double>},
       {normalize<SoftmaxBackward, float>, normalize<SoftmaxBackward, double>},
-      {normalize<LogSoftmaxBackward, float>, normalize<LogSoftmaxBackward, double>}};
+      {normalize<LogSoftmaxBackward, float>, normalize<LogSoftmaxBackward, double>},
+      {measure<float>, spread<float>},
+      {measure<double>, spread<double>}};
   return loops;
 }
 

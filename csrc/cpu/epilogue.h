@@ -1,0 +1,42 @@
+#pragma once
+
+#include <array>
+#include <atomic>
+
+#include "cpu/blocking.h"
+#include "cpu/fused.h"
+
+namespace mg {
+
+// Elementwise work that waits for a kernel's first output. The kernel may report each part of that
+// as it finishes it, so that the work finds it in the cache. It reports all parts, or none.
+struct Epilogue {
+  const cpu::FlatProgram& program;
+  void* data[FusedCode::kMaxOperands];
+  SmallVector<cpu::Elements, 4> others = {};  // its operands of full size, but for that output
+  std::atomic<bool> has_run = false;
+};
+
+}  // namespace mg
+
+namespace mg::cpu {
+
+// Reports `rows` runs of `count` elements, which lie `stride` apart.
+inline void finish(const Call& call, int64_t first, int64_t count, int64_t rows = 1,
+                   int64_t stride = 0) {
+  if (!call.epilogue) return;
+  if (!call.epilogue->has_run.load(std::memory_order_relaxed)) call.epilogue->has_run = true;
+  call.epilogue->program.run(call.epilogue->data, first, count, rows, stride);
+}
+
+// Adds what the work will need for such runs.
+inline void want_for_epilogue(Wanted& wanted, const Call& call, int64_t first, int64_t count,
+                              int64_t rows = 1, int64_t stride = 0) {
+  if (!call.epilogue) return;
+  for (Elements other : call.epilogue->others) want(wanted, other + first, count, rows, stride);
+}
+
+// Reports a box of a result with four dimensions.
+void finish_box(const Call& call, std::array<int64_t, 4> corner, std::array<int64_t, 4> sizes);
+
+}  // namespace mg::cpu
