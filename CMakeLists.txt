@@ -41,13 +41,13 @@ function(sources_in variable)
 endfunction()
 
 # Objects and not an archive: each file registers what it defines, and nothing else refers to it.
-sources_in(sources core autograd ops program cpu)
+sources_in(sources core autograd ops program model cpu)
 add_library(minigrad_core OBJECT ${sources} csrc/minigrad.cpp)
 target_link_libraries(minigrad_core PUBLIC Threads::Threads)
 # These folders each compile as one unit, in a third of the time, since their files would all
 # instantiate the same templates. So names in anonymous namespaces are distinct within a folder.
 set_target_properties(minigrad_core PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
-foreach(folder core autograd ops program)
+foreach(folder core autograd ops program model)
   sources_in(unit ${folder})
   set_source_files_properties(${unit} PROPERTIES UNITY_GROUP ${folder})
 endforeach()

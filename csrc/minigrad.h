@@ -3,6 +3,7 @@
 // The header for C++ programs. docs/building.md lists the names that they can rely on.
 #include "autograd/engine.h"
 #include "core/context.h"
+#include "model/model.h"
 #include "ops/ops.h"
 
 namespace mg {

@@ -122,6 +122,7 @@ def main():
     parser.add_argument("--download", action="store_true", help="fetch MNIST if it is missing")
     parser.add_argument("--epochs", metavar="N", type=int, default=3, help="default: 3")
     parser.add_argument("--device", metavar="D", default="cpu", help="default: cpu")
+    parser.add_argument("--save", metavar="FILE", help="write the trained model for inference")
     args = parser.parse_args()
     if args.epochs < 1:
         parser.error(f"--epochs must be at least 1, got {args.epochs}")
@@ -138,6 +139,9 @@ def main():
     print(f"Training {args.model} in {args.mode} mode on {len(train_set):,} images.")
     accuracy = train(model, MODES[args.mode], train_set, test_set, args.epochs, args.device)
     print(f"test accuracy: {accuracy:.2%}")
+    if args.save:
+        example = minigrad.zeros(1, 1, 28, 28, device=args.device)
+        static.save_inference_model(args.save, [example], model)
 
 
 if __name__ == "__main__":

@@ -18,7 +18,7 @@ struct Context {
   bool grad_enabled = true;
   bool inference = false;  // user code cannot turn the tape on
   bool detects_anomalies = false;
-  std::optional<DType> autocast[kDeviceTypeCount];  // the 16-bit dtype, where it is on
+  std::optional<DType> autocast[kDeviceTypeCount] = {};  // the 16-bit dtype, where it is on
   bool updating = false;  // what is recorded belongs to an update, which a test program drops
   uint64_t body = 0;      // identifies the control-flow body that is running, if any
   const Tensor* random_state = nullptr;  // replaces the default generator in such a body

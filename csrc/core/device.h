@@ -30,6 +30,15 @@ Device resolved(Device device);
 
 std::string to_text(Device device);
 
+struct Call;
+struct Op;
+
+// A form of weights that a kernel can multiply by as they are.
+struct Packing {
+  int64_t size;  // in float32
+  bool is_winograd;
+};
+
 // What the core needs from a device, besides a kernel per operation (see kernel.h).
 class Backend {
  public:
@@ -44,6 +53,9 @@ class Backend {
 
   // Changes whenever prepared kernels are no longer the best choice, as with the thread count.
   virtual int64_t configuration() const = 0;
+
+  // For this product or convolution, if it is to be made many times with the same weights.
+  virtual Packing packing(const Op&, const Call&) const { return {}; }
 };
 
 inline constexpr size_t kAlignment = 64;

@@ -154,6 +154,11 @@ struct Conv2d : Schema {
 };
 inline constexpr Conv2d kConv2d;
 
+inline constexpr struct PackedWeights : Schema {
+  Field<bool> winograd = flag("winograd");
+  Field<DType> dtype = result_dtype(kFloatDTypes);  // of the layer
+} kPacking;
+
 struct MaxPool2d : Schema {
   Field<Pair> kernel_size = window("kernel_size"), stride = window("stride");
   Field<Pair> padding = window("padding", 0), dilation = window("dilation");

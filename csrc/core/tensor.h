@@ -22,6 +22,9 @@ struct Storage : Counted {
   // For those who would write without apply(): plans, and other libraries.
   bool is_shared_read_only() const { return read_only || on_write; }
 
+  // Whether another library or process may write it, which `writes` would not count.
+  bool is_exposed() const { return lent || owner; }
+
   std::byte* data = nullptr;
   size_t owned_bytes = 0;
   std::shared_ptr<void> owner;

@@ -4,6 +4,7 @@
 
 #include "core/device.h"
 #include "cpu/isa.h"
+#include "cpu/packed.h"
 #include "cpu/thread_pool.h"
 
 namespace mg::cpu {
@@ -17,6 +18,7 @@ class CpuBackend final : public Backend {
   }
   void release(void* block) override { std::free(block); }
   int64_t configuration() const override { return num_threads(); }
+  Packing packing(const Op& op, const Call& call) const override { return packing_for(op, call); }
 };
 
 }  // namespace

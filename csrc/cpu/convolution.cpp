@@ -461,23 +461,22 @@ struct PointwisePlan : ConvolutionPlan {
 };
 
 template <Pass pass>
-constexpr Kernel kKernel = {[](const Call& call) { call.prepared_as<ConvolutionPlan>().run(call); },
-                            [](const Call& call) -> std::shared_ptr<const Prepared> {
-                              const Convolution c(pass, call);
-                              if (PointwisePlan::suits(c))
-                                return std::make_shared<PointwisePlan>(pass, call);
-                              if (auto plan = plan_planar(c)) return plan;
-                              if (auto plan = plan_depthwise(c)) return plan;
-                              auto direct = PairedPlan::suits(pass, call)
-                                                ? std::make_shared<PairedPlan>(pass, call)
-                                                : plan_wide(c);
-                              if (!direct)
-                                direct = (c.is_double() ? make_plan<double> : make_plan<float>)(c);
-                              return plan_winograd(c, std::move(direct));
-                            },
-                            kFloatDTypes};
+constexpr Kernel kKernel = {
+    [](const Call& call) { call.prepared_as<ConvolutionPlan>().run(call); },
+    [](const Call& call) { return plan_winograd({pass, call}, plan_direct(pass, call)); },
+    kFloatDTypes};
 
 }  // namespace
+
+std::shared_ptr<const Prepared> plan_direct(Pass pass, const Call& call) {
+  const Convolution c(pass, call);
+  if (PointwisePlan::suits(c)) return std::make_shared<PointwisePlan>(pass, call);
+  if (auto plan = plan_planar(c)) return plan;
+  if (auto plan = plan_depthwise(c)) return plan;
+  if (PairedPlan::suits(pass, call)) return std::make_shared<PairedPlan>(pass, call);
+  if (auto plan = plan_wide(c)) return plan;
+  return (c.is_double() ? make_plan<double> : make_plan<float>)(c);
+}
 
 static const Registration kernels([] {
   register_kernel("conv2d", DeviceType::CPU, kKernel<Pass::Forward>);

@@ -61,6 +61,13 @@ struct Convolution {
   }
 
   bool is_depthwise() const { return groups() > 1 && w.shape[0] == groups() && w.shape[1] == 1; }
+  // With a padding of 1, a stride of 1 or 2, and sums in float32.
+  bool is_usual_3x3() const {
+    const Pair stride = attrs[kConv2d.stride], ones = {1, 1};
+    return w.shape[2] == 3 && w.shape[3] == 3 && attrs[kConv2d.padding] == ones &&
+           attrs[kConv2d.dilation] == ones && (stride == ones || stride == Pair{2, 2}) &&
+           !is_double() && x.numel() > 0;
+  }
   bool keeps_size() const {
     return attrs[kConv2d.stride] == Pair{1, 1} && x.shape[2] == y.shape[2] &&
            x.shape[3] == y.shape[3];
@@ -84,5 +91,13 @@ std::shared_ptr<const Prepared> plan_wide(const Convolution& convolution);
 // The direct plan, unless Winograd's method is faster.
 std::shared_ptr<const Prepared> plan_winograd(const Convolution& convolution,
                                               std::shared_ptr<const Prepared> direct);
+
+// Any but Winograd's.
+std::shared_ptr<const Prepared> plan_direct(Pass pass, const Call& call);
+
+// For weights that are transformed beforehand: their size, or 0 if that would not pay.
+int64_t winograd_size(const Convolution& convolution);
+void pack_for_winograd(const Call& call);
+std::shared_ptr<const Prepared> plan_packed_winograd(const Call& call);
 
 }  // namespace mg::cpu

@@ -137,12 +137,9 @@ void run(const Call& call) {
 
 std::shared_ptr<const Prepared> plan_planar(const Convolution& c) {
   const ConvAxis height = c.axis(0), width = c.axis(1);
-  for (const ConvAxis& a : {height, width}) {
-    if (a.kernel != 3 || a.dilation != 1 || a.padding != 1 || a.stride > 2) return nullptr;
-  }
   const int64_t size = height.input * width.input, batch = c.x.shape[0];
-  if (!c.is_depthwise() || c.is_double() || height.stride != width.stride || batch * size == 0 ||
-      size > kLargestPlane || !c.x.is_contiguous() || !c.y.is_contiguous()) {
+  if (!c.is_depthwise() || !c.is_usual_3x3() || size > kLargestPlane || !c.x.is_contiguous() ||
+      !c.y.is_contiguous()) {
     return nullptr;
   }
   auto plan = std::make_shared<Plan>();

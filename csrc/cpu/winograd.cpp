@@ -64,6 +64,7 @@ struct Matrices {
 struct Plan : ConvolutionPlan {
   std::shared_ptr<const Prepared> direct;
   bool mirrored, shares_tiles;
+  bool is_packed;  // input 3 has the weights transformed
   int64_t padding[2], tile_rows, tile_columns, tiles;
   Split blocks, spans;      // of tiles, and of those blocks
   Split channels, filters;  // a task is a span of tiles, for a block of filters
@@ -83,7 +84,9 @@ class Worker {
         shared_(reinterpret_cast<float*>(call.scratch)),
         buffer_(shared_ + p.shared_size + worker * p.worker_size),
         x(p.x.at(p.shares_tiles ? shared_ : buffer_)),
-        w(p.w.at(p.shares_tiles || c.pass == Pass::WeightGrad ? buffer_ : shared_)),
+        w(p.w.at(p.is_packed                                    ? call.in[3].as<float>()
+                 : p.shares_tiles || c.pass == Pass::WeightGrad ? buffer_
+                                                                : shared_)),
         y(p.y.at(buffer_)) {}
 
   void read_windows(Range tiles, const Matrices& to) const {
@@ -234,11 +237,17 @@ class Worker {
 
 // C = A B at each point, or A' B.
 void multiply(const Matrices& a, bool transposed, const Matrices& b, const Matrices& c,
-              int64_t rows, int64_t columns, int64_t depth, bool accumulate) {
+              int64_t rows, int64_t columns, int64_t depth, bool accumulate,
+              bool fetches_b = false) {
   const ProductLoops<float>& loops = product_loops<float>();
   const Split slices = Split::at_most(depth, kDepth);
   for (int64_t point = 0; point < kPoints; ++point) {
     for (int64_t slice = 0; slice < slices.count; ++slice) {
+      Wanted wanted;
+      if (fetches_b && point + 1 < kPoints) {
+        want(wanted, b.data + (point + 1) * b.point + slices.begin(slice) * b.row,
+             slices.length(slice) * b.row, ceil_div(columns, loops.panel), b.panel);
+      }
       const int64_t k = slices.begin(slice), a_step = transposed ? a.row : 1;
       loops.outer({.rows = rows,
                    .columns = round_up(columns, loops.lanes),
@@ -251,7 +260,8 @@ void multiply(const Matrices& a, bool transposed, const Matrices& b, const Matri
                    .b_panel_stride = b.panel,
                    .c = c.data + point * c.point,
                    .c_stride = c.row,
-                   .accumulate = accumulate || slice > 0});
+                   .accumulate = accumulate || slice > 0,
+                   .wanted = &wanted});
     }
   }
 }
@@ -298,7 +308,7 @@ void run(const Call& call) {
   if (pass == Pass::Forward && call.in[2].defined) {
     read_block(shared + p.bias, call.in[2], {}, {}, {p.filters.total, 1, call.in[2].strides[0]});
   }
-  if (p.shares_tiles || pass != Pass::WeightGrad) {
+  if (p.shares_tiles || (pass != Pass::WeightGrad && !p.is_packed)) {
     const Split parts = p.shares_tiles ? Split::into(p.tiles, kEnoughPieces, p.tile_columns)
                                        : Split::into(p.channels.total, kEnoughPieces, kMostLanes);
     parallel_tasks(parts.count, p.workers, [&](int64_t task, int worker) {
@@ -321,8 +331,9 @@ void run(const Call& call) {
         const Range channels = piece_of(p.channels, i);
         const Matrices x = own.x.from(0, channels.begin);
         if (pass != Pass::WeightGrad) {
-          if (p.shares_tiles) own.read_weights(channels, filters, own.w);
-          multiply(x, false, own.w, own.y, tiles.size, filters.size, channels.size, i > 0);
+          if (p.shares_tiles && !p.is_packed) own.read_weights(channels, filters, own.w);
+          const Matrices w = p.is_packed ? own.w.from(channels.begin, filters.begin) : own.w;
+          multiply(x, false, w, own.y, tiles.size, filters.size, channels.size, i > 0, p.is_packed);
           continue;
         }
         multiply(x, true, own.y, own.w, channels.size, filters.size, tiles.size,
@@ -344,31 +355,37 @@ void run(const Call& call) {
     add_shares(c.w, shared + p.sums, shared + p.sums + c.w.numel(), p.spans.count - 1);
 }
 
-}  // namespace
+int64_t tiles_of(const Array& y) {
+  return y.shape[0] * ceil_div(y.shape[2], kTile) * ceil_div(y.shape[3], kTile);
+}
 
-std::shared_ptr<const Prepared> plan_winograd(const Convolution& c,
-                                              std::shared_ptr<const Prepared> direct) {
+bool pays(const Convolution& c, bool is_packed) {
   for (const ConvAxis& a : {c.axis(0), c.axis(1)}) {
-    if (a.kernel != 3 || a.stride != 1 || a.dilation != 1 || a.padding > 2) return direct;
+    if (a.kernel != 3 || a.stride != 1 || a.dilation != 1 || a.padding > 2) return false;
   }
-  if (c.is_double() || c.groups() > 1 || c.w.strides[2] != 3 * c.w.strides[3]) {
-    return direct;
-  }
-  const bool mirrored = c.pass == Pass::InputGrad, weight_grad = c.pass == Pass::WeightGrad;
+  if (c.is_double() || c.groups() > 1 || c.w.strides[2] != 3 * c.w.strides[3]) return false;
+  const bool mirrored = c.pass == Pass::InputGrad;
   const Array& y = mirrored ? c.x : c.y;
-  const int64_t channels = c.w.shape[!mirrored], filters = y.shape[1];
-  const int64_t rows = ceil_div(y.shape[2], kTile), columns = ceil_div(y.shape[3], kTile);
-  const int64_t tiles = y.shape[0] * rows * columns;
-  // In multiply-adds. The transforms and their copies gain less from the widest vectors.
+  const int64_t channels = c.w.shape[!mirrored], filters = y.shape[1], tiles = tiles_of(y);
+  // In multiply-adds. The transforms and their copies gain less from the widest vectors. Packed
+  // weights take as long to come from memory as to be used for this many tiles.
+  constexpr int64_t kHidingTiles = 18;
   const int64_t lanes = product_loops<float>().lanes;
   const double weights = 1.0 * channels * round_up(filters, lanes);
-  const double cost =
-      kPoints * tiles * weights +
-      (lanes == 16 ? 1 : 0.6) * (1000.0 * tiles * (channels + filters) + 600 * weights) +
-      2 * kTaskWork;
+  const double cost = kPoints * std::max(tiles, is_packed * kHidingTiles * lanes / 16) * weights +
+                      (lanes == 16 ? 1 : 0.6) *
+                          (1000.0 * tiles * (channels + filters) + 600 * !is_packed * weights) +
+                      2 * kTaskWork;
   const bool has_pairs = c.w.dtype == DType::BFloat16 && has_pair_products();
-  if (cost > (has_pairs ? 0.55 : 0.9) * kTaps * y.numel() * channels) return direct;
+  return cost <= (has_pairs ? 0.55 : 0.9) * kTaps * y.numel() * channels;
+}
 
+std::shared_ptr<Plan> make_plan(const Convolution& c, std::shared_ptr<const Prepared> direct,
+                                bool is_packed) {
+  const bool mirrored = c.pass == Pass::InputGrad, weight_grad = c.pass == Pass::WeightGrad;
+  const Array& y = mirrored ? c.x : c.y;
+  const int64_t channels = c.w.shape[!mirrored], filters = y.shape[1], tiles = tiles_of(y);
+  const int64_t rows = ceil_div(y.shape[2], kTile), columns = ceil_div(y.shape[3], kTile);
   auto plan = std::make_shared<Plan>();
   Plan& p = *plan;
   p.run = weight_grad ? run<Pass::WeightGrad>
@@ -376,11 +393,12 @@ std::shared_ptr<const Prepared> plan_winograd(const Convolution& c,
                       : run<Pass::Forward>;
   p.mirrored = mirrored, p.tile_rows = rows, p.tile_columns = columns, p.tiles = tiles;
   for (int d : {0, 1}) p.padding[d] = mirrored ? 2 - c.axis(d).padding : c.axis(d).padding;
-  p.shares_tiles = tiles <= filters;
   const int64_t panel = product_loops<float>().panel;
+  p.is_packed = is_packed, p.shares_tiles = tiles <= filters && !(is_packed && filters <= panel);
   if (p.shares_tiles) {
     p.blocks = Split::into(tiles, 1);
-    p.channels = Split::at_most(channels, std::max(kBlockChannels, 4 * tiles), kMostLanes);
+    p.channels = Split::at_most(
+        channels, is_packed ? channels : std::max(kBlockChannels, 4 * tiles), kMostLanes);
     p.filters = Split::at_most(filters, kBlockFilters, panel);
   } else {
     p.blocks = Split::into(tiles, round_up(ceil_div(tiles, kBlockTiles), 2), kOuterRows);
@@ -394,8 +412,10 @@ std::shared_ptr<const Prepared> plan_winograd(const Convolution& c,
   reserve<float>(p.worker_size, kBuffer);
   p.x =
       Matrices::in(p.shares_tiles ? p.shared_size : p.worker_size, p.blocks.size, channels, false);
-  p.w = Matrices::in(p.shares_tiles || weight_grad ? p.worker_size : p.shared_size, p.channels.size,
-                     p.filters.size, !weight_grad);
+  int64_t packed_size = 0;
+  p.w = is_packed ? Matrices::in(packed_size, channels, filters, true)
+                  : Matrices::in(p.shares_tiles || weight_grad ? p.worker_size : p.shared_size,
+                                 p.channels.size, p.filters.size, !weight_grad);
   p.y = Matrices::in(p.worker_size, p.blocks.size, p.filters.size, weight_grad);
   p.bias = reserve<float>(p.shared_size, filters);
   if (weight_grad && p.spans.count > 1)
@@ -403,6 +423,50 @@ std::shared_ptr<const Prepared> plan_winograd(const Convolution& c,
   const size_t bytes = (p.shared_size + p.workers * p.worker_size) * sizeof(float);
   p.scratch_bytes = std::max(bytes, direct->scratch_bytes);
   p.direct = std::move(direct);
+  return plan;
+}
+
+// Calls the body with the operands of a packed_conv2d in the order of a conv2d.
+auto as_convolution(const Call& call, const auto& body) {
+  const Array in[] = {call.in[0], call.in[3], call.in[2], call.in[1]};
+  Call plain = call;
+  plain.in = in;
+  return body(plain);
+}
+
+}  // namespace
+
+std::shared_ptr<const Prepared> plan_winograd(const Convolution& c,
+                                              std::shared_ptr<const Prepared> direct) {
+  return pays(c, false) ? make_plan(c, std::move(direct), false) : direct;
+}
+
+int64_t winograd_size(const Convolution& c) {
+  int64_t size = 0;
+  if (pays(c, true)) Matrices::in(size, c.w.shape[1], c.w.shape[0], true);
+  return size;
+}
+
+void pack_for_winograd(const Call& call) {
+  const Array &w = call.in[0], in[] = {w, w, {}, call.out[0]};
+  Plan p{};
+  p.is_packed = true;
+  p.w = Matrices::in(p.worker_size, w.shape[1], w.shape[0], true);
+  const Split parts = Split::into(w.shape[1], kEnoughPieces, kMostLanes);
+  parallel_tasks(parts.count, num_threads(), [&](int64_t part, int) {
+    alignas(kAlignment) float buffer[kBuffer];
+    const Call own = {in, {in, 1}, call.attrs, nullptr, reinterpret_cast<std::byte*>(buffer)};
+    const Worker worker(p, {Pass::Forward, own}, own, 0);
+    worker.read_weights(piece_of(parts, part), {0, w.shape[0]},
+                        worker.w.from(parts.begin(part), 0));
+  });
+}
+
+std::shared_ptr<const Prepared> plan_packed_winograd(const Call& call) {
+  const auto plan = as_convolution(call, [](const Call& plain) {
+    return make_plan({Pass::Forward, plain}, plan_direct(Pass::Forward, plain), true);
+  });
+  plan->run = [](const Call& packed) { as_convolution(packed, run<Pass::Forward>); };
   return plan;
 }
 

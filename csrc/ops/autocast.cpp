@@ -22,7 +22,7 @@ Tensor cast_argument(const Tensor& x, DType dtype) {
   const Storage& storage = *x->storage;
   // A plan finds equal casts by itself. Another library's writes could not be seen.
   if (now.recorder || now.checkpoint || now.not_yet_written || x->recorder || !x->wants_grad ||
-      x->node || !is_half(dtype) || x->dtype == dtype || storage.lent || storage.owner) {
+      x->node || !is_half(dtype) || x->dtype == dtype || storage.is_exposed()) {
     return cast(x, dtype);
   }
   const auto found = known_casts.find(&storage);

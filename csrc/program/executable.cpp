@@ -52,10 +52,16 @@ void describe_aliasing(std::span<Span> spans, const std::vector<bool>& written,
 
 }  // namespace
 
-Executable::Executable(Program finished, bool keeps_history)
+Executable::Executable(Program finished, bool keeps_history, std::vector<bool> weights)
     : program(std::move(finished)),
       written(written_inputs(program)),
-      keeps_history_(keeps_history) {}
+      keeps_history_(keeps_history),
+      weights_(std::move(weights)) {}
+
+bool Executable::is_steady(const Tensors& inputs, size_t i) const {
+  return i < weights_.size() && weights_[i] && !written[i] && inputs[i]->device().is_host() &&
+         !inputs[i]->storage->is_exposed();
+}
 
 Signature Executable::signature(const Tensors& inputs, const Bindings& bindings,
                                 const std::vector<bool>* only, bool with_layouts) const {
@@ -71,7 +77,7 @@ Signature Executable::signature(const Tensors& inputs, const Bindings& bindings,
     with_layouts ? key.add(*t, t->dtype) : key.add(static_cast<int64_t>(t->dtype));
     const bool differentiable = requires_grad(t), leaf = differentiable && !edge_of(t).node;
     key.add(differentiable | leaf << 1 | t->silent << 2 | t->untracked << 3 |
-            t->storage->is_shared_read_only() << 4);
+            t->storage->is_shared_read_only() << 4 | (!only && is_steady(inputs, i)) << 5);
     const auto begin = reinterpret_cast<uintptr_t>(t->data());
     spans.push_back({begin, begin + t->extent() * item_size(t->dtype), t.get(), i});
   }
@@ -118,6 +124,14 @@ Planned Executable::plan(const Tensors& inputs, const Bindings& bindings,
 Planned Executable::make_plan(const Tensors& inputs, const Bindings& bindings) const {
   Lowering lowering(inputs);
   lowering.replay(program, bindings);
+  // Where gradients are taken, the weights that learn change from run to run.
+  const auto is_gradient = [](const Instruction& at) { return at.op->name == "gradients"; };
+  const bool learns =
+      keeps_history_ ? lowering.has_tape : std::ranges::any_of(program.code, is_gradient);
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    lowering.graph.buffers[i].is_steady =
+        is_steady(inputs, i) && !(learns && requires_grad(inputs[i]));
+  }
   auto history = keeps_history_ ? std::make_shared<History>() : nullptr;
   if (history && !history->take_from(lowering)) return {};
   if (history && history->is_empty()) history = nullptr;

@@ -23,7 +23,8 @@ struct Planned {
 // A finished program, with a bounded cache of its plans. Safe to use from several threads.
 class Executable {
  public:
-  explicit Executable(Program program, bool keeps_history = false);
+  // `weights` marks the inputs that are the same tensors from run to run.
+  explicit Executable(Program program, bool keeps_history = false, std::vector<bool> weights = {});
 
   // With `only`, it describes just the inputs that are marked there.
   Signature signature(const Tensors& inputs, const Bindings& bindings,
@@ -50,7 +51,10 @@ class Executable {
 
   Planned make_plan(const Tensors& inputs, const Bindings& bindings) const;
 
+  bool is_steady(const Tensors& inputs, size_t i) const;
+
   const bool keeps_history_;
+  const std::vector<bool> weights_;
   mutable std::mutex mutex_;
   mutable int64_t configuration_ = 0;  // of the back end, when the plans were made
   mutable std::list<Entry> plans_;     // the latest first

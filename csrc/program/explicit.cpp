@@ -313,7 +313,9 @@ Job ExplicitBuilder::prune(const Tensors& fetches, bool with_updates,
   }
   for (int value : part.inputs) job.generators.push_back(ticked[value]);
   job.fixed = inputs_used_outside_updates(part);
-  job.executable = std::make_shared<Executable>(std::move(part));
+  std::vector<bool> weights;
+  for (const Tensor& source : job.sources) weights.push_back(bool(source));
+  job.executable = std::make_shared<Executable>(std::move(part), false, std::move(weights));
   return job;
 }
 

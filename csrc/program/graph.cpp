@@ -48,7 +48,7 @@ Device device_of(const Graph& graph, const GraphNode& node) {
 void check_graph(const Graph& graph, std::string_view after_pass) {
   std::vector<int64_t> versions;  // -1 until the buffer exists
   for (const Buffer& buffer : graph.buffers)
-    versions.push_back(buffer.input >= 0 || buffer.constant ? 0 : -1);
+    versions.push_back(buffer.input >= 0 || buffer.constant || buffer.is_prepared ? 0 : -1);
   for (const GraphNode& node : graph.nodes) {
     const auto check = [&](const Access& a) {
       const int64_t extent = a.layout.extent();

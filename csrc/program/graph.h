@@ -13,11 +13,13 @@ struct Buffer {
   int input = -1;        // its place among the inputs of the program
   Tensor constant = {};  // its contents, if they are known
   uint32_t writes = 0;
-  bool escapes = false;     // an event hands it out
-  bool is_written = false;  // of an input
-  bool bumps = false;       // autograd has to see that this input was written
+  bool escapes = false;      // an event hands it out
+  bool is_written = false;   // of an input
+  bool bumps = false;        // autograd has to see that this input was written
+  bool is_steady = false;    // an input that is seldom written, and only where that can be seen
+  bool is_prepared = false;  // made of those beforehand; see weights.h
 
-  bool is_temporary() const { return input < 0 && !constant && !escapes; }
+  bool is_temporary() const { return input < 0 && !constant && !escapes && !is_prepared; }
   // Whether it holds one value for good, which no one else can change.
   bool is_pure() const { return input < 0 && !escapes && writes == 0; }
 };
@@ -89,6 +91,7 @@ void fold_constants(Graph& graph);
 void pool_before_relu(Graph& graph);
 void batch_shared_weights(Graph& graph);
 void scatter_at_once(Graph& graph);
+void pack_steady_weights(Graph& graph);
 void fuse_cross_entropy(Graph& graph);
 void fuse_elementwise(Graph& graph);
 void chain_blocks(Graph& graph);

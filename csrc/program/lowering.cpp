@@ -1,5 +1,7 @@
 #include "program/lowering.h"
 
+#include "autograd/tape.h"
+#include "core/context.h"
 #include "program/builder.h"
 
 namespace mg {
@@ -25,6 +27,7 @@ void Lowering::record(const Op& op, const Inputs& inputs, const Attrs& attrs,
     for (const Tensor& output : outputs) output->recorder = id;
     return;
   }
+  has_tape |= context().grad_enabled && op.gradient && any_requires_grad(inputs);
   if (outputs.empty() && !op.writes) return;
   GraphNode& node = add_node(op, inputs, attrs);
   for (size_t i = 0; i < inputs.size(); ++i) {

@@ -19,8 +19,9 @@ class Lowering : public Recorder {
   void replay(const Program& program, const Bindings& bindings);
 
   Graph graph;
-  Tensors proxies;  // of the inputs, which are the first buffers
-  Tensors emitted;  // less those that an event only gives a .grad or a flag
+  bool has_tape = false;  // whether any operation has got a history
+  Tensors proxies;        // of the inputs, which are the first buffers
+  Tensors emitted;        // less those that an event only gives a .grad or a flag
 
  private:
   Buffer& add_buffer(const Tensor& proxy);

@@ -21,6 +21,7 @@ constexpr Pass kPasses[] = {{"dce", remove_dead_code},
                             {"cse", merge_common_subexpressions},
                             {"fold", fold_constants},
                             {"reorder", pool_before_relu},
+                            {"pack", pack_steady_weights},
                             {"batch", batch_shared_weights},
                             {"scatter", scatter_at_once},
                             {"loss", fuse_cross_entropy},
@@ -81,6 +82,7 @@ Plan::Plan(Graph graph) : graph_(std::move(graph)) {
   for (const Pass& pass : kPasses) {
     if (debug.has(concat("no-", pass.name))) continue;
     pass.run(graph_);
+    if (pass.run == pack_steady_weights) weights_ = std::make_unique<PreparedWeights>(graph_);
     finished(pass.name);
   }
 
@@ -155,6 +157,7 @@ void Plan::assign_slots() {
       if (tensor_in[buffer] != tensor) shared_[buffer] = true;
     }
   }
+  for (int buffer : weights_ ? weights_->buffers() : std::vector<int>()) slot_of_[buffer] = next++;
   for (const Step& step : steps_) {
     for (const auto* accesses : {&step.node->in, &step.node->out}) {
       for (const Access& a : *accesses) {
@@ -226,10 +229,11 @@ void Plan::run(const Tensors& inputs, std::vector<Event>& events) const {
         Storage::allocate(graph_.buffers[buffer].device, graph_.buffers[buffer].bytes));
     slots.push_back(results.back()->data);
   }
+  Storages prepared;
+  if (weights_) weights_->fetch(inputs, prepared);
+  for (const Ref<Storage>& storage : prepared) slots.push_back(storage->data);
   for (int buffer : constants_) slots.push_back(graph_.buffers[buffer].constant->data());
   for (size_t i = 0; i < inputs.size(); ++i) {
-    if (!graph_.buffers[i].is_written) continue;
-    ++inputs[i]->storage->writes;
     if (graph_.buffers[i].bumps) ++inputs[i]->storage->version;
   }
 
@@ -283,6 +287,10 @@ void Plan::run_steps(std::span<std::byte* const> slots, const Step*& step, const
 
 void Plan::deliver(const Tensors& inputs, const Storages& results, const GraphNode* failed,
                    std::vector<Event>& events) const {
+  // Only now, so that what another thread has made of a weight meanwhile counts as old.
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    if (graph_.buffers[i].is_written) ++inputs[i]->storage->writes;
+  }
   SmallVector<Tensor, 16> made(std::max(tensor_count_, inputs.size()) - inputs.size());
   const auto tensor_for = [&](const Access& a, int64_t number) -> Tensor {
     if (number < 0) return {};

@@ -5,6 +5,7 @@
 #include "core/launch.h"
 #include "program/arena.h"
 #include "program/capture.h"
+#include "program/weights.h"
 
 namespace mg {
 
@@ -14,10 +15,10 @@ int64_t plan_configuration();
 // lock while waiting.
 std::unique_lock<std::mutex> locked(std::mutex& mutex);
 
-// A flat list of prepared kernels. It owns no memory but its constants: an operand is an offset
-// into a slot, and each run fills the slots with its inputs, fresh results and a borrowed arena.
-// Only a plan that is captured as a CUDA graph keeps its arena. Any number of threads may run one
-// plan at a time.
+// A flat list of prepared kernels. It owns no memory but its constants and prepared weights: an
+// operand is an offset into a slot, and each run fills the slots with its inputs, fresh results and
+// a borrowed arena. Only a plan that is captured as a CUDA graph keeps its arena. Any number of
+// threads may run one plan at a time.
 class Plan {
  public:
   // Runs the passes, as MINIGRAD_DEBUG says.
@@ -58,7 +59,9 @@ class Plan {
   std::vector<Array> operands_;  // without their data
   std::vector<Address> addresses_;
   // The slots are the arenas, the inputs, then these buffers.
-  std::vector<int> results_, constants_;
+  std::vector<int> results_;
+  std::unique_ptr<PreparedWeights> weights_;
+  std::vector<int> constants_;
   std::vector<uint32_t> slot_of_;  // by buffer; 0 for one in an arena
   std::vector<bool> shared_;       // by buffer: several tensors that leave the run lie in it
   size_t tensor_count_ = 0, most_operands_ = 0, footprint_ = 0;

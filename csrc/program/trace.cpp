@@ -48,14 +48,17 @@ void Trace::free(const Tensor& outside, const Ints& symbols) {
   free_sizes.stand_ins.emplace_back(outside, add(outside, {}, &shape));
 }
 
-void Trace::declare(const Tensors& arguments, const Tensors& fixed) {
+void Trace::declare(const Tensors& arguments, const Tensors& fixed, const Tensors& weights) {
   for (const Tensor& tensor : fixed) lift(tensor);
   std::unordered_map<const TensorImpl*, int> positions;
   for (const Tensor& tensor : arguments) {
     lift(tensor);
     positions[tensor.get()] = argument_count_++;
   }
+  std::unordered_set<const TensorImpl*> steady;
+  for (const Tensor& tensor : weights) steady.insert(tensor.get());
   for (size_t i = 0; i < origins_.size(); ++i) {
+    weights_.push_back(steady.contains(sources[i].get()));
     const auto found = positions.find(sources[i].get());
     if (found != positions.end() && origins_[i].grad_of < 0) origins_[i].argument = found->second;
   }
@@ -285,7 +288,7 @@ void Trace::finish(std::optional<size_t> undone_from) {
   for (size_t i = 0; i < sources.size(); ++i)
     guarded_[i] = guarded_[i] || requires_grad(sources[i]) ||
                   any_free(program.values[program.inputs[i]].shape);
-  executable_ = std::make_shared<Executable>(std::move(program), true);
+  executable_ = std::make_shared<Executable>(std::move(program), true, weights_);
   expected_ = executable_->signature(sources, {}, &guarded_, has_strides).key;
   for (size_t i = 0; i < sources.size(); ++i) {
     if (origins_[i].argument >= 0 || origins_[i].grad_of >= 0) sources[i] = {};

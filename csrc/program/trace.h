@@ -33,7 +33,8 @@ class Trace : public Builder {
   // -1.
   void free(const Tensor& outside, const Ints& symbols);
   // Says which of the outside tensors each call supplies, and which others the code has seen.
-  void declare(const Tensors& arguments, const Tensors& fixed);
+  // `weights` are those of either kind that are likely to be the same in the next call.
+  void declare(const Tensors& arguments, const Tensors& fixed, const Tensors& weights);
   // After the last event, while the user's code can still be called; then finish().
   void settle();
   // A run that fails after the first `undone_from` instructions can be undone, if that is given.
@@ -83,6 +84,7 @@ class Trace : public Builder {
   std::vector<Edge> find_live_history();
   void apply_events(std::vector<Event>& events) const;
 
+  std::vector<bool> weights_;              // by input
   std::vector<Origin> origins_;            // by input
   std::unordered_map<int, int> input_of_;  // by value
   std::unordered_set<int> grad_settled_;   // by input: its .grad was read or assigned

@@ -372,9 +372,8 @@ struct Stamp {
 
   // Whether another library may write one.
   bool is_exposed() const {
-    return std::ranges::any_of(seen, [](const auto& old) {
-      return old.first->storage->lent || old.first->storage->owner;
-    });
+    return std::ranges::any_of(seen,
+                               [](const auto& old) { return old.first->storage->is_exposed(); });
   }
 
   std::vector<std::pair<Tensor, uint64_t>> seen;

@@ -113,6 +113,7 @@ void define_arrays(py::module_& module);
 void define_checksums(py::module_& module);
 void define_training(py::module_& module);
 void define_programs(py::module_& module);
+void define_models(py::module_& module);
 void define_replaying(py::module_& module);
 void define_guards(py::module_& module);
 void define_observing(py::module_& module);

@@ -22,6 +22,7 @@ PYBIND11_MODULE(_C, module) {
   define_checksums(module);
   define_training(module);
   define_programs(module);
+  define_models(module);
   define_guards(module);
   define_replaying(module);
   define_observing(module);

@@ -215,11 +215,6 @@ void define_programs(py::module_& module) {
 
   module.def("_random_tick", [] { return random_tick(); });
   module.def("_max_size", [](Dim a, Dim b) { return max(a, b); });
-  module.def("_broadcast_size", [](Dim a, Dim b) { return broadcast(a, b); });
-  module.def("_slice_bound", [](Dim index, Dim size) {
-    check_shape("slice", {size});
-    return slice_bound(index, size);
-  });
 
   module.def("_cond", [](const Tensor& predicate, py::handle if_true, py::handle if_false) {
     return cond(predicate, as_body(if_true), as_body(if_false));

@@ -2,6 +2,7 @@ file(GLOB tests CONFIGURE_DEPENDS *_test.cpp)
 add_executable(minigrad_tests main.cpp ${tests})
 target_link_libraries(minigrad_tests PRIVATE minigrad_core ${back_end})
 target_compile_options(minigrad_tests PRIVATE -O0)  # the core does the work; this builds faster
+target_compile_definitions(minigrad_tests PRIVATE FIXTURES="${PROJECT_SOURCE_DIR}/tests/fixtures")
 target_precompile_headers(minigrad_tests PRIVATE ../core/op.h)
 
 get_property(instruction_sets GLOBAL PROPERTY MINIGRAD_INSTRUCTION_SETS)

@@ -93,12 +93,7 @@ def load(
     comes as a bare `Module` for its `state_dict()`, and other objects as `serialization.Unknown`.
     """
     _recording.refuse_in_trace("load a file", "Load it before the call")
-    path = files.path_of(f, "load", "read")
-    label = path or getattr(f, "name", "the file")
-    file: Any
-    with nullcontext(f) if path is None else open(path, "rb") as file, _refusing(label):
-        if not (isinstance(file, io.IOBase) and file.seekable()):
-            file = io.BytesIO(file.read())
+    with reading(f, "load") as (file, label), _refusing(label):
         origin, start = file.tell(), file.read(32)
         file.seek(origin)
         is_pickle = pytorch.recognizes(start)
@@ -107,6 +102,15 @@ def load(
         made[name] = _placed(made[name], device, map_location)
     with _refusing(label):
         return build()
+
+
+@contextmanager
+def reading(f: Any, caller: str) -> Iterator[tuple[Any, object]]:
+    """A file that can seek, and what messages call it."""
+    path = files.path_of(f, caller, "read")
+    with nullcontext(f) if path is None else open(path, "rb") as file:
+        can_seek = isinstance(file, io.IOBase) and file.seekable()
+        yield file if can_seek else io.BytesIO(file.read()), path or getattr(f, "name", "the file")
 
 
 def _read(file: IO[bytes]) -> structure.Contents:

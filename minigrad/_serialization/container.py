@@ -90,9 +90,14 @@ def read(file: IO[bytes]) -> tuple[Entries, dict[str, str]]:
 
 def read_array(file: Any, position: int, code: str, shape: list[int]) -> Array:
     file.seek(position)
-    rest = (array := np.empty(shape, DTYPES[code])).ravel().view(np.uint8).data
-    while rest and (count := file.readinto(rest)):
-        rest = rest[count:]
-    if rest or (code == "BOOL" and array.view(np.uint8).max(initial=0) > 1):
+    fill(file, (array := np.empty(shape, DTYPES[code])).ravel().view(np.uint8).data)
+    if code == "BOOL" and array.view(np.uint8).max(initial=0) > 1:
         raise ValueError("its data is truncated or corrupt")
     return array
+
+
+def fill(file: Any, rest: memoryview) -> None:
+    while rest and (count := file.readinto(rest)):
+        rest = rest[count:]
+    if rest:
+        raise ValueError("its data is truncated or corrupt")

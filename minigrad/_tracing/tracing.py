@@ -139,8 +139,15 @@ class Tracing(_recording.Recording):
         varying = [(i, x) for i, x in found if state.steps[i].check == TYPE]
         fixed = [x for i, x in found if state.steps[i].check == IDENTICAL]
         varying += self._shared.items()
+        modules = [x for x in state.values if issubclass(type(x), Module)]
+        buffers = {id(x) for module in modules for x in vars(module).get("_buffers", {}).values()}
+        weights = [
+            x
+            for i, x in found
+            if (isinstance(x, Parameter) or id(x) in buffers) and not state.is_in_arguments(i)
+        ]
         with _recording.using(None):
-            self.builder.declare([tensor for _, tensor in varying], fixed)
+            self.builder.declare([tensor for _, tensor in varying], fixed, weights)
         trace.inputs = [index for index, _ in varying]
         trace.arrays = range(len(varying) - len(self._shared), len(varying))
         self._wanted = list(trace.inputs)

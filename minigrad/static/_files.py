@@ -5,6 +5,7 @@ Each is a dict that `minigrad.save` writes. docs/deploying.md specifies them.
 
 from __future__ import annotations
 
+import functools
 import json
 import re
 import zlib
@@ -13,34 +14,32 @@ from typing import Any
 
 from minigrad import _C, _recording, _serialization
 from minigrad._C import Tensor
-from minigrad._data import dtype_name
+from minigrad._data import CPU, dtype_name
 from minigrad._ops.creation import zeros_like
 from minigrad._recording.tree import as_list
-from minigrad._serialization import _refusing
-from minigrad._serialization.container import parse_json
+from minigrad._serialization import _refusing, container
 from minigrad._system.files import File
 from minigrad.autograd import inference_mode
 from minigrad.static._changes import Changes
-from minigrad.static._checker import STORED, checked_program
 from minigrad.static._executor import Executor
 from minigrad.static._inference import Axes, Graph, describe, instructions, record
-from minigrad.static._migration import ONLY_IN_VERSION_1, migrate_model
 from minigrad.static._program import Program
 from minigrad.static._state import State, changes_of, renew_carried, state_of
 
 _STATE, _MODEL = "minigrad.static.state", "minigrad.static.inference_model"
-_VERSIONS = {_STATE: 1, _MODEL: 2}
-_READERS = {_STATE: "static.load", _MODEL: "static.load_inference_model"}
+_STATE_VERSION = 1
+STORED = frozenset(name for name, record in _C._operations().items() if record["stored"])
 _Lists = dict[str, list[Any]]
 
 
-def _read(path: File, kind: str) -> dict[str, Any]:
+def _read_state(path: File) -> dict[str, Any]:
     content = _serialization.load(path, map_location="cpu")
     found = content.get("format") if isinstance(content, dict) else None
-    cannot = f"{_READERS[kind]}: cannot read {getattr(path, 'name', path)}"
-    if not isinstance(found, str) or found != kind:
-        raise ValueError(f"{cannot}; {_READERS.get(str(found), 'minigrad.load')} reads this file")
-    if type(version := content.get("version")) is not int or not 1 <= version <= _VERSIONS[kind]:
+    cannot = f"static.load: cannot read {getattr(path, 'name', path)}"
+    if not isinstance(found, str) or found != _STATE:
+        reader = "static.load_inference_model" if str(found) == _MODEL else "minigrad.load"
+        raise ValueError(f"{cannot}; {reader} reads this file")
+    if type(version := content.get("version")) is not int or version != _STATE_VERSION:
         raise ValueError(f"{cannot}: format version {version!r:.20} needs a newer minigrad")
     return dict(content)
 
@@ -85,7 +84,7 @@ def save(program: Program, path: File) -> None:
             "code": _checksum(program),
         }
         _serialization.save_safetensors(
-            {"format": _STATE, "version": _VERSIONS[_STATE], **state}, path
+            {"format": _STATE, "version": _STATE_VERSION, **state}, path
         )
 
 
@@ -148,7 +147,7 @@ def load(program: Program, path: File, executor: Executor | None = None) -> None
     A program without an optimizer, such as a test program, takes its part of a training program's
     file. Tensors stay on their devices, so PaddlePaddle's `executor` is not needed.
     """
-    content, label = _read(path, _STATE), getattr(path, "name", path)
+    content, label = _read_state(path), getattr(path, "name", path)
     with _refusing(label):
         saved, grads, states = (dict(content[key]) for key in ("tensors", "grads", "objects"))
         found = _outline(saved, states)
@@ -213,29 +212,13 @@ def _write_model(path: File, graph: Graph, tensors: dict[int, Tensor]) -> None:
         graph["values"][number]["order"] = list(range(x.ndim)) if x.is_contiguous() else order
         stored[number] = x.detach().permute(graph["values"][number]["order"])
         stored[number].requires_grad_(differentiates and x.requires_grad)
-    text = json.dumps(graph, separators=(",", ":")).encode()
-    content = {"format": _MODEL, "version": _VERSIONS[_MODEL], "graph": text, "tensors": stored}
+    text = json.dumps(graph, separators=(",", ":"))
     try:
-        _model_in(content, None)
-    except ValueError as error:
+        _C._check_model(text, stored)
+    except (ValueError, RuntimeError) as error:
         raise ValueError(f"save_inference_model: the file would not load: {error}") from None
-    _serialization.save_safetensors(content, path)
-
-
-def _model_in(content: Any, place: _C.device | None) -> tuple[Program, list[str], list[Tensor]]:
-    graph, tensors = parse_json(content["graph"].decode()), {}
-    allowed = STORED
-    if content["version"] == 1:
-        migrate_model(graph)
-        allowed |= ONLY_IN_VERSION_1
-    on_host = {at["inputs"][0] for at in instructions(graph) if at["op"] == "random_tick"}
-    for number, x in content["tensors"].items():
-        order = graph["values"][number]["order"]
-        placed = x.detach() if place is None or number in on_host else x.detach().to(place)
-        tensors[number] = placed.permute([order.index(d) for d in range(x.ndim)]).detach()
-        tensors[number].requires_grad_(x.requires_grad)
-    program, fetches = checked_program(graph, tensors, allowed)
-    return program, list(graph["feeds"]), fetches
+    content = {"format": _MODEL, "version": _C._MODEL_VERSION, "graph": text.encode()}
+    _serialization.save_safetensors({**content, "tensors": stored}, path)
 
 
 def save_inference_model(
@@ -280,7 +263,22 @@ def load_inference_model(
 
     Its weights are on the executor's place. A file that fails any check raises ValueError.
     """
-    with inference_mode(False):
-        content = _read(path, _MODEL)
-        with _refusing(getattr(path, "name", path)):
-            return _model_in(content, None if executor is None else executor.place)
+    _recording.refuse_in_trace("load a file", "Load it before the call")
+    program, place = Program(), CPU if executor is None else executor.place or CPU
+    program._evaluates = True
+
+    def keep(assertion: Tensor) -> None:
+        program._recording.defer(lambda _: None, [assertion])
+
+    with _serialization.reading(path, "static.load_inference_model") as (file, label):
+        origin, size = file.tell(), file.seek(0, 2)
+        file.seek(origin)
+        try:
+            fill = functools.partial(container.fill, file)
+            feeds, fetches = _C._load_model(fill, size - origin, program._builder, place, keep)
+        except (ValueError, RuntimeError, IndexError, TypeError) as error:
+            if isinstance(error, MemoryError | OSError):  # which some of those are too
+                raise
+            raise ValueError(f"static.load_inference_model: cannot read {label}: {error}") from None
+    program._feeds.update(feeds)
+    return program, list(feeds), fetches

@@ -86,5 +86,12 @@ def test_every_primitive_has_a_rule_or_is_known_to_have_none():
     for_gradients |= {"gradients", "pullback", "conv2d_weight_grad", "as_strided"}
     never_recorded = {"fused", "blocked", "with_epilogue", "add_rows", "log_softmax_at"}
     never_recorded |= {"cross_entropy_backward", "put_", "check", "transfer", "random_fork"}
+    never_recorded |= {
+        "fold_weights",
+        "fold_bias",
+        "pack_weights",
+        "packed_matmul",
+        "packed_conv2d",
+    }
     never_recorded |= {"requires_grad_", "detach_"}  # without the tape
     assert others - for_gradients - never_recorded == {*REFUSED.values(), "host_call"}

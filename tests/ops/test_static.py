@@ -123,6 +123,8 @@ def test_every_primitive_is_reached_by_a_row(monkeypatch, capfd):
     reached.add("host_call")  # the collectives of tests/distributed
     # Plans make them of large operands; see tests/static/test_chains.py.
     reached |= {"blocked", "add_rows", "with_epilogue", "log_softmax_at", "cross_entropy_backward"}
+    # Of weights that no run changes; see tests/static/test_weights.py.
+    reached |= {"fold_weights", "fold_bias", "pack_weights", "packed_matmul", "packed_conv2d"}
     reached.add("dropout_attention")  # see test_large_kernels.py
     reached |= {"identity", "detach_"}  # they compute nothing; see tests/static
     assert set(_C._operations()) - reached == set()

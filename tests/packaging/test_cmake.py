@@ -3,7 +3,9 @@
 import os
 import re
 import shutil
+import sys
 
+import numpy as np
 import pytest
 
 
@@ -63,3 +65,21 @@ def test_a_program_that_does_not_initialize_is_told_so(built):
     configure(built, project)
     built.cmake("--build", "hasty/build")
     assert "call mg::initialize()" in built.run("hasty/build/spirals", status=1)
+
+
+def test_the_example_reads_digits_with_no_python(built, root):
+    """Digit n is a bright row n here, which a model soon learns."""
+    labels = np.random.default_rng(0).integers(0, 10, 2000, np.uint8)
+    images = np.zeros((len(labels), 28, 28), np.uint8)
+    images[range(len(labels)), 4 + 2 * labels] = 255
+    for part in "train", "t10k":
+        for name, x in ("images-idx3", images), ("labels-idx1", labels):
+            header = bytes([0, 0, 8, x.ndim]) + np.array(x.shape, ">u4").tobytes()
+            (built.folder / f"{part}-{name}-ubyte").write_bytes(header + x.tobytes())
+    built.run(sys.executable, root / "examples/mnist.py", "--data", ".", "--save", "model")
+    configure(built, "example")
+    built.cmake("--build", "example/build")
+    digits = built.folder / "example/build/digits"
+    assert built.run(digits, "model", "t10k-images-idx3-ubyte").strip() == "".join(map(str, labels))
+    assert "not a safetensors" in built.run(digits, *["t10k-images-idx3-ubyte"] * 2, status=1)
+    assert digits.stat().st_size < 10e6 and b"libpython" not in digits.read_bytes()

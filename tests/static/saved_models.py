@@ -10,6 +10,7 @@ from pathlib import Path
 
 import minigrad as mg
 from minigrad import lr, nn, optim, static
+from minigrad._serialization import save_safetensors
 from minigrad.nn import functional as F
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
@@ -159,7 +160,7 @@ def opened(path):
 
 
 def rewrite(path, content, graph):
-    mg.save({**content, "graph": json.dumps(graph).encode()}, path)
+    save_safetensors({**content, "graph": json.dumps(graph).encode()}, path)
 
 
 def instructions(block):

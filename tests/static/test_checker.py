@@ -11,7 +11,7 @@ from static.saved_models import FIXTURES, instructions, opened, rewrite
 
 import minigrad as mg
 from minigrad import nn, static
-from minigrad.static._checker import STORED
+from minigrad.static._files import STORED
 
 
 def saved(model, *examples, **options):

@@ -18,7 +18,7 @@ from static.saved_models import (
 import minigrad as mg
 from minigrad import _C, nn, optim, static
 from minigrad.nn import functional as F
-from minigrad.static._checker import STORED
+from minigrad.static._files import STORED
 from minigrad.testing import assert_close
 
 

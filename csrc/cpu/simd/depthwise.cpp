@@ -1,6 +1,6 @@
 #include "cpu/simd/depthwise.h"
 
-#include "cpu/simd/vec.h"
+#include "cpu/simd/halves.h"
 
 namespace mg::cpu::MINIGRAD_ISA {
 namespace {
@@ -53,12 +53,59 @@ void filter(const Stencil<T>& stencil) {
   for (int i = 0; i < count; ++i) filter_pixels<T, result, 1>(s, pixels + i, origins + i);
 }
 
+// A vector of channels slides along the row, so each input is loaded once.
+template <class S, int kStride>
+[[gnu::flatten]] void filter_row(const PixelRow& given) {
+  using V = Vec<float>;
+  constexpr int N = kLanes<float>;
+  const PixelRow p = given;
+  for_vectors<float>(p.channels, [&](int64_t c, int64_t lanes) {
+    V w[9];
+#pragma GCC unroll 9
+    for (int tap = 0; tap < 9; ++tap) w[tap] = load(p.weights + tap * p.tap_stride + c);
+    const V bias = load(p.bias + c);
+    struct Column {
+      V rows[3];
+    };
+    const auto read = [&](int64_t column) {
+      Column found = {};
+#pragma GCC unroll 3
+      for (int i = 0; i < 3; ++i) {
+        if (!p.x[i] || column >= p.inputs) continue;
+        const S* const from = static_cast<const S*>(p.x[i]) + column * p.channels + c;
+        found.rows[i] = lanes == N ? load_pack<N>(from) : load_first(from, lanes);
+      }
+      return found;
+    };
+    const auto add = [&](V sum, const Column& x, int j) {
+      return sum + w[j] * x.rows[0] + w[3 + j] * x.rows[1] + w[6 + j] * x.rows[2];
+    };
+    // The sums of this output and of the next, as far as the columns so far reach them.
+    V now = bias, next = bias;
+    if (kStride == 1) {
+      const Column first = read(0);
+      now = add(bias, first, 1), next = add(bias, first, 0);
+    }
+    S* to = static_cast<S*>(p.y) + c;
+    for (int64_t i = 0; i < p.outputs; ++i, to += p.channels) {
+      const Column right = read(kStride * i + 1);
+      const V sum = add(kStride == 1 ? now : add(now, read(2 * i), 1), right, 2);
+      lanes == N ? store_pack<N>(to, sum) : store_first(to, sum, lanes);
+      now = kStride == 1 ? add(next, right, 1) : add(bias, right, 0);
+      next = add(bias, right, 0);
+    }
+  });
+}
+
 }  // namespace
 
 const DepthwiseTable& depthwise_table() {
   static constexpr DepthwiseTable table = {
       {filter<float, kPixels>, filter<float, kWindow>, filter<float, kWeights>},
-      {filter<double, kPixels>, filter<double, kWindow>, filter<double, kWeights>}};
+      {filter<double, kPixels>, filter<double, kWindow>, filter<double, kWeights>},
+      {{filter_row<float, 1>, filter_row<float, 2>},
+       {filter_row<Float16, 1>, filter_row<Float16, 2>},
+       {filter_row<BFloat16, 1>, filter_row<BFloat16, 2>}}};
   return table;
 }
 

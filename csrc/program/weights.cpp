@@ -1,0 +1,143 @@
+#include "program/weights.h"
+
+#include <pthread.h>
+
+#include <bit>
+#include <map>
+#include <set>
+#include <unordered_map>
+
+#include "program/plan.h"
+
+namespace mg {
+
+struct MadeWeights {
+  struct Source {
+    Ref<Storage> storage;
+    const std::byte* data;
+    uint64_t writes;
+  };
+  std::vector<Source> sources;
+  Ref<Storage> contents;
+};
+
+namespace {
+
+// One lock serves all plans. A forked child may have inherited it taken.
+std::mutex* made_mutex = new std::mutex;
+[[maybe_unused]] const int renews_mutex =
+    pthread_atfork(nullptr, nullptr, [] { made_mutex = new std::mutex; });
+
+std::shared_ptr<MadeWeights> find_made(Key key) {
+  static auto& known = *new std::unordered_map<Key, std::weak_ptr<MadeWeights>, Key::Hash>;
+  if (std::has_single_bit(known.size()))
+    std::erase_if(known, [](const auto& each) { return each.second.expired(); });
+  std::weak_ptr<MadeWeights>& place = known[std::move(key)];
+  std::shared_ptr<MadeWeights> made = place.lock();
+  if (!made) place = made = std::make_shared<MadeWeights>();
+  return made;
+}
+
+}  // namespace
+
+struct PreparedWeights::Recipe {
+  std::vector<GraphNode> nodes;
+  std::map<int, Buffer> buffers;  // that they use
+  std::vector<int> sources;       // among the inputs
+  int result;
+  Key key;  // of what they compute, whatever the numbers of the buffers
+  mutable std::shared_ptr<MadeWeights> made;
+
+  void add(const GraphNode& node, const Graph& graph, std::map<int, int>& numbers) {
+    nodes.push_back(node);
+    key.add(node.op), key.add(node.attrs);
+    for (const auto* accesses : {&node.in, &node.out}) {
+      for (const Access& a : *accesses) {
+        key.add(a.buffer < 0 ? -1 : numbers.emplace(a.buffer, numbers.size()).first->second);
+        if (a.buffer < 0) continue;
+        key.add(a.layout, a.dtype), key.add(a.layout.offset);
+        const Buffer& buffer = graph.buffers[a.buffer];
+        if (!buffers.emplace(a.buffer, buffer).second) continue;
+        if (buffer.input >= 0) sources.push_back(buffer.input);
+        for (size_t i = 0; buffer.constant && i < buffer.bytes; ++i)
+          key.add(int64_t(buffer.constant->data()[i]));
+      }
+    }
+  }
+
+  Ref<Storage> compute(const Tensors& inputs) const {
+    std::map<int, Ref<Storage>> storages;
+    for (const auto& [number, buffer] : buffers) {
+      storages[number] = buffer.input >= 0 ? Storage::borrow({}, inputs[buffer.input]->data())
+                         : buffer.constant ? buffer.constant->storage
+                                           : Storage::allocate({}, buffer.bytes);
+    }
+    const auto tensors = [&](const std::vector<Access>& accesses) {
+      Tensors all;
+      for (const Access& a : accesses)
+        all.push_back(a.buffer < 0 ? Tensor()
+                                   : Tensor::make(a.layout, a.dtype, storages[a.buffer]));
+      return all;
+    };
+    for (const GraphNode& node : nodes)
+      launch(*node.op, tensors(node.in), node.attrs, tensors(node.out), {});
+    return storages[result];
+  }
+
+  Ref<Storage> fetch(const Tensors& inputs) const {
+    bool is_theirs = made != nullptr, is_current = is_theirs;
+    for (size_t i = 0; is_theirs && i < sources.size(); ++i) {
+      const Tensor& x = inputs[sources[i]];
+      is_theirs = made->sources[i].storage == x->storage && made->sources[i].data == x->data();
+      is_current &= is_theirs && made->sources[i].writes == x->storage->writes;
+    }
+    if (is_current && made->contents) return made->contents;
+    if (!is_theirs) {
+      Key whole = key;
+      for (int i : sources) whole.add(inputs[i]->storage.get()), whole.add(inputs[i]->data());
+      made = find_made(std::move(whole));
+      if (made->contents) return fetch(inputs);
+    }
+    made->contents = {}, made->sources.clear();
+    for (int i : sources)
+      made->sources.push_back({inputs[i]->storage, inputs[i]->data(), inputs[i]->storage->writes});
+    return made->contents = compute(inputs);
+  }
+};
+
+PreparedWeights::PreparedWeights(Graph& graph) {
+  if (std::ranges::none_of(graph.buffers, &Buffer::is_prepared)) return;
+  std::vector<const GraphNode*> makers(graph.buffers.size());
+  for (const GraphNode& node : graph.nodes) {
+    for (const Access& a : node.out) makers[a.buffer] = &node;
+  }
+  for (int b = 0; b < graph.buffers.size(); ++b) {
+    if (!graph.buffers[b].is_prepared || !makers[b]) continue;
+    std::set<const GraphNode*> needed;
+    for (std::vector<int> waiting = {b}; !waiting.empty();) {
+      const GraphNode* const maker = waiting.back() < 0 ? nullptr : makers[waiting.back()];
+      waiting.pop_back();
+      if (!maker || !needed.insert(maker).second) continue;
+      for (const Access& a : maker->in) waiting.push_back(a.buffer);
+    }
+    Recipe& recipe = recipes_.emplace_back();
+    std::map<int, int> numbers = {{recipe.result = b, 0}};
+    for (const GraphNode* node : needed) recipe.add(*node, graph, numbers);
+    buffers_.push_back(b);
+  }
+  const auto is_prepared = [&](const Access& a) { return graph.buffers[a.buffer].is_prepared; };
+  drop_nodes(graph,
+             [&](const GraphNode& node) { return std::ranges::any_of(node.out, is_prepared); });
+  remove_dead_code(graph);
+}
+
+PreparedWeights::~PreparedWeights() = default;
+
+void PreparedWeights::fetch(const Tensors& inputs, SmallVector<Ref<Storage>, 16>& contents) const {
+  if (recipes_.empty()) return;
+  const auto lock = locked(*made_mutex);
+  const Scoped uninterrupted(leaves_lock_alone, true);
+  for (const Recipe& recipe : recipes_) contents.push_back(recipe.fetch(inputs));
+}
+
+}  // namespace mg
