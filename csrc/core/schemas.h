@@ -187,10 +187,16 @@ struct Resize : Along {
 };
 inline constexpr Resize kResize;
 
-inline constexpr struct BatchNormalization : Schema {
+struct BatchNormalization : Schema {
   Field<bool> training = flag("training");
   Field<double> eps = real("eps");
-} kBatchNorm;
+};
+inline constexpr BatchNormalization kBatchNorm;
+
+// Each image by itself, with the statistics of each group of channels.
+inline constexpr struct GroupNormalization : BatchNormalization {
+  Field<int64_t> groups = window<int64_t>("groups");
+} kGroupNorm;
 
 struct LayerNormalization : Schema {
   Field<bool> centred = flag("centred");          // whether to subtract the mean

@@ -1,6 +1,7 @@
 #include "cpu/simd/batch_norm.h"
 
 #include <cmath>
+#include <numeric>
 
 #include "core/rescaling.h"
 #include "cpu/blocking.h"
@@ -30,17 +31,18 @@ bool same_layout(const Array& a, const Array& b) {
 // The result as a dense [rows, channels, inner] array. Threads share either the bands, or the
 // blocks of the only band, which are part_rows by width.
 struct Plan : Prepared {
-  int64_t rows, channels, inner, part_rows, width;
+  int64_t rows, channels, inner, part_rows, width, grain;
   Split bands;
+  int64_t group = 1;   // channels that share their statistics
+  size_t image_bytes;  // of scratch, where each thread takes an image
   // In scratch: two sums per part and channel, six coefficients per channel, then copies of inputs.
   size_t coefficients_at, copy_at[2];
 };
 
-template <bool backward>
-std::shared_ptr<const Prepared> prepare(const Call& call) {
-  const Array& out = call.out[0];
+std::shared_ptr<Plan> make_plan(const Call& call, const Array& out, bool backward, bool may_band,
+                                int64_t grain = kGrain) {
   auto p = std::make_shared<Plan>();
-  p->channels = out.shape[1];
+  p->channels = out.shape[1], p->grain = grain;
   const int64_t per_channel = out.numel() / std::max<int64_t>(p->channels, 1);
   const int64_t item = item_size(out.dtype);
   p->inner = per_channel > 0 && out.is_contiguous() ? per_channel / out.shape[0] : 1;
@@ -49,15 +51,15 @@ std::shared_ptr<const Prepared> prepare(const Call& call) {
   p->bands = Split::at_most(p->channels, kBandBytes / (per_channel * item + 1),
                             ceil_div(1024, p->inner * item));
   if (out.numel() * item < kBandedBytes || p->bands.count < kFewestBands || p->inner == 1 ||
-      !(backward || call.attrs[kBatchNorm.training])) {
+      !may_band) {
     p->bands = Split::into(p->channels, 1);
   }
   // Short planes are summed over several images before they are summed across the lanes.
   const int64_t planes = std::min(ceil_div(kLeastPerPlanes, p->inner), ceil_div(p->rows, 2));
   const int64_t least_rows = p->inner > 1 ? std::max<int64_t>(planes, 1) : kLeastPerPart;
-  p->width = std::clamp<int64_t>(kGrain / (least_rows * p->inner), 1, p->bands.size);
+  p->width = std::clamp<int64_t>(grain / (least_rows * p->inner), 1, p->bands.size);
   p->part_rows =
-      std::max({least_rows, kGrain / (p->width * p->inner), ceil_div(p->rows, kMostParts)});
+      std::max({least_rows, grain / (p->width * p->inner), ceil_div(p->rows, kMostParts)});
   if (p->bands.count > 1) p->part_rows = p->rows;
 
   const int64_t parts = std::max<int64_t>(ceil_div(p->rows, p->part_rows), 1);
@@ -70,14 +72,32 @@ std::shared_ptr<const Prepared> prepare(const Call& call) {
   return p;
 }
 
+template <bool backward>
+std::shared_ptr<const Prepared> prepare(const Call& call) {
+  return make_plan(call, call.out[0], backward, backward || call.attrs[kBatchNorm.training]);
+}
+
+std::shared_ptr<const Prepared> prepare_groups(const Call& call) {
+  Array image = call.out[0];
+  const int64_t shape[] = {1, image.shape[1], image.shape[2], image.shape[3]};
+  image.shape = shape;
+  // Each thread finds even a small part in its own cache, where a convolution has left it.
+  const auto p = make_plan(call, image, false, false, kGrain / 4);
+  p->group = p->channels / call.attrs[kGroupNorm.groups];
+  p->image_bytes = round_up(p->scratch_bytes, kAlignment);
+  p->scratch_bytes = p->image_bytes * num_threads();
+  return p;
+}
+
 // The channels of one band, numbered from its first.
 template <class T>
 class Band {
  public:
-  Band(const Call& call, int64_t band) : call_(call), band_(band) {}
+  // The images of the plan start at `origin` in the operands.
+  Band(const Call& call, int64_t band, int64_t origin = 0)
+      : call_(call), band_(band), origin_(origin) {}
 
   void forward(Elements x) {
-    T *mean = call_.out[1].as<T>() + start_, *spread = call_.out[2].as<T>() + start_;
     if (training_) {
       measure(x);
       if (choose_units(x)) measure(x);
@@ -85,9 +105,11 @@ class Band {
     const bool was_rescaled = std::exchange(rescales_, false);
     for (int64_t c = 0; c < channels_; ++c) {
       const double size = was_rescaled ? 1.0 / unit_[c] : 1;
-      mean[c] = training_ ? static_cast<T>(first_[c] * size) : at(3, c, 0);
-      spread[c] = training_ ? static_cast<T>(std::sqrt(second_[c]) * size) : at(4, c, 1);
-      scale_[c] = static_cast<T>(at(1, c, 1) * standardize(c, mean[c], spread[c]));
+      const T mean = training_ ? static_cast<T>(first_[c] * size) : at(3, c, 0);
+      const T spread = training_ ? static_cast<T>(std::sqrt(second_[c]) * size) : at(4, c, 1);
+      if (call_.out.size() > 1)
+        call_.out[1].as<T>()[start_ + c] = mean, call_.out[2].as<T>()[start_ + c] = spread;
+      scale_[c] = static_cast<T>(at(1, c, 1) * standardize(c, mean, spread));
       shift_[c] = at(2, c, 0);
     }
     write_affine(x, nullptr);
@@ -147,20 +169,27 @@ class Band {
       first_[c] = center_[c] + offset;
       second_[c] = std::max(second_[c] / all - offset * offset, 0.0);
     }
+    for (int64_t c = 0, n = p_.group; n > 1 && c < channels_; c += n) {
+      const double mean = std::accumulate(first_ + c, first_ + c + n, 0.0) / n;
+      double squares = 0;
+      for (int64_t i = c; i < c + n; ++i)
+        squares += second_[i] + (first_[i] - mean) * (first_[i] - mean);
+      std::fill_n(first_ + c, n, mean), std::fill_n(second_ + c, n, squares / n);
+    }
   }
 
   // Returns whether a channel has to be measured again.
   bool choose_units(Elements x) {
-    for (int64_t c = 0; c < channels_; ++c) {
-      unit_[c] = 1;
+    std::fill_n(unit_, channels_, T{1});
+    for (int64_t c = 0; c < channels_; c += p_.group) {
       if (is_ordinary<T>(second_[c] + epsilon_)) continue;
       T largest = 0;
       for (int64_t row = 0; row < p_.rows; ++row) {
-        const Elements plane = x + (row * p_.channels + start_ + c) * p_.inner;
-        for (int64_t i = 0; i < p_.inner; ++i)
+        const Elements plane = x + (origin_ + (row * p_.channels + start_ + c) * p_.inner);
+        for (int64_t i = 0; i < p_.group * p_.inner; ++i)
           largest = std::max(largest, std::abs(value_at(plane + i)));
       }
-      unit_[c] = static_cast<T>(unit_to_retry<T>(second_[c] + epsilon_, largest, epsilon_));
+      std::fill_n(unit_ + c, p_.group, unit_to_retry<T>(second_[c] + epsilon_, largest, epsilon_));
       rescales_ |= unit_[c] != 1;
     }
     return rescales_;
@@ -178,10 +207,10 @@ class Band {
   void for_each_block(Elements x, const Elements* grad, int64_t rows, int64_t part_rows,
                       const auto& body) const {
     const int64_t groups = ceil_div(channels_, p_.width), stride = p_.channels * p_.inner;
-    const int workers = p_.bands.count == 1 && rows * stride > kGrain ? num_threads() : 1;
+    const int workers = p_.bands.count == 1 && rows * stride > p_.grain ? num_threads() : 1;
     parallel_tasks(ceil_div(rows, part_rows) * groups, workers, [&](int64_t task, int) {
       const int64_t c = take_digit(task, groups) * p_.width, row = task * part_rows;
-      const int64_t offset = row * stride + (start_ + c) * p_.inner;
+      const int64_t offset = origin_ + row * stride + (start_ + c) * p_.inner;
       body(task, c, offset,
            ChannelBlock<T>{std::min(part_rows, rows - row), stride,
                            std::min(p_.width, channels_ - c), p_.inner, (x + offset).data,
@@ -215,7 +244,7 @@ class Band {
   }
 
   const Call& call_;
-  const int64_t band_;
+  const int64_t band_, origin_;
   const Array& out_ = call_.out[0];
   const Plan& p_ = call_.prepared_as<Plan>();
   const ChannelLoops<T>& loops_ = loops_for<T>(
@@ -257,10 +286,22 @@ void run(const Call& call) {
   });
 }
 
+void run_groups(const Call& call) {
+  const Plan& p = call.prepared_as<Plan>();
+  const Elements x = in_layout_of(call.out[0], call.in[0], call.out[0].data);
+  const int workers = call.out[0].numel() > kGrain ? p.scratch_bytes / p.image_bytes : 1;
+  parallel_tasks(call.out[0].shape[0], workers, [&](int64_t image, int worker) {
+    Call own = call;
+    own.scratch += worker * p.image_bytes;
+    Band<float>(own, 0, image * p.rows * p.channels * p.inner).forward(x);
+  });
+}
+
 }  // namespace
 
 static const Registration kernels([] {
   register_kernel("batch_norm", DeviceType::CPU, {run<false>, prepare<false>, kFloatDTypes});
+  register_kernel("group_norm", DeviceType::CPU, {run_groups, prepare_groups, kFloatDTypes});
   register_kernel("batch_norm_backward", DeviceType::CPU, {run<true>, prepare<true>, kFloatDTypes});
 });
 

@@ -38,6 +38,8 @@ struct ConvAxis {
   int64_t input, output, kernel, stride, padding, dilation;
 
   int64_t span() const { return (kernel - 1) * dilation + 1; }
+  // The inputs under so many outputs, with the padding.
+  int64_t under(int64_t outputs) const { return (outputs - 1) * stride + span(); }
 };
 
 // The operands of any pass, under the names that they or their gradients have in the forward one.
@@ -84,6 +86,7 @@ struct ConvolutionPlan : Prepared {
 
 // Null unless each of many channels is filtered by itself.
 std::shared_ptr<const Prepared> plan_depthwise(const Convolution& convolution);
+void filter_row(const struct PixelRow& row, DType dtype, int64_t stride);
 // The same for NCHW images and 3 x 3 filters.
 std::shared_ptr<const Prepared> plan_planar(const Convolution& convolution);
 // Null unless there are channels and pixels enough.

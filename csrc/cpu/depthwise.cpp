@@ -194,37 +194,44 @@ std::shared_ptr<const Prepared> make_plan(const Convolution& c) {
 }
 
 // Channels-last images under 3 x 3 filters need no window. Scratch has the weights, then the bias.
-void run_by_rows(const Call& call) {
+void run_by_rows(const Call& given) {
+  Call call = given;
   const Convolution c(Pass::Forward, call);
-  const int64_t channels = c.groups(), pitch = round_up(channels, kMostLanes),
-                stride = c.axis(0).stride;
-  float *const weights = reinterpret_cast<float*>(call.scratch), *const bias = weights + 9 * pitch;
-  std::fill_n(pitch > channels ? weights : bias, pitch > channels ? 10 * pitch : pitch, 0.0f);
-  exchange(true, weights, c.w, {channels, 1, c.w.strides[0]}, {3, 3 * pitch, c.w.strides[2]},
-           {3, pitch, c.w.strides[3]});
-  if (call.in[2].defined)
-    read_block(bias, call.in[2], {}, {}, {channels, 1, call.in[2].strides[0]});
-  const int64_t size = c.y.shape[3] * channels,
-                kind = is_half(c.x.dtype) + (c.x.dtype == DType::BFloat16);
+  const int64_t channels = c.groups(), stride = c.axis(0).stride, size = c.y.shape[3] * channels;
+  float* const spare = reinterpret_cast<float*>(call.scratch);
+  const bool is_ready = !is_half(c.w.dtype) && c.w.strides[0] == 1 && c.w.strides[3] == channels &&
+                        c.w.strides[2] == 3 * channels;
+  if (!is_ready) {
+    exchange(true, spare, c.w, {channels, 1, c.w.strides[0]}, {3, 3 * channels, c.w.strides[2]},
+             {3, channels, c.w.strides[3]});
+  }
+  const PixelRow each = {.weights = is_ready ? c.w.as<float>() : spare,
+                         .bias = dense_bias(call.in[2], spare + 9 * channels),
+                         .ceiling = take_ceiling(call),
+                         .channels = channels,
+                         .inputs = c.x.shape[3],
+                         .outputs = c.y.shape[3]};
   const Split parts = Split::at_most(c.y.shape[0] * c.y.shape[2], ceil_div(8192, size));
   parallel_tasks(parts.count, num_threads(), [&](int64_t part, int) {
     for (int64_t line = parts.begin(part); line < parts.end(part); ++line) {
       int64_t image = line;
       const int64_t top = take_digit(image, c.y.shape[2]) * stride - 1;
-      PixelRow row = {{},           (Elements(c.y) + line * size).data,
-                      weights,      bias,
-                      channels,     pitch,
-                      c.x.shape[3], c.y.shape[3]};
+      PixelRow row = each;
+      row.y = (Elements(c.y) + line * size).data;
       for (int64_t i = std::max<int64_t>(top, 0); i < std::min(top + 3, c.x.shape[2]); ++i)
-        row.x[i - top] =
-            (Elements(c.x) + (image * c.x.shape[2] + i) * c.x.shape[3] * channels).data;
-      depthwise_table().rows[kind][stride - 1](row);
+        row.x[i - top] = (Elements(c.x) + (image * c.x.shape[2] + i) * row.inputs * channels).data;
+      filter_row(row, c.x.dtype, stride);
       finish(call, line * size, size);
     }
   });
 }
 
 }  // namespace
+
+void filter_row(const PixelRow& row, DType dtype, int64_t stride) {
+  const int kind = dtype == DType::BFloat16 ? 2 + has_pair_products() : is_half(dtype);
+  depthwise_table().rows[kind][stride - 1](row);
+}
 
 std::shared_ptr<const Prepared> plan_depthwise(const Convolution& c) {
   const auto reach = [&](int d) { return 1.0 * c.axis(d).span() + c.axis(d).stride - 1; };
@@ -234,7 +241,7 @@ std::shared_ptr<const Prepared> plan_depthwise(const Convolution& c) {
   if (c.pass == Pass::Forward && c.is_usual_3x3() && has_pixel_rows(c.x) && has_pixel_rows(c.y)) {
     auto plan = std::make_shared<ConvolutionPlan>();
     plan->run = run_by_rows;
-    plan->scratch_bytes = 10 * round_up(c.groups(), kMostLanes) * sizeof(float);
+    plan->scratch_bytes = 10 * c.groups() * sizeof(float);
     return plan;
   }
   return (c.is_double() ? make_plan<double> : make_plan<float>)(c);

@@ -34,17 +34,21 @@ struct Plan : Prepared {
     parts.call.row = kernel.row;
     prepared = kernel.prepare(parts.call);
     scratch_bytes = prepared->scratch_bytes;
+    const FusedCode& code = parts.code.program;
+    if (parts.code.overwritten == 0 && code.steps.size() == 1 && code.outputs.size() == 1)
+      ceiling = ceiling_of(code.steps[0].op);
   }
 
   Kernel kernel;
   std::shared_ptr<const Prepared> prepared;
   FlatProgram program;
+  float ceiling = 0;
 };
 
 void run(const Call& whole) {
   const Plan& p = whole.prepared_as<Plan>();
   Parts parts(whole);
-  Epilogue epilogue = {p.program, {}};
+  Epilogue epilogue = {p.program, {}, p.ceiling};
   for (void** data = epilogue.data; const Array* a : parts.of_program) {
     *data++ = a->data;
     if (a->data != parts.results[0].data && !is_single(*a)) epilogue.others.push_back(*a);

@@ -2,6 +2,7 @@
 
 #include <array>
 #include <atomic>
+#include <cmath>
 
 #include "cpu/blocking.h"
 #include "cpu/fused.h"
@@ -13,6 +14,8 @@ namespace mg {
 struct Epilogue {
   const cpu::FlatProgram& program;
   void* data[FusedCode::kMaxOperands];
+  float
+      ceiling;  // if the work is only ReLU or ReLU6 in place, the most that it lets through; else 0
   SmallVector<cpu::Elements, 4> others = {};  // its operands of full size, but for that output
   std::atomic<bool> has_run = false;
 };
@@ -27,6 +30,17 @@ inline void finish(const Call& call, int64_t first, int64_t count, int64_t rows 
   if (!call.epilogue) return;
   if (!call.epilogue->has_run.load(std::memory_order_relaxed)) call.epilogue->has_run = true;
   call.epilogue->program.run(call.epilogue->data, first, count, rows, stride);
+}
+
+// For a kernel that can clamp as it stores: if that is all the work, takes it out of the call.
+inline float take_ceiling(Call& call) {
+  if (!call.epilogue || call.epilogue->ceiling == 0) return 0;
+  call.epilogue->has_run = true;
+  return std::exchange(call.epilogue, nullptr)->ceiling;
+}
+
+inline float ceiling_of(std::string_view op) {
+  return op == "relu" ? INFINITY : op == "relu6" || op == "relu6_in_place" ? 6 : 0;
 }
 
 // Adds what the work will need for such runs.

@@ -38,22 +38,38 @@ T* start_of(const Array& array, int64_t image, int64_t channel) {
   return array.as<T>() + image * array.strides[0] + channel * array.strides[1];
 }
 
+PoolAxis axis_of(const Call& call, int d) {
+  const Array &x = call.in[0], &y = call.out[0];
+  return {x.shape[2 + d],
+          y.shape[2 + d],
+          call.attrs[kMaxPool2d.kernel_size][d],
+          call.attrs[kMaxPool2d.stride][d],
+          call.attrs[kMaxPool2d.padding][d],
+          call.attrs[kMaxPool2d.dilation][d],
+          x.strides[2 + d],
+          y.strides[2 + d]};
+}
+
+void window_maxima(const Call& call) {
+  const Array &x = call.in[0], &y = call.out[0];
+  const auto pool = pooling_table().row_maxima[is_half(x.dtype) + (x.dtype == DType::BFloat16)];
+  const PoolAxis height = axis_of(call, 0), width = axis_of(call, 1);
+  const int64_t pixel = x.shape[1] * item_size(x.dtype);
+  const int64_t grain = kTaskElements / (x.shape[1] * height.stride * width.input + 1) + 1;
+  parallel_for(y.shape[0] * height.output, grain, [&](int64_t begin, int64_t end) {
+    for (int64_t line = begin; line < end; ++line) {
+      pool({x.as<char>() + line / height.output * height.input * width.input * pixel,
+            y.as<char>() + line * width.output * pixel, x.shape[1], line % height.output, height,
+            width});
+    }
+  });
+}
+
 template <class T>
 void forward(const Call& call) {
   const auto pool = loops_for<T>(pooling_table()).max_pool;
   const Array &x = call.in[0], &y = call.out[0];
-  const auto axis = [&](int d) {
-    const Attrs& attrs = call.attrs;
-    return PoolAxis{x.shape[2 + d],
-                    y.shape[2 + d],
-                    attrs[kMaxPool2d.kernel_size][d],
-                    attrs[kMaxPool2d.stride][d],
-                    attrs[kMaxPool2d.padding][d],
-                    attrs[kMaxPool2d.dilation][d],
-                    x.strides[2 + d],
-                    y.strides[2 + d]};
-  };
-  const PoolAxis height = axis(0), width = axis(1);
+  const PoolAxis height = axis_of(call, 0), width = axis_of(call, 1);
   for_each_slab(y, height.input * width.input, [&](int64_t image, int64_t channel, int64_t count) {
     pool(MaxPool<T>{start_of<T>(x, image, channel), start_of<T>(y, image, channel),
                     start_of<int32_t>(call.out[1], image, channel), count, x.strides[1],
@@ -190,6 +206,7 @@ static const Registration kernels([] {
   register_widening("avg_pool_backward", kResampling<false, true>);
   register_widening("resize", kResampling<true, false>);
   register_widening("resize_backward", kResampling<true, true>);
+  register_kernel("window_maxima", DeviceType::CPU, {window_maxima, nullptr, kFloatDTypes});
   register_widening("max_pool2d", {[](const Call& call) {
                       dispatch_floating(call.out[0].dtype, [&]<class T>() { forward<T>(call); });
                     }});

@@ -56,9 +56,18 @@ struct PoolingLoops {
   void (*resample)(const Resampling<T>&);
 };
 
+// One output row of maxima without their positions, on dense channels-last images.
+struct RowMaxima {
+  const void* x;  // the image
+  void* y;
+  int64_t channels, row;
+  PoolAxis height, width;
+};
+
 struct PoolingTable {
   PoolingLoops<float> f32;
   PoolingLoops<double> f64;
+  void (*row_maxima[3])(const RowMaxima&);  // for float32, float16 and bfloat16
 };
 
 MINIGRAD_SIMD_TABLE(PoolingTable, pooling_table)

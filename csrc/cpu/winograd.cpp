@@ -11,6 +11,7 @@
 
 #include "cpu/convolution.h"
 #include "cpu/epilogue.h"
+#include "cpu/simd/panels.h"
 #include "cpu/thread_pool.h"
 
 namespace mg::cpu {
@@ -23,6 +24,9 @@ constexpr int64_t kBuffer = 6 << 10;
 constexpr int64_t kBlockTiles = 48;
 // Filters, and the fewest channels, in a block of weights that all the tiles pass by.
 constexpr int64_t kBlockFilters = 32, kBlockChannels = 128;
+// Packed weights take as long to come from memory as to be used for this many tiles. About half of
+// that wait shows.
+constexpr int64_t kHidingTiles = 18;
 // Terms that are summed in a row. The last transform magnifies their rounding.
 constexpr int64_t kDepth = 64;
 
@@ -61,6 +65,7 @@ struct Matrices {
 
 // Whichever of the tiles and the weights are fewer are transformed first, for all to share. A task
 // takes a part of the others, which it transforms block by block, just before their use.
+// Beside packed weights few tiles are little work, so each thread transforms them for itself.
 struct Plan : ConvolutionPlan {
   std::shared_ptr<const Prepared> direct;
   bool mirrored, shares_tiles;
@@ -83,7 +88,7 @@ class Worker {
         weights_(c.w),
         shared_(reinterpret_cast<float*>(call.scratch)),
         buffer_(shared_ + p.shared_size + worker * p.worker_size),
-        x(p.x.at(p.shares_tiles ? shared_ : buffer_)),
+        x(p.x.at(p.shares_tiles && !p.is_packed ? shared_ : buffer_)),
         w(p.w.at(p.is_packed                                    ? call.in[3].as<float>()
                  : p.shares_tiles || c.pass == Pass::WeightGrad ? buffer_
                                                                 : shared_)),
@@ -98,15 +103,15 @@ class Worker {
     read(output_, kTile, padding, table_.from_pixels, tiles, filters, y);
   }
 
-  bool write_pixels(Range tiles, Range filters) const {
+  bool write_pixels(Range tiles, Range filters, float ceiling) const {
     bool finite = true;
     constexpr int64_t padding[2] = {};
     for_each_run(output_, kTile, padding, tiles, filters, [&](const Run& run) {
       for (int64_t i = 0; i < run.channels.size; i += panel_) {
         const int64_t filter = run.channels.begin + i;
-        finite &= table_.to_pixels({y.from(run.tile, filter - filters.begin).squares(),
-                                    run.squares(buffer_ + i), run.count,
-                                    lanes_for(run.channels.size - i), shared_ + p_.bias + filter});
+        finite &= table_.to_pixels(
+            {y.from(run.tile, filter - filters.begin).squares(), run.squares(buffer_ + i),
+             run.count, lanes_for(run.channels.size - i), shared_ + p_.bias + filter, ceiling});
       }
       run.copy(false, buffer_);
     });
@@ -235,33 +240,57 @@ class Worker {
   const Matrices x, w, y;
 };
 
-// C = A B at each point, or A' B.
-void multiply(const Matrices& a, bool transposed, const Matrices& b, const Matrices& c,
-              int64_t rows, int64_t columns, int64_t depth, bool accumulate,
-              bool fetches_b = false) {
+// C = A' B at each point.
+void multiply_transposed(const Matrices& a, const Matrices& b, const Matrices& c, int64_t rows,
+                         int64_t columns, int64_t depth, bool accumulate) {
   const ProductLoops<float>& loops = product_loops<float>();
   const Split slices = Split::at_most(depth, kDepth);
   for (int64_t point = 0; point < kPoints; ++point) {
     for (int64_t slice = 0; slice < slices.count; ++slice) {
-      Wanted wanted;
-      if (fetches_b && point + 1 < kPoints) {
-        want(wanted, b.data + (point + 1) * b.point + slices.begin(slice) * b.row,
-             slices.length(slice) * b.row, ceil_div(columns, loops.panel), b.panel);
-      }
-      const int64_t k = slices.begin(slice), a_step = transposed ? a.row : 1;
+      const int64_t k = slices.begin(slice);
       loops.outer({.rows = rows,
                    .columns = round_up(columns, loops.lanes),
                    .depth = slices.length(slice),
-                   .a = a.data + point * a.point + k * a_step,
-                   .a_stride = transposed ? 1 : a.row,
-                   .a_step = a_step,
+                   .a = a.data + point * a.point + k * a.row,
+                   .a_stride = 1,
+                   .a_step = a.row,
                    .b = b.data + point * b.point + k * b.row,
                    .b_stride = b.row,
                    .b_panel_stride = b.panel,
                    .c = c.data + point * c.point,
                    .c_stride = c.row,
-                   .accumulate = accumulate || slice > 0,
-                   .wanted = &wanted});
+                   .accumulate = accumulate || slice > 0});
+    }
+  }
+}
+
+// C = A B at each point. If it `fetches`, the B of the next point is on its way meanwhile.
+void multiply(const Matrices& a, const Matrices& b, const Matrices& c, int64_t rows,
+              int64_t columns, int64_t depth, bool accumulate, bool fetches) {
+  const Split slices = Split::at_most(depth, kDepth);
+  columns = round_up(columns, product_loops<float>().lanes);
+  for (int64_t point = 0; point < kPoints; ++point) {
+    for (int64_t column = 0; column < columns; column += b.row) {
+      float* const sums = c.data + point * c.point + column;
+      for (int64_t slice = 0; slice < slices.count; ++slice) {
+        const int64_t k = slices.begin(slice), length = slices.length(slice);
+        const float* const weights =
+            b.data + point * b.point + column / b.row * b.panel + k * b.row;
+        const bool has_next = fetches && point + 1 < kPoints;
+        panel_table().multiply[0]({.rows = rows,
+                                   .columns = std::min(b.row, columns - column),
+                                   .a = reinterpret_cast<char*>(a.data + point * a.point + k),
+                                   .a_stride = 4 * a.row,
+                                   .length = length,
+                                   .b = weights,
+                                   .b_stride = b.row,
+                                   .addend = accumulate || slice > 0 ? sums : nullptr,
+                                   .addend_stride = c.row,
+                                   .c = reinterpret_cast<char*>(sums),
+                                   .c_stride = 4 * c.row,
+                                   .ahead = weights + has_next * b.point,
+                                   .ahead_count = has_next * length * b.row});
+      }
     }
   }
 }
@@ -308,7 +337,7 @@ void run(const Call& call) {
   if (pass == Pass::Forward && call.in[2].defined) {
     read_block(shared + p.bias, call.in[2], {}, {}, {p.filters.total, 1, call.in[2].strides[0]});
   }
-  if (p.shares_tiles || (pass != Pass::WeightGrad && !p.is_packed)) {
+  if (!p.is_packed && (p.shares_tiles || pass != Pass::WeightGrad)) {
     const Split parts = p.shares_tiles ? Split::into(p.tiles, kEnoughPieces, p.tile_columns)
                                        : Split::into(p.channels.total, kEnoughPieces, kMostLanes);
     parallel_tasks(parts.count, p.workers, [&](int64_t task, int worker) {
@@ -319,13 +348,17 @@ void run(const Call& call) {
     });
   }
 
+  Call rest = call;
+  const float ceiling = take_ceiling(rest);
   std::atomic<bool> finite = true;
+  SmallVector<bool, 16> has_tiles(p.workers, false);
   parallel_tasks(p.spans.count * p.filters.count, p.workers, [&](int64_t span, int worker) {
     const Worker own(p, c, call, worker);
     const Range filters = piece_of(p.filters, take_digit(span, p.filters.count));
     for (int64_t block = p.spans.begin(span); block < p.spans.end(span); ++block) {
       const Range tiles = piece_of(p.blocks, block);
-      if (!p.shares_tiles) own.read_windows(tiles, own.x);
+      if (!p.shares_tiles || (p.is_packed && !std::exchange(has_tiles[worker], true)))
+        own.read_windows(tiles, own.x);
       if (pass == Pass::WeightGrad) own.read_pixels(tiles, filters);
       for (int64_t i = 0; i < p.channels.count; ++i) {
         const Range channels = piece_of(p.channels, i);
@@ -333,19 +366,20 @@ void run(const Call& call) {
         if (pass != Pass::WeightGrad) {
           if (p.shares_tiles && !p.is_packed) own.read_weights(channels, filters, own.w);
           const Matrices w = p.is_packed ? own.w.from(channels.begin, filters.begin) : own.w;
-          multiply(x, false, w, own.y, tiles.size, filters.size, channels.size, i > 0, p.is_packed);
+          multiply(x, w, own.y, tiles.size, filters.size, channels.size, i > 0,
+                   p.is_packed || !p.shares_tiles);
           continue;
         }
-        multiply(x, true, own.y, own.w, channels.size, filters.size, tiles.size,
-                 block > p.spans.begin(span));
+        multiply_transposed(x, own.y, own.w, channels.size, filters.size, tiles.size,
+                            block > p.spans.begin(span));
         const Elements sums =
             p.spans.count > 1 ? shared + p.sums + span * c.w.numel() : Elements(c.w);
         if (block + 1 == p.spans.end(span) && !own.write_weights(channels, filters, sums))
           finite = false;
       }
       if (pass == Pass::WeightGrad) continue;
-      if (!own.write_pixels(tiles, filters)) finite = false;
-      if (call.epilogue) finish_tiles(p, call, tiles, filters);
+      if (!own.write_pixels(tiles, filters, ceiling)) finite = false;
+      if (rest.epilogue) finish_tiles(p, call, tiles, filters);
     }
   });
 
@@ -367,12 +401,10 @@ bool pays(const Convolution& c, bool is_packed) {
   const bool mirrored = c.pass == Pass::InputGrad;
   const Array& y = mirrored ? c.x : c.y;
   const int64_t channels = c.w.shape[!mirrored], filters = y.shape[1], tiles = tiles_of(y);
-  // In multiply-adds. The transforms and their copies gain less from the widest vectors. Packed
-  // weights take as long to come from memory as to be used for this many tiles.
-  constexpr int64_t kHidingTiles = 18;
+  // In multiply-adds. The transforms and their copies gain less from the widest vectors.
   const int64_t lanes = product_loops<float>().lanes;
   const double weights = 1.0 * channels * round_up(filters, lanes);
-  const double cost = kPoints * std::max(tiles, is_packed * kHidingTiles * lanes / 16) * weights +
+  const double cost = kPoints * (tiles + is_packed * kHidingTiles * lanes / 32) * weights +
                       (lanes == 16 ? 1 : 0.6) *
                           (1000.0 * tiles * (channels + filters) + 600 * !is_packed * weights) +
                       2 * kTaskWork;
@@ -394,7 +426,9 @@ std::shared_ptr<Plan> make_plan(const Convolution& c, std::shared_ptr<const Prep
   p.mirrored = mirrored, p.tile_rows = rows, p.tile_columns = columns, p.tiles = tiles;
   for (int d : {0, 1}) p.padding[d] = mirrored ? 2 - c.axis(d).padding : c.axis(d).padding;
   const int64_t panel = product_loops<float>().panel;
-  p.is_packed = is_packed, p.shares_tiles = tiles <= filters && !(is_packed && filters <= panel);
+  p.is_packed = is_packed,
+  p.shares_tiles =
+      is_packed ? tiles < kHidingTiles * num_threads() && filters > panel : tiles <= filters;
   if (p.shares_tiles) {
     p.blocks = Split::into(tiles, 1);
     p.channels = Split::at_most(
@@ -410,8 +444,8 @@ std::shared_ptr<Plan> make_plan(const Convolution& c, std::shared_ptr<const Prep
   p.workers = std::min<int64_t>(p.spans.count * p.filters.count, num_threads());
 
   reserve<float>(p.worker_size, kBuffer);
-  p.x =
-      Matrices::in(p.shares_tiles ? p.shared_size : p.worker_size, p.blocks.size, channels, false);
+  p.x = Matrices::in(p.shares_tiles && !is_packed ? p.shared_size : p.worker_size, p.blocks.size,
+                     channels, false);
   int64_t packed_size = 0;
   p.w = is_packed ? Matrices::in(packed_size, channels, filters, true)
                   : Matrices::in(p.shares_tiles || weight_grad ? p.worker_size : p.shared_size,

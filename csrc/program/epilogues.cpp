@@ -19,7 +19,8 @@ Primitive with_epilogue_op = Op{
 
 namespace {
 
-// A smaller result is in the cache anyway.
+// A smaller result is in the cache anyway. But with prepared weights, a launch is a good part of a
+// layer.
 constexpr size_t kLeastBytes = 64 << 10;
 
 FusedCode program_of(const GraphNode& node) {
@@ -80,13 +81,17 @@ void attach_epilogues(Graph& graph) {
   }
   std::vector<GraphNode*> changers(graph.buffers.size());  // the latest to make or write each
   const GraphNode* barrier = nullptr;                      // the latest with an effect
+  const auto is_packed = [&](const GraphNode& node) {
+    return node.in[1].buffer >= 0 && graph.buffers[node.in[1].buffer].is_prepared;
+  };
   const auto host_for = [&](const GraphNode& node) -> GraphNode* {
     if (!node.op->is(kElementwise) || can_fail(node) || !device_of(graph, node).is_host())
       return nullptr;
     GraphNode* host = nullptr;
     for (const Access& a : node.in) host = std::max(host, changers[a.buffer], std::less());
-    const bool takes = host && (!barrier || host > barrier) && host->op->is(kTakesEpilogue) &&
-                       graph.buffers[host->out[0].buffer].bytes >= kLeastBytes;
+    const bool takes =
+        host && (!barrier || host > barrier) && host->op->is(kTakesEpilogue) &&
+        (graph.buffers[host->out[0].buffer].bytes >= kLeastBytes || is_packed(*host));
     return takes && fits(*host, node) ? host : nullptr;
   };
 

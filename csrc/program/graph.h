@@ -92,6 +92,8 @@ void pool_before_relu(Graph& graph);
 void batch_shared_weights(Graph& graph);
 void scatter_at_once(Graph& graph);
 void pack_steady_weights(Graph& graph);
+void choose_layouts(Graph& graph);
+void spare_images(Graph& graph);
 void fuse_cross_entropy(Graph& graph);
 void fuse_elementwise(Graph& graph);
 void chain_blocks(Graph& graph);

@@ -20,10 +20,11 @@ class Neighbours {
     }
   }
 
-  // The node of that name that made the operand just so, if nothing else can see or change it.
-  GraphNode* maker(const Access& a, std::string_view name) const {
+  // The node that made the operand just so, if nothing else can see or change it.
+  GraphNode* maker(const Access& a, std::string_view name = {}) const {
     GraphNode* const node = uses_[a.buffer].maker;
-    const bool fits = node && node->op->name == name && graph_.buffers[a.buffer].is_pure();
+    const bool fits =
+        node && (name.empty() || node->op->name == name) && graph_.buffers[a.buffer].is_pure();
     return fits && a.same_elements(node->out[0]) ? node : nullptr;
   }
 
@@ -34,6 +35,13 @@ class Neighbours {
       if (node->op->name == name && std::ranges::any_of(node->in, takes)) return node;
     }
     return nullptr;
+  }
+
+  // Likewise, if nothing else can see or change the result, and it is that node's first input.
+  GraphNode* only_reader(const Access& result, std::string_view name) const {
+    const bool is_alone = has_readers(result, 1) && graph_.buffers[result.buffer].is_pure();
+    GraphNode* const node = is_alone ? reader(result, name) : nullptr;
+    return node && node->in[0].buffer == result.buffer ? node : nullptr;
   }
 
   // Whether it has so many, and no writer.

@@ -1,4 +1,3 @@
-#include <unordered_map>
 #include <unordered_set>
 
 #include "ops/ops.h"
@@ -10,9 +9,6 @@
 //                                        p = pack_weights(fold_weights(w, statistics))  // prepared
 //   y = conv2d(x, w, b)       becomes    c = fold_bias(b, statistics)                   // prepared
 //   z = batch_norm(y, statistics)        z = packed_conv2d(x, p, c)
-//
-// Such a convolution takes and gives channels-last images, and what can follows suit. Each of those
-// results is copied to its former buffer too, and the copies that nothing reads are dropped.
 namespace mg {
 
 Primitive fold_weights_op = Op{.name = "fold_weights",
@@ -41,6 +37,11 @@ Primitive packed_conv2d_op =
          const auto shape = c.attrs[kWithShape<Conv2d>.shape];
          return 2.0 * c.out[0].numel() * product(shape.subspan(1)).value();
        }};
+Primitive group_norm_op =
+    Op{.name = "group_norm",
+       .tags = kTakesEpilogue,
+       .inputs = {"input", {"weight", Input::kOptional}, {"bias", Input::kOptional}},
+       .schema = &kGroupNorm};
 
 namespace {
 
@@ -51,25 +52,31 @@ constexpr int64_t kChainedWeights = 16 << 10, kChainedRows = 512;
 
 class Packer {
  public:
-  explicit Packer(Graph& graph) : graph_(graph), near_(graph), twins_(graph.buffers.size(), -1) {
+  explicit Packer(Graph& graph) : graph_(graph), near_(graph) {
     for (const Buffer& buffer : graph.buffers)
       is_steady_.push_back(buffer.is_steady || buffer.constant);
   }
 
   void run() {
+    const auto is_plain = [&](const GraphNode& node) {
+      return !has_effect(node) && !node.op->writes && !node.attrs.payload &&
+             !node.op->is(kAnyDevices) && device_of(graph_, node).is_host();
+    };
+    const auto is_steady = [&](const Access& a) { return this->is_steady(a); };
+    const auto is_pure = [&](const Access& a) { return graph_.buffers[a.buffer].is_pure(); };
     for (const GraphNode& node : graph_.nodes) {
-      const auto is_steady = [&](const Access& a) { return this->is_steady(a); };
-      const auto is_pure = [&](const Access& a) { return graph_.buffers[a.buffer].is_pure(); };
-      const bool is_plain = !has_effect(node) && !node.op->writes && !node.attrs.payload &&
-                            !node.op->is(kAnyDevices) && device_of(graph_, node).is_host();
-      if (is_plain && std::ranges::all_of(node.in, is_steady) &&
-          std::ranges::all_of(node.out, is_pure)) {
-        for (const Access& a : node.out) is_steady_[a.buffer] = true;
-      } else if (is_plain && (folded_.contains(&node) || pack_product(node) ||
-                              pack_convolution(node) || follow_layout(node))) {
+      if (!is_plain(node) || !std::ranges::all_of(node.in, is_steady) ||
+          !std::ranges::all_of(node.out, is_pure)) {
         continue;
       }
-      nodes_.push_back(node);
+      for (const Access& a : node.out) is_steady_[a.buffer] = true;
+    }
+    for (const GraphNode& node : graph_.nodes) {
+      line_ = node.line;
+      const bool is_replaced = is_plain(node) && !std::ranges::all_of(node.out, is_steady) &&
+                               (folded_.contains(&node) || pack_product(node) ||
+                                pack_convolution(node) || join_group_norm(node));
+      if (!is_replaced) nodes_.push_back(node);
     }
     graph_.nodes = std::move(nodes_);
     remove_dead_code(graph_);
@@ -124,7 +131,6 @@ class Packer {
     if (b.layout.numel() <= kChainedWeights &&
         x.layout.numel() > b.layout.shape[depth] * kChainedRows)
       return false;
-    line_ = node.line;
     Access weight = b;  // as 1 x 1 filters
     weight.layout.shape = {b.layout.shape[!depth], b.layout.shape[depth], 1, 1};
     weight.layout.strides = {b.layout.strides[!depth], b.layout.strides[depth], 1, 1};
@@ -134,50 +140,84 @@ class Packer {
     return true;
   }
 
-  // The batch normalization that alone reads a result, with statistics that no run changes.
-  const GraphNode* foldable(const GraphNode& node) const {
-    const Access& y = node.out[0];
-    const GraphNode* const norm = near_.has_readers(y, 1) ? near_.reader(y, "batch_norm") : nullptr;
-    if (!norm || norm->attrs[kBatchNorm.training] || !graph_.buffers[y.buffer].is_pure() ||
-        !is_steady(node.in[2]) || graph_.buffers[norm->out[0].buffer].writes > 0) {
-      return nullptr;
-    }
-    for (size_t i = 1; i < 5; ++i) {
-      const Access& a = norm->in[i];
-      if (a.buffer >= 0 && !graph_.buffers[a.buffer].is_steady &&
-          !graph_.buffers[a.buffer].constant)
-        return nullptr;
-    }
+  // The batch normalization that alone reads an image, with statistics that no run changes.
+  const GraphNode* foldable(const Access& y) const {
+    const GraphNode* const norm = near_.only_reader(y, "batch_norm");
+    const auto is_steady = [&](const Access& a) { return this->is_steady(a); };
     const auto is_unused = [&](const Access& a) { return near_.has_readers(a, 0); };
-    return is_unused(norm->out[1]) && is_unused(norm->out[2]) ? norm : nullptr;
+    const bool folds = norm && !norm->attrs[kBatchNorm.training] &&
+                       std::all_of(norm->in.begin() + 1, norm->in.end(), is_steady) &&
+                       std::all_of(norm->out.begin() + 1, norm->out.end(), is_unused);
+    return folds ? norm : nullptr;
+  }
+
+  void fold(const GraphNode& norm, Access& weight, Access& bias) {
+    folded_.insert(&norm);
+    const Dims shape = weight.layout.shape;
+    const std::vector<Access>& in = norm.in;
+    weight = add(fold_weights_op, norm.attrs, {weight, in[1], in[4]}, DType::Float32,
+                 {shape, contiguous_strides(shape)});
+    bias = prepared(add(fold_bias_op, norm.attrs, {bias, in[1], in[2], in[3], in[4]},
+                        DType::Float32, {{shape[0]}, {1}}));
+  }
+
+  // Group normalization is recorded as a layer norm of a view and a batch norm, between casts. As
+  // one operation on the image, it can take the layout of the convolutions around it.
+  bool join_group_norm(const GraphNode& node) {
+    if (node.op->name != "layer_norm" || !has_convolutions_) return false;
+    const Dims& view = node.in[0].layout.shape;
+    if (view.size() != 5 || node.attrs[kLayerNorm.shape].size() != 3 ||
+        !node.attrs[kLayerNorm.centred] || node.in[1].buffer >= 0 || node.in[2].buffer >= 0 ||
+        node.in[0].dtype != DType::Float32 || !node.in[0].layout.is_contiguous() ||
+        node.in[0].layout.numel() == 0) {
+      return false;
+    }
+    Access x = node.in[0], y = node.out[0], gain, shift;
+    const Dims shape = {view[0], view[1] * view[2], view[3], view[4]};
+    for (Access* a : {&x, &y})
+      a->layout.shape = shape, a->layout.strides = contiguous_strides(shape);
+    if (const GraphNode* const norm = foldable(y)) {
+      gain = add(find_op("full"), {.scalars = {1}, .dtype = DType::Float32}, {}, DType::Float32,
+                 {{shape[1], 1, 1, 1}, {1, 1, 1, 1}});
+      fold(*norm, gain, shift);
+      gain = prepared(gain), gain.layout = shift.layout, y = norm->out[0];
+    }
+    const GraphNode *const widening = near_.maker(x, "cast"), *const rounding =
+                                                                  near_.only_reader(y, "cast");
+    if (widening && rounding && is_half(widening->in[0].dtype) &&
+        widening->in[0].dtype == rounding->out[0].dtype && near_.stays(widening->in[0], node)) {
+      folded_.insert(rounding);
+      x = widening->in[0], y = rounding->out[0];
+    }
+    const Attrs attrs = named(kGroupNorm.training(true), kGroupNorm.eps(node.attrs[kLayerNorm.eps]),
+                              kGroupNorm.groups(view[1].value()));
+    nodes_.push_back({&group_norm_op, attrs, {x, gain, shift}, {y}, line_});
+    return true;
   }
 
   bool pack_convolution(const GraphNode& node) {
-    if (!can_pack(node, "conv2d") || graph_.buffers[node.out[0].buffer].writes > 0) return false;
+    if (!can_pack(node, "conv2d")) return false;
     const Dims& shape = node.in[1].layout.shape;
     const int64_t groups = node.attrs[kConv2d.groups];
     if (groups > 1 && (shape[0] != groups || shape[1] != 1)) return false;
-    line_ = node.line;
+    const Packing packing = backend_of({}).packing(*node.op, NodeCall(node));
+    if (packing.size == 0) return false;
     Access weight = node.in[1], bias = node.in[2];
-    const GraphNode* const norm = foldable(node);
+    const GraphNode* const norm = is_steady(bias) ? foldable(node.out[0]) : nullptr;
     // That of a depthwise convolution has the channels innermost.
     const Layout dense = {shape,
                           dense_strides(shape, groups > 1 ? Ints{0, 3, 2, 1} : Ints{3, 2, 1, 0})};
     if (norm) {
-      folded_.insert(norm);
-      const std::vector<Access>& in = norm->in;
-      weight = add(fold_weights_op, norm->attrs, {unrounded(weight), in[1], in[4]}, DType::Float32,
-                   {shape, contiguous_strides(shape)});
-      bias = prepared(add(fold_bias_op, norm->attrs, {unrounded(bias), in[1], in[2], in[3], in[4]},
-                          DType::Float32, {{shape[0]}, {1}}));
+      weight = unrounded(weight), bias = unrounded(bias);
+      fold(*norm, weight, bias);
     } else {
       bias = dense_bias(bias);
     }
-    GraphNode made = {node.op, node.attrs, {channels_last(node.in[0]), {}, bias}, {}, line_};
+    has_convolutions_ = true;
+    GraphNode made = {node.op, node.attrs, {node.in[0], {}, bias}, {}, line_};
     if (groups > 1) {
       made.in[1] = prepared(copied(weight, DType::Float32, dense));
     } else {
-      const Packing packing = backend_of({}).packing(*node.op, NodeCall(node));
       made.op = &packed_conv2d_op, made.attrs.set(kWithShape<Conv2d>.shape(shape));
       made.in[1] = packed(weight, node.in[1].dtype, packing);
       const bool is_given =
@@ -187,76 +227,17 @@ class Packer {
                                              : prepared(copied(weight, node.in[1].dtype, dense)));
     }
     made.out = {norm ? norm->out[0] : node.out[0]};
-    emit_channels_last(std::move(made));
-    return true;
-  }
-
-  // ---- Layouts ----
-
-  static Layout channels_last_layout(const Dims& shape) {
-    return {shape, channels_last_strides(shape)};
-  }
-
-  // Whether it is the whole of a result that has a channels-last twin.
-  bool has_twin(const Access& a) const {
-    if (a.buffer < 0 || twins_[a.buffer] < 0 || a.layout.rank() != 4) return false;
-    return a.same_elements(formers_.at(a.buffer));
-  }
-
-  Access channels_last(const Access& a) {
-    const Layout layout = channels_last_layout(a.layout.shape);
-    if (has_twin(a)) return {twins_[a.buffer], 0, a.dtype, layout};
-    return a.layout.matches(layout) ? a : copied(a, a.dtype, layout);
-  }
-
-  void emit_channels_last(GraphNode node) {
-    const std::vector<Access> formers = node.out;
-    for (Access& a : node.out) {
-      const Layout layout = a.layout.rank() == 4 ? channels_last_layout(a.layout.shape) : a.layout;
-      formers_[a.buffer] = a, twins_[a.buffer] = a.buffer;
-      if (!a.layout.matches(layout)) {
-        graph_.buffers.push_back({graph_.buffers[a.buffer].bytes});
-        a.buffer = twins_[a.buffer] = graph_.buffers.size() - 1;
-      }
-      a.layout = layout;
-    }
-    nodes_.push_back(node);
-    for (size_t i = 0; i < formers.size(); ++i) {
-      if (formers[i].buffer == node.out[i].buffer) continue;
-      nodes_.push_back(
-          {&cast_op, {.dtype = formers[i].dtype}, {node.out[i]}, {formers[i]}, node.line});
-    }
-  }
-
-  bool follow_layout(const GraphNode& node) {
-    static constexpr std::string_view kFollowers[] = {"max_pool2d", "avg_pool", "resize",
-                                                      "batch_norm"};
-    const bool takes_first = std::ranges::count(kFollowers, node.op->name) && has_twin(node.in[0]);
-    const auto is_image = [&](const Access& a) {
-      return a.layout.shape == node.out[0].layout.shape && a.layout.is_injective();
-    };
-    const auto follows = [&](const Access& a) { return has_twin(a) || !is_image(a); };
-    const auto leads = [&](const Access& a) { return has_twin(a) && is_image(a); };
-    const auto is_fixed = [&](const Access& a) { return graph_.buffers[a.buffer].writes == 0; };
-    const bool takes_all = node.op->is(kElementwise) && std::ranges::any_of(node.in, leads) &&
-                           std::ranges::all_of(node.in, follows);
-    if (!(takes_first || takes_all) || !std::ranges::all_of(node.out, is_fixed)) return false;
-    GraphNode made = node;
-    for (Access& a : made.in) {
-      if (has_twin(a)) a = channels_last(a);
-    }
-    emit_channels_last(std::move(made));
+    nodes_.push_back(std::move(made));
     return true;
   }
 
   Graph& graph_;
   const Neighbours near_;
   std::vector<bool> is_steady_;  // by buffer, of those that there were
-  std::vector<int> twins_;
-  std::unordered_map<int, Access> formers_;
   std::unordered_set<const GraphNode*> folded_;
   std::vector<GraphNode> nodes_;
   const std::string* line_ = nullptr;
+  bool has_convolutions_ = false;  // so far
 };
 
 }  // namespace

@@ -113,16 +113,20 @@ PreparedWeights::PreparedWeights(Graph& graph) {
   }
   for (int b = 0; b < graph.buffers.size(); ++b) {
     if (!graph.buffers[b].is_prepared || !makers[b]) continue;
-    std::set<const GraphNode*> needed;
-    for (std::vector<int> waiting = {b}; !waiting.empty();) {
-      const GraphNode* const maker = waiting.back() < 0 ? nullptr : makers[waiting.back()];
-      waiting.pop_back();
-      if (!maker || !needed.insert(maker).second) continue;
-      for (const Access& a : maker->in) waiting.push_back(a.buffer);
-    }
     Recipe& recipe = recipes_.emplace_back();
     std::map<int, int> numbers = {{recipe.result = b, 0}};
-    for (const GraphNode* node : needed) recipe.add(*node, graph, numbers);
+    std::set<const GraphNode*> added;
+    for (std::vector<const GraphNode*> waiting = {makers[b]}; !waiting.empty();) {
+      const GraphNode& node = *waiting.back();
+      const auto missing = std::ranges::find_if(node.in, [&](const Access& a) {
+        return a.buffer >= 0 && makers[a.buffer] && !added.contains(makers[a.buffer]);
+      });
+      if (missing != node.in.end()) {
+        waiting.push_back(makers[missing->buffer]);
+      } else {
+        recipe.add(node, graph, numbers), added.insert(&node), waiting.pop_back();
+      }
+    }
     buffers_.push_back(b);
   }
   const auto is_prepared = [&](const Access& a) { return graph.buffers[a.buffer].is_prepared; };

@@ -241,7 +241,20 @@ def test_parts_that_lie_in_a_cat_keep_their_values(dump, join):
     assert "cat" in dump(f, matrix())["hoist"]
 
 
-PASSES = ["dce", "elide", "cse", "fold", "reorder", "pack", "batch", "scatter", "loss", "fuse"]
+PASSES = [
+    "dce",
+    "elide",
+    "cse",
+    "fold",
+    "reorder",
+    "pack",
+    "layout",
+    "images",
+    "batch",
+    "scatter",
+    "loss",
+    "fuse",
+]
 PASSES += ["block", "epilogue", "hoist"]
 
 

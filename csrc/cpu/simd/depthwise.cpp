@@ -54,7 +54,7 @@ void filter(const Stencil<T>& stencil) {
 }
 
 // A vector of channels slides along the row, so each input is loaded once.
-template <class S, int kStride>
+template <class S, int kStride, bool kHasPairs = false>
 [[gnu::flatten]] void filter_row(const PixelRow& given) {
   using V = Vec<float>;
   constexpr int N = kLanes<float>;
@@ -62,8 +62,8 @@ template <class S, int kStride>
   for_vectors<float>(p.channels, [&](int64_t c, int64_t lanes) {
     V w[9];
 #pragma GCC unroll 9
-    for (int tap = 0; tap < 9; ++tap) w[tap] = load(p.weights + tap * p.tap_stride + c);
-    const V bias = load(p.bias + c);
+    for (int tap = 0; tap < 9; ++tap) w[tap] = load_up_to(p.weights + tap * p.channels + c, lanes);
+    const V bias = p.bias ? load_up_to(p.bias + c, lanes) : V{};
     struct Column {
       V rows[3];
     };
@@ -89,8 +89,13 @@ template <class S, int kStride>
     S* to = static_cast<S*>(p.y) + c;
     for (int64_t i = 0; i < p.outputs; ++i, to += p.channels) {
       const Column right = read(kStride * i + 1);
-      const V sum = add(kStride == 1 ? now : add(now, read(2 * i), 1), right, 2);
-      lanes == N ? store_pack<N>(to, sum) : store_first(to, sum, lanes);
+      V sum = add(kStride == 1 ? now : add(now, read(2 * i), 1), right, 2);
+      if (p.ceiling) sum = clamped(sum, p.ceiling);
+      if constexpr (kHasPairs) {
+        store_rounded(to, sum, lanes);
+      } else {
+        lanes == N ? store_pack<N>(to, sum) : store_first(to, sum, lanes);
+      }
       now = kStride == 1 ? add(next, right, 1) : add(bias, right, 0);
       next = add(bias, right, 0);
     }
@@ -105,7 +110,8 @@ const DepthwiseTable& depthwise_table() {
       {filter<double, kPixels>, filter<double, kWindow>, filter<double, kWeights>},
       {{filter_row<float, 1>, filter_row<float, 2>},
        {filter_row<Float16, 1>, filter_row<Float16, 2>},
-       {filter_row<BFloat16, 1>, filter_row<BFloat16, 2>}}};
+       {filter_row<BFloat16, 1>, filter_row<BFloat16, 2>},
+       {filter_row<BFloat16, 1, kVectorBytes == 64>, filter_row<BFloat16, 2, kVectorBytes == 64>}}};
   return table;
 }
 

@@ -23,17 +23,19 @@ struct Stencil {
 
 // One output row of a 3 x 3 filter with a padding of 1, on dense channels-last images.
 struct PixelRow {
-  const void* x[3];  // the rows under it, or null outside the image
-  void* y;
-  const float *weights, *bias;  // the former as [tap][channel]
-  int64_t channels, tap_stride, inputs, outputs;
+  const void* x[3] = {};  // the rows under it, or null outside the image
+  void* y = nullptr;
+  const float *weights, *bias;  // the former as [tap][channel]; the latter may be null
+  float ceiling;                // unless it is 0, the output is clamped from 0 to this
+  int64_t channels, inputs, outputs;
 };
 
 // The forward pass writes the pixels; the others add to the window, and to the weights.
 struct DepthwiseTable {
   void (*f32[3])(const Stencil<float>&);
   void (*f64[3])(const Stencil<double>&);
-  void (*rows[3][2])(const PixelRow&);  // for float32, float16 and bfloat16; by the stride
+  // For float32, float16, bfloat16, and that with has_pair_products(); by the stride.
+  void (*rows[4][2])(const PixelRow&);
 };
 
 MINIGRAD_SIMD_TABLE(DepthwiseTable, depthwise_table)

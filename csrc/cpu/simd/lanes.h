@@ -24,6 +24,12 @@ void for_vectors(int64_t count, auto body) {
   if (i < count) body(i, count & (kLanes<T> - 1));
 }
 
+// ReLU, or ReLU6. A NaN stays.
+inline Vec<float> clamped(Vec<float> x, float ceiling) {
+  const Vec<float> zero = {}, most = splat(ceiling), positive = zero > x ? zero : x;
+  return most < positive ? most : positive;
+}
+
 template <Plain T>
 inline Vec<T> load_up_to(const T* from, int64_t count) {
   return count >= kLanes<T> ? load(from) : load_first(from, count);

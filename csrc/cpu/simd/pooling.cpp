@@ -1,6 +1,6 @@
 #include "cpu/pooling.h"
 
-#include "cpu/simd/pack.h"
+#include "cpu/simd/halves.h"
 
 namespace mg::cpu::MINIGRAD_ISA {
 namespace {
@@ -183,6 +183,42 @@ void max_pool(const MaxPool<T>& p) {
   if (end < width.output) pool_gathering(p, end, width.output);
 }
 
+// Several vectors of channels at a time repay the loops over the window.
+template <class S>
+[[gnu::flatten]] void row_maxima(const RowMaxima& given) {
+  constexpr int N = kLanes<float>, kHeld = 4;
+  const RowMaxima p = given;
+  const Taps rows = taps_of(p.height, p.row);
+  for (int64_t w = 0; w < p.width.output; ++w) {
+    const Taps columns = taps_of(p.width, w);
+    const auto pool = [&]<int kCount>(int64_t c, int64_t lanes) {
+      Vec<float> most[kCount];
+      for (Vec<float>& v : most) v = splat(-__builtin_inff());
+      for (int64_t i = rows.begin; i < rows.end; i += p.height.dilation) {
+        for (int64_t j = columns.begin; j < columns.end; j += p.width.dilation) {
+          const S* const from =
+              static_cast<const S*>(p.x) + (i * p.width.input + j) * p.channels + c;
+#pragma GCC unroll 4
+          for (int k = 0; k < kCount; ++k) {
+            const Vec<float> v = lanes == N ? load_pack<N>(from + k * N) : load_first(from, lanes);
+            const Vec<float> larger = v > most[k] ? v : most[k];
+            most[k] = v != v ? v : larger;
+          }
+        }
+      }
+      S* const to = static_cast<S*>(p.y) + w * p.channels + c;
+#pragma GCC unroll 4
+      for (int k = 0; k < kCount; ++k)
+        lanes == N ? store_pack<N>(to + k * N, most[k]) : store_first(to, most[k], lanes);
+    };
+    int64_t c = 0;
+    for (; c + kHeld * N <= p.channels; c += kHeld * N) pool.template operator()<kHeld>(c, N);
+    for_vectors<float>(p.channels - c, [&](int64_t i, int64_t lanes) {
+      pool.template operator()<1>(c + i, lanes);
+    });
+  }
+}
+
 template <class T>
 void unpool(const Unpooling<T>& slab) {
   with_longest_pack<T, kLanes<T> / 2>(slab.columns, [p = slab]<int N>() {
@@ -268,8 +304,10 @@ void resample(const Resampling<T>& p) {
 }  // namespace
 
 const PoolingTable& pooling_table() {
-  static constexpr PoolingTable table = {{max_pool<float>, unpool<float>, resample<float>},
-                                         {max_pool<double>, unpool<double>, resample<double>}};
+  static constexpr PoolingTable table = {
+      {max_pool<float>, unpool<float>, resample<float>},
+      {max_pool<double>, unpool<double>, resample<double>},
+      {row_maxima<float>, row_maxima<Float16>, row_maxima<BFloat16>}};
   return table;
 }
 

@@ -1,31 +1,17 @@
 #include "cpu/product.h"
 
 #include "cpu/simd/fetching.h"
-#include "cpu/simd/pack.h"
+#include "cpu/simd/strips.h"
 
 namespace mg::cpu::MINIGRAD_ISA {
 namespace {
 
-// Register tiles: 24 accumulators out of 32 registers, or 12 out of 16.
-constexpr int kOuterVectors = kVectorRegisters / 8;
 constexpr int kInnerRows = kVectorRegisters == 32 ? 6 : 3;
 constexpr int kInnerColumns = 4;
 // Up to this depth, a narrow B is held in registers. Each depth is a loop of its own.
 constexpr int kHeldDepth = 4;
 // How far ahead a transposed A is fetched. Tuned on Skylake, where its lines may share an L1 set.
 constexpr int kStepsAhead = 6;
-
-template <bool kPairs, class V>
-[[gnu::always_inline]] inline V multiply_add(V sum, V a, V b) {
-#if defined(__AVX512F__)
-  if constexpr (kPairs) {
-    // An intrinsic would need the whole file compiled for processors that have it.
-    asm("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
-    return sum;
-  }
-#endif
-  return sum + a * b;
-}
 
 template <class T>
 inline T* c_row(const Product<T>& p, int64_t row) {
@@ -125,21 +111,6 @@ inline void outer_panel(const Product<T>& p, int64_t row, int64_t column, const 
     }
   }
   outer_tile<T, kPairs, R, V>(p, row, column, b);
-}
-
-// Calls body.operator()<R>(row) on strips of R <= kMost rows. Short strips are slow, so the last
-// ones share what is left evenly.
-template <int kMost, class Body>
-inline void for_each_strip(int64_t rows, const Body& body) {
-  int64_t row = 0;
-  const auto strips = [&]<int R>() {
-    // Strips of R while the rest cannot be covered by as many strips of R - 1.
-    int64_t left = (rows - row + R - 1) / R;
-    for (; rows - row > left * (R - 1); row += R, --left) body.template operator()<R>(row);
-  };
-  [&]<int... I>(std::integer_sequence<int, I...>) {
-    ((row < rows ? strips.template operator()<kMost - I>() : void()), ...);
-  }(std::make_integer_sequence<int, kMost>{});
 }
 
 // For a B that is K vectors at most, where setting up tiles would take most of the time.

@@ -1,6 +1,6 @@
 #include "cpu/simd/winograd.h"
 
-#include "cpu/simd/vec.h"
+#include "cpu/simd/lanes.h"
 
 namespace mg::cpu::MINIGRAD_ISA {
 namespace {
@@ -76,7 +76,9 @@ auto transform(const Transform& transform) {
 #pragma GCC unroll 6
         for (int i = 0; i < kTo; ++i) {
           if (kTo < 6) zeros[i % 2] += 0.0f * result[i];
-          store(to + i * t.to.row, kTo == 4 ? result[i] + bias : result[i]);
+          if (kTo == 4) result[i] += bias;
+          if (kTo == 4 && t.ceiling) result[i] = clamped(result[i], t.ceiling);
+          store(to + i * t.to.row, result[i]);
         }
       }
     }

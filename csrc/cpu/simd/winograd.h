@@ -18,6 +18,7 @@ struct Transform {
   int64_t count;
   int64_t width;                // channels, a whole number of vectors
   const float* bias = nullptr;  // for each channel, in `to_pixels`
+  float ceiling = 0;            // unless it is 0, that clamps from 0 to this
 };
 
 // Winograd's F(4 x 4, 3 x 3). A filter, a window and a tile of output each become 6 x 6 values, one
