@@ -50,7 +50,8 @@ below-libraries_packages := pillow huggingface_hub lightning-utilities scipy gym
 dist_packages := build 'packaging>=24.2'
 macos_packages := ziglang==0.15.2
 cuda_packages := 'nvidia-cuda-nvrtc==13.0.*'
-bench_packages := jax optax matplotlib 'mpi4py>=4' mpich
+bench_packages := jax optax matplotlib 'mpi4py>=4' mpich onnx onnxruntime
+openvino_packages := --no-deps openvino  # which leaves out its telemetry
 # Pinned, because each release formats and warns a little differently.
 lint_packages := ruff==0.17.8 clang-format==23.1.5 mypy==2.5.0 import-linter==2.18
 
@@ -170,9 +171,10 @@ format: .venv/has-lint
 	$(BIN)/ruff format .
 	@$(BIN)/clang-format -i $(CXX_FILES)
 
-bench: module .venv/has-torch .venv/has-bench
+bench: module .venv/has-torch .venv/has-bench .venv/has-openvino
 	$(BIN)/python benchmarks/compare.py --chart build/speed.svg
 	$(BIN)/python benchmarks/compare.py medium
+	$(BIN)/python benchmarks/inference.py
 	$(BIN)/python benchmarks/overhead.py
 	$(BIN)/python benchmarks/costs.py
 	$(BIN)/python benchmarks/compiling.py

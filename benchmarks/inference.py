@@ -4,18 +4,19 @@
     python benchmarks/inference.py resnet18 --shape batch=32 side=160
     python benchmarks/inference.py decode                      # 64 tokens, with a cache
 
-Needs `pip install torch==2.13.0 onnx onnxruntime` and `pip install --no-deps openvino`, which leaves
-out its telemetry. The runtimes get PyTorch's export of the model, with fixed sizes, and as many
-threads as there are cores. A time counts only if the result agrees with PyTorch's: to 1e-4 of
+Needs `pip install torch==2.13.0 onnx onnxruntime` and `pip install --no-deps openvino`, which
+leaves out its telemetry. The runtimes get PyTorch's export of the model, with fixed sizes, and as
+many threads as there are cores. A time counts only if the result agrees with PyTorch's: to 1e-4 of
 its size, or in bfloat16 to 2e-2, or twice the error of PyTorch's own autocast.
 
-Each engine has a process of its own. They take short turns, and the others are stopped meanwhile, so
-that no thread pool spins beside another and all meet the same drift of a shared machine. A figure is
-the median over the turns. The ratio is to the faster runtime in the same turn and precision.
+Each engine has a process of its own. They take short turns, and the others are stopped meanwhile,
+so that no thread pool spins beside another and all meet the same drift of a shared machine. A
+figure is the median over the turns. The ratio is to the faster runtime in the same turn and
+precision.
 
-`minigrad-static` is `compile`, and `minigrad-bf16` that under autocast, or with bfloat16 weights when
-it decodes. `minigrad-loaded` is a saved model, whose batch is free. "Ready" is the time from the file,
-or from the built model, to the first result.
+`minigrad-static` is `compile`, and `minigrad-bf16` that under autocast, or with bfloat16 weights
+when it decodes. `minigrad-loaded` is a saved model, whose batch is free. "Ready" is the time from
+the file, or from the built model, to the first result.
 """
 
 from __future__ import annotations
@@ -29,6 +30,7 @@ import signal
 import sys
 import tempfile
 import time
+import timeit
 from collections.abc import Callable
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -139,12 +141,12 @@ def serve(line: Connection, engine: str, name: str, shape: dict[str, int], folde
     ready = time.perf_counter() - began
     line.send((ready, first if isinstance(first, np.ndarray) else first.float().numpy()))
     while seconds := line.recv():
-        run()
-        marks = [time.perf_counter()]
-        while len(marks) < 3 or marks[-1] - marks[0] < seconds:
-            run()
-            marks.append(time.perf_counter())
-        line.send(np.median(np.diff(marks)))
+        timer = timeit.Timer(run)
+        calls = 100 if min(timer.repeat(2, 1)) < 1e-4 else 1  # the clock takes its time too
+        times = timer.repeat(2, calls)
+        while sum(times) < seconds:
+            times.append(timer.timeit(calls))
+        line.send(np.median(times) / calls)
 
 
 def compare(

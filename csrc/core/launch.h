@@ -17,7 +17,7 @@ inline constinit thread_local bool leaves_lock_alone = false;
 
 // A sequence of integers that identifies a call, for use in hash maps.
 struct Key {
-  SmallVector<int64_t, 48> words;
+  SmallVector<int64_t, 64> words;
 
   void add(int64_t word) { words.push_back(word); }
   void add(const void* address) { add(reinterpret_cast<int64_t>(address)); }

@@ -58,7 +58,7 @@ bool may_overlap(const TensorImpl& a, const TensorImpl& b) {
   if (a.recorder && a.storage != b.storage) return false;
   const auto range = [](const TensorImpl& t) {
     const uintptr_t begin =
-        reinterpret_cast<uintptr_t>(t.storage->data) + t.offset * item_size(t.dtype);
+        reinterpret_cast<uintptr_t>(t.storage->memory()) + t.offset * item_size(t.dtype);
     return std::pair(begin, begin + t.extent() * item_size(t.dtype));
   };
   const auto [a_begin, a_end] = range(a);

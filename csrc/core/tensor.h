@@ -9,6 +9,7 @@
 
 namespace mg {
 
+struct Deferred;
 struct TensorImpl;
 
 // The memory behind a tensor and its views. A recorder's storages have none.
@@ -25,7 +26,15 @@ struct Storage : Counted {
   // Whether another library or process may write it, which `writes` would not count.
   bool is_exposed() const { return lent || owner; }
 
+  std::byte* memory() {
+    if (deferred) [[unlikely]]
+      settle();
+    return data;
+  }
+  void settle();
+
   std::byte* data = nullptr;
+  std::shared_ptr<Deferred> deferred;  // if so, memory() makes `data`; see growth.h
   size_t owned_bytes = 0;
   std::shared_ptr<void> owner;
   // For a weight that is computed from parameters: passes each write on to them.
@@ -80,7 +89,7 @@ struct TensorImpl : Counted, Layout {
   void* python_object = nullptr;  // weak, and touched only under the GIL
 
   Device device() const { return storage->device; }
-  std::byte* data() const { return storage->data + offset * item_size(dtype); }
+  std::byte* data() const { return storage->memory() + offset * item_size(dtype); }
   template <class T>
   T* data_as() const {
     return reinterpret_cast<T*>(data());

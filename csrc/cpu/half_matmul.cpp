@@ -11,6 +11,7 @@ namespace {
 constexpr int64_t kChunkRows = 48, kPieceBytes = 128 << 10;
 // Columns of C, whose float32 sums for a chunk stay in L2 beside it.
 constexpr int64_t kBlockColumns = 2048;
+constexpr int64_t kInnerRows = 8;
 // A B up to this size is packed once, for all threads.
 constexpr int64_t kSharedBytes = 32 << 20;
 
@@ -23,6 +24,7 @@ struct Plan : MatmulPlan {
   int64_t packed(int64_t length) const { return pairs ? ceil_div(length, 2) : length; }
 
   bool pairs, shares_b;
+  bool inner;            // a few rows take inner products, so that B needs no transposing
   int64_t panel, piece;  // columns of B
   Split row_blocks, column_blocks, depths, shares, tasks;
   int workers;
@@ -75,7 +77,12 @@ void multiply_block(const Plan& p, const Call& call, const float* bias, int64_t 
     const int64_t k = p.depths.begin(slice), length = p.depths.length(slice);
     const bool is_last = slice + 1 == p.shares.end(share);
     const float* panels = own + p.b;
-    if (p.shares_b) {
+    int64_t b_stride = p.inner ? height : p.panel;
+    if (p.inner && p.pairs && (length | p.b_column) % 2 == 0 && (b + k).starts_word()) {
+      panels = (b + k).as<float>(), b_stride = p.b_column / 2;
+    } else if (p.inner) {
+      pack(p, own + p.b, b + k, {length, 1, 1}, {columns, height, p.b_column}, {});
+    } else if (p.shares_b) {
       panels = shared + p.b + (slice * round_up(p.columns, p.panel) + column) * height;
     } else {
       pack_b(p, own + p.b, b + k * p.b_step, length, columns, height);
@@ -91,7 +98,7 @@ void multiply_block(const Plan& p, const Call& call, const float* bias, int64_t 
                              .a_stride = by_rows ? pitch : 1,
                              .a_step = by_rows ? 1 : pitch,
                              .b = nullptr,
-                             .b_stride = p.panel,
+                             .b_stride = b_stride,
                              .b_panel_stride = height * p.panel,
                              .c = nullptr,
                              .c_stride = c_stride,
@@ -105,7 +112,7 @@ void multiply_block(const Plan& p, const Call& call, const float* bias, int64_t 
       }
       for (int64_t first = 0; first < columns; first += p.piece) {
         part.columns = std::min(p.piece, columns - first);
-        part.b = panels + first * height;
+        part.b = panels + first * (p.inner ? b_stride : height);
         // With one slice, the sums are rounded while they are in L1.
         const bool passes = rounds && p.depths.count == 1;
         part.c = passes ? c : c + row * c_stride + first;
@@ -113,7 +120,8 @@ void multiply_block(const Plan& p, const Call& call, const float* bias, int64_t 
         if (bias && slice == 0) part.column_bias = bias + column + first;
         Product<float> rest = part;
         if (p.tail && column + first + part.columns == p.columns) p.multiply_tail(rest, 1);
-        product_loops<float>(p.pairs).outer(rest);
+        const ProductLoops<float>& loops = product_loops<float>(p.pairs);
+        (p.inner ? loops.inner : loops.outer)(rest);
         if (!rounds || !is_last) continue;
         write_block(Elements(call.out[0]) + (corner + row * p.columns + first), part.c, {},
                     {count, p.columns, part.c_stride}, {part.columns, 1, 1});
@@ -156,9 +164,10 @@ void make_plan(Plan& p, const Call& call) {
   p.run = run;
   p.pairs =
       call.in[0].dtype == DType::BFloat16 && has_pair_products() && p.a_step > 0 && p.b_step > 0;
+  p.inner = p.rows <= kInnerRows && p.a_step == 1 && p.b_step == 1 && p.depth >= 8 * kInnerRows;
   if (!p.pairs) p.tail = p.tail_for(product_loops<float>().lanes);
   p.panel = product_loops<float>().panel;
-  p.depths = Split::at_most(p.depth, kOuterDepth << p.pairs, 2);
+  p.depths = Split::at_most(p.depth, (p.inner ? 4 : 1) * kOuterDepth << p.pairs, 2);
   p.shares = p.share_depth(p.depths.count);
   const int64_t height = p.packed(p.depths.size), width = round_up(p.columns, p.panel);
   p.piece = std::clamp<int64_t>(kPieceBytes / sizeof(float) / height, p.panel, 256);

@@ -32,6 +32,7 @@ struct Plan : ConvolutionPlan {
   bool in_place;
   Image source;  // in bytes: the input, or the band
   std::vector<int64_t> run_offsets;
+  int64_t run_length;
   Split lines, columns, groups, tasks;
   int workers;
   int64_t shared_size = 0, worker_size = 0, band, offsets, sums;
@@ -51,11 +52,12 @@ PanelProduct rows_of(const Plan& p, Elements x, int64_t line_part, int64_t colum
       .a = p.in_place ? x.data + left * s.column : reinterpret_cast<char*>(own + p.band),
       .a_stride = w.stride * s.column,
       .a_offsets = p.lines.total > 1 ? offsets : nullptr,
-      .length = p.panels.depth / runs,
+      .length = p.run_length,
       .runs = runs,
       .run_offsets = p.run_offsets.data()};
   float* band = own + p.band;
-  for (int64_t done = 0, tall; !is_held && done < lines; done += tall) {
+  const bool is_ready = is_held || (p.in_place && !rows.a_offsets);
+  for (int64_t done = 0, tall; !is_ready && done < lines; done += tall) {
     int64_t image = p.lines.begin(line_part) + done;
     const int64_t row = take_digit(image, h.output), top = row * h.stride - h.padding;
     tall = std::min(lines - done, h.output - row);
@@ -114,7 +116,7 @@ void run(const Call& given) {
       const bool is_warm =
           held[worker] >= 0 && p.groups.count == 1 && p.panels.size() <= kCachedWeights;
       PanelProduct product = rows_of(p, call.in[0], line, column, own, held[worker] == block);
-      held[worker] = block;
+      if (held[worker] != block) held[worker] = block;  // the threads share its cache line
       const int64_t first = p.lines.begin(line) * p.width.output + p.columns.begin(column);
       product.addend = bias, product.ceiling = ceiling;
       product.c_stride = filters.total * item_size(p.panels.dtype);
@@ -156,6 +158,7 @@ Plan::Plan(int64_t images, ConvAxis h, ConvAxis w, int64_t channels, Image x, Pa
     for (int64_t j = 0; j < (joins ? 1 : w.kernel); ++j)
       run_offsets.push_back(i * h.dilation * source.row + j * w.dilation * source.column);
   }
+  run_length = panels.depth / run_offsets.size();
 
   const int64_t most = lines.size * columns.size;
   const int64_t band_rows =

@@ -21,8 +21,10 @@ void Panels::multiply(PanelProduct whole, const float* weights, int64_t panel, f
                       bool fetches) const {
   // A slice of the weights stays in the cache while the rows pass, and the next one comes.
   constexpr int64_t kSlice = 512;
-  const Split runs = Split::at_most(whole.runs, kSlice / whole.length);
-  const Split parts = Split::at_most(whole.length, kSlice);
+  const auto cut = [&](int64_t total, int64_t each) {
+    return depth <= kSlice ? Split{total, total, 1} : Split::at_most(total, kSlice / each);
+  };
+  const Split runs = cut(whole.runs, whole.length), parts = cut(whole.length, 1);
   const bool narrows = whole.c && is_half(dtype) && !pairs;
   whole.columns = columns.length(panel), whole.b_stride = columns.size;
   whole.b = weights + panel * depth * columns.size;

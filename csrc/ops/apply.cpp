@@ -3,6 +3,7 @@
 #include <bit>
 
 #include "autograd/checkpoint.h"
+#include "core/growth.h"
 #include "core/launch.h"
 #include "core/recorder.h"
 #include "ops/ops.h"
@@ -13,6 +14,7 @@ namespace {
 struct Placement {
   Device device;
   bool mixed = false;
+  bool is_deferred = false;  // whether any input is
 };
 
 // The device of the call: the first GPU among the inputs and the target, if there is one.
@@ -27,6 +29,7 @@ Placement check_inputs(const Op& op, const Inputs& inputs, const Attrs& attrs, c
     if (now.checkpoint && !now.recorder) [[unlikely]]
       now.checkpoint->note_read(input);
     const Device device = input->device();
+    place.is_deferred |= bool(input->storage->deferred);
     if (!std::exchange(placed, true)) place.device = device;
     if (same_memory(device, place.device)) continue;
     place.mixed = true;
@@ -137,7 +140,7 @@ Tensors apply_in_float32(const Op& op, const Inputs& inputs, Attrs attrs, const 
 }
 
 Tensors apply_lifted(const Op& op, const Inputs& inputs, const Attrs& attrs, const Context& now) {
-  const auto [device, mixed] = check_inputs(op, inputs, attrs, now);
+  const auto [device, mixed, is_deferred] = check_inputs(op, inputs, attrs, now);
   if (mixed && !op.is(kAnyDevices)) return apply(op, uploaded(op, inputs, device), attrs);
   Tensors outputs;
   if (op.expand && op.expand(inputs, attrs, outputs)) return outputs;
@@ -174,6 +177,10 @@ Tensors apply_lifted(const Op& op, const Inputs& inputs, const Attrs& attrs, con
   }
   if (now.recorder) {
     now.recorder->record(op, inputs, attrs, outputs);
+  } else if (is_deferred && !op.is(kView) && !op.writes) [[unlikely]] {
+    Tensors found;
+    for (const Tensor& input : inputs) found.push_back(in_room(input));
+    launch(op, found, attrs, outputs, device);
   } else if (!op.is(kView)) {
     launch(op, inputs, attrs, outputs, device);
   }
@@ -207,7 +214,7 @@ Tensors declared_results(const Op& op, const Inputs& inputs, const Attrs& attrs)
 
 void apply_into(const Op& op, const Inputs& inputs, const Tensor& target) {
   const Attrs attrs;
-  const auto [device, mixed] = check_inputs(op, inputs, attrs, context());
+  const auto [device, mixed, is_deferred] = check_inputs(op, inputs, attrs, context());
   if (mixed) {
     const Tensors moved = uploaded(op, inputs, device);
     if (moved[0] == target) return apply_into(op, moved, target);

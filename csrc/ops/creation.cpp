@@ -48,15 +48,16 @@ Tensor cat_gradient(Backward& b, size_t input) {
   return std::move(b.shared[input]);
 }
 
+}  // namespace
+
 Primitive cat_op = Op{.name = "cat",
                       .tags = kStored,
                       .inputs = {{"tensors", Input::kRepeats}},
                       .schema = &kAlong,
                       .infer = infer_cat,
                       .gradient = cat_gradient,
+                      .expand = grow_in_place,
                       .cuts = cuts_across_dim};
-
-}  // namespace
 
 void check_shape(std::string_view op, const Dims& shape) {
   if (shape.size() > kMaxRank) fail(op, ": a tensor has at most ", kMaxRank, " dimensions");

@@ -134,6 +134,9 @@ Device creation_device(Device device);
 Tensor full(const Dims& shape, Scalar value, DType dtype, Device device = {});
 Tensor full_like(const Tensor& x, Scalar value);
 Tensor arange(Scalar start, Scalar stop, Scalar step, DType dtype, Device device = {});
+extern Primitive cat_op;
+// See core/growth.h.
+bool grow_in_place(const Inputs& parts, const Attrs& attrs, Tensors& results);
 Tensor cat(const Tensors& parts, int64_t dim);
 Tensor stack(const Tensors& parts, int64_t dim);
 // Raises for `op` if a size is negative, or if there are too many.

@@ -50,7 +50,7 @@ Tensor transfer(const Tensor& x, Device device) {
 
 void move_storage(Storage& storage, Device device) {
   if (same_memory(storage.device, device)) return;
-  if (storage.data && !storage.owned_bytes) {
+  if (storage.memory() && !storage.owned_bytes) {
     fail("a tensor that shares the memory of an array cannot move to ", device,
          " with its program; give the program a copy");
   }

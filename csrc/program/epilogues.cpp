@@ -19,9 +19,9 @@ Primitive with_epilogue_op = Op{
 
 namespace {
 
-// A smaller result is in the cache anyway. But with prepared weights, a launch is a good part of a
-// layer.
-constexpr size_t kLeastBytes = 64 << 10;
+// A smaller result is in the cache anyway. But with prepared weights, threads share even small
+// layers, and each finds its part in its own cache.
+constexpr size_t kLeastBytes = 64 << 10, kLeastPackedBytes = 2 << 10;
 
 FusedCode program_of(const GraphNode& node) {
   if (node.op == &fused_op) return node.attrs.payload_as<FusedCode>();
@@ -82,7 +82,8 @@ void attach_epilogues(Graph& graph) {
   std::vector<GraphNode*> changers(graph.buffers.size());  // the latest to make or write each
   const GraphNode* barrier = nullptr;                      // the latest with an effect
   const auto is_packed = [&](const GraphNode& node) {
-    return node.in[1].buffer >= 0 && graph.buffers[node.in[1].buffer].is_prepared;
+    return graph.buffers[node.out[0].buffer].bytes >= kLeastPackedBytes && node.in[1].buffer >= 0 &&
+           graph.buffers[node.in[1].buffer].is_prepared;
   };
   const auto host_for = [&](const GraphNode& node) -> GraphNode* {
     if (!node.op->is(kElementwise) || can_fail(node) || !device_of(graph, node).is_host())

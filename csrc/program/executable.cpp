@@ -1,6 +1,7 @@
 #include "program/executable.h"
 
 #include "autograd/tape.h"
+#include "core/growth.h"
 #include "program/history.h"
 
 namespace mg {
@@ -69,6 +70,9 @@ Signature Executable::signature(const Tensors& inputs, const Bindings& bindings,
   Key& key = signature.key;
   key.words.reserve(8 * inputs.size());
   SmallVector<Span, 64> spans;
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    if (inputs[i]->storage->deferred && written[i]) inputs[i]->storage->settle();
+  }
   for (int64_t i = 0; i < inputs.size(); ++i) {
     const Tensor& t = inputs[i];
     if (t->recorder) fail_stray_proxy(t);
@@ -78,7 +82,10 @@ Signature Executable::signature(const Tensors& inputs, const Bindings& bindings,
     const bool differentiable = requires_grad(t), leaf = differentiable && !edge_of(t).node;
     key.add(differentiable | leaf << 1 | t->silent << 2 | t->untracked << 3 |
             t->storage->is_shared_read_only() << 4 | (!only && is_steady(inputs, i)) << 5);
-    const auto begin = reinterpret_cast<uintptr_t>(t->data());
+    // Asking a deferred storage for its address would copy it. Nothing else lies at its room's.
+    Deferred* const deferred = t->storage->deferred.get();
+    const std::shared_ptr<Room> room = deferred ? deferred->get() : nullptr;
+    const auto begin = reinterpret_cast<uintptr_t>(room ? room->memory->data : t->data());
     spans.push_back({begin, begin + t->extent() * item_size(t->dtype), t.get(), i});
   }
   key.add(context().place ? context().place->memory() : -1);

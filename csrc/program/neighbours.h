@@ -44,6 +44,8 @@ class Neighbours {
     return node && node->in[0].buffer == result.buffer ? node : nullptr;
   }
 
+  const std::vector<GraphNode*>& readers(const Access& a) const { return uses_[a.buffer].readers; }
+
   // Whether it has so many, and no writer.
   bool has_readers(const Access& a, size_t count) const {
     return uses_[a.buffer].writers.empty() && uses_[a.buffer].readers.size() == count;

@@ -1,3 +1,4 @@
+#include <map>
 #include <unordered_set>
 
 #include "ops/ops.h"
@@ -9,6 +10,9 @@
 //                                        p = pack_weights(fold_weights(w, statistics))  // prepared
 //   y = conv2d(x, w, b)       becomes    c = fold_bias(b, statistics)                   // prepared
 //   z = batch_norm(y, statistics)        z = packed_conv2d(x, p, c)
+//
+// What makes a prepared buffer may read the results of later nodes, until PreparedWeights takes it
+// out.
 namespace mg {
 
 Primitive fold_weights_op = Op{.name = "fold_weights",
@@ -79,7 +83,12 @@ class Packer {
       if (!is_replaced) nodes_.push_back(node);
     }
     graph_.nodes = std::move(nodes_);
-    remove_dead_code(graph_);
+    for (GraphNode& node : graph_.nodes) {
+      for (Access& a : node.in) {
+        if (const auto found = moved_.find(a.buffer); found != moved_.end())
+          a.buffer = found->second.first, a.layout.offset += found->second.second;
+      }
+    }
   }
 
  private:
@@ -123,6 +132,42 @@ class Packer {
     return prepared(copied(bias, DType::Float32, {bias.layout.shape, {1}}));
   }
 
+  static Access as_filters(const GraphNode& product) {
+    const Layout& b = product.in[1].layout;
+    const int depth = product.attrs[kMatmul.transpose_b];
+    Access weight = product.in[1];
+    weight.layout.shape = {b.shape[!depth], b.shape[depth], 1, 1};
+    weight.layout.strides = {b.strides[!depth], b.strides[depth], 1, 1};
+    return weight;
+  }
+
+  Access stacked(const std::vector<Access>& parts, bool widens = false) {
+    Dims shape = parts[0].layout.shape;
+    for (size_t i = 1; i < parts.size(); ++i) shape[0] = shape[0] + parts[i].layout.shape[0];
+    const Layout layout = {shape, contiguous_strides(shape)};
+    const Access all = add(cat_op, named(kAlong.dim(0)), parts, parts[0].dtype, layout);
+    return widens ? copied(all, DType::Float32, layout) : all;
+  }
+
+  // The products that take the same single row, from this one on. Together they give threads more
+  // to share. Several rows would not leave each result dense, and keep the threads busy anyway.
+  std::vector<const GraphNode*> with_siblings(const GraphNode& node) const {
+    const auto can_join = [&](const GraphNode* other) {
+      const Access &x = other->in[0], &y = other->out[0];
+      return other >= &node && can_pack(*other, "matmul") && other->in[1].layout.rank() == 2 &&
+             !other->attrs[kMatmul.transpose_a] && x.same_elements(node.in[0]) &&
+             x.version == node.in[0].version && y.layout.numel() == y.layout.shape.back() &&
+             graph_.buffers[y.buffer].is_pure() && is_steady(other->in[2]) &&
+             (other->in[2].buffer < 0) == (node.in[2].buffer < 0);
+    };
+    if (!can_join(&node)) return {&node};
+    std::vector<const GraphNode*> all;
+    for (const GraphNode* other : near_.readers(node.in[0])) {
+      if (other->op == node.op && can_join(other)) all.push_back(other);
+    }
+    return all;
+  }
+
   bool pack_product(const GraphNode& node) {
     if (!can_pack(node, "matmul") || node.attrs[kMatmul.transpose_a]) return false;
     const Access &x = node.in[0], &b = node.in[1];
@@ -131,12 +176,27 @@ class Packer {
     if (b.layout.numel() <= kChainedWeights &&
         x.layout.numel() > b.layout.shape[depth] * kChainedRows)
       return false;
-    Access weight = b;  // as 1 x 1 filters
-    weight.layout.shape = {b.layout.shape[!depth], b.layout.shape[depth], 1, 1};
-    weight.layout.strides = {b.layout.strides[!depth], b.layout.strides[depth], 1, 1};
-    const Access panels = packed(weight, b.dtype, backend_of({}).packing(*node.op, NodeCall(node)));
-    const Access bias = dense_bias(node.in[2]);
-    nodes_.push_back({&packed_matmul_op, {}, {x, panels, bias}, node.out, line_});
+    const std::vector<const GraphNode*> all = with_siblings(node);
+    std::vector<Access> weights, biases;
+    for (const GraphNode* each : all)
+      weights.push_back(as_filters(*each)), biases.push_back(each->in[2]);
+    Access result = node.out[0];
+    if (all.size() > 1) {
+      weights = {stacked(weights)},
+      biases = {biases[0].buffer < 0 ? Access() : prepared(stacked(biases, true))};
+      result.layout = {{1, weights[0].layout.shape[0]}, {1, 1}};
+      result.buffer = graph_.buffers.size();
+      graph_.buffers.push_back({byte_size(result.layout.shape, result.dtype)});
+      for (int64_t offset = 0; const GraphNode* each : all) {
+        folded_.insert(each), moved_[each->out[0].buffer] = {result.buffer, offset};
+        offset += each->out[0].layout.numel().value();
+      }
+    }
+    const GraphNode whole = {node.op, {}, {x, b}, {result}, line_};
+    const Access panels =
+        packed(weights[0], b.dtype, backend_of({}).packing(*node.op, NodeCall(whole)));
+    const Access bias = all.size() > 1 ? biases[0] : dense_bias(biases[0]);
+    nodes_.push_back({&packed_matmul_op, {}, {x, panels, bias}, {result}, line_});
     return true;
   }
 
@@ -235,6 +295,7 @@ class Packer {
   const Neighbours near_;
   std::vector<bool> is_steady_;  // by buffer, of those that there were
   std::unordered_set<const GraphNode*> folded_;
+  std::map<int, std::pair<int, int64_t>> moved_;  // results that are now a part of a buffer
   std::vector<GraphNode> nodes_;
   const std::string* line_ = nullptr;
   bool has_convolutions_ = false;  // so far

@@ -332,7 +332,7 @@ bool Trace::bind_sizes(Bound& call) const {
   return free_sizes.allows(latest_ = call.sizes);
 }
 
-std::optional<Trace::Bound> Trace::bind(const Tensors& arguments) const {
+std::optional<Trace::Bound> Trace::bind(Tensors arguments) const {
   if (arguments.size() != argument_count_ || context().grad_enabled != grad_enabled_) return {};
   if (default_float() != default_float_ || autocast_state() != autocast_) return {};
   if (context().inference != inference_ || current_gpu != gpu_) return {};
@@ -340,7 +340,7 @@ std::optional<Trace::Bound> Trace::bind(const Tensors& arguments) const {
   call.inputs.reserve(origins_.size());
   for (size_t i = 0; i < origins_.size(); ++i) {
     const auto [argument, grad_of] = origins_[i];
-    call.inputs.push_back(argument >= 0  ? arguments[argument]
+    call.inputs.push_back(argument >= 0  ? std::move(arguments[argument])
                           : grad_of >= 0 ? call.inputs[grad_of]->grad.value
                                          : sources[i]);
     if (!call.inputs[i]) return {};

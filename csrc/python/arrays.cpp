@@ -98,12 +98,13 @@ Typed<"tuple[int, bool, tuple[int, ...], Tensor]"> describe_memory(const Tensor&
   x->storage->lent |= lends;
   py::tuple strides(x->rank());
   for (int d = 0; d < x->rank(); ++d) strides[d] = x->strides[d] * item_size(x->dtype);
-  const void* const address = x->storage->data ? x->data() : nullptr;
+  const void* const address = x->storage->memory() ? x->data() : nullptr;
   return py::make_tuple(reinterpret_cast<uintptr_t>(address), x->storage->is_shared_read_only(),
                         strides, alias(x));
 }
 
-int64_t storage_bytes(const Storage& storage) {
+int64_t storage_bytes(Storage& storage) {
+  storage.memory();
   const auto* const borrowed = std::get_deleter<GiveBack>(storage.owner);
   return borrowed ? borrowed->bytes : storage.owned_bytes;
 }
@@ -245,7 +246,7 @@ py::object lend(const Tensor& x, [[maybe_unused]] bool copied, uintptr_t stream)
   }
   x->storage->lent = true;
   Loan& loan = lender->loan;
-  loan.view = {.data = x->storage->data ? x->data() : nullptr,
+  loan.view = {.data = x->storage->memory() ? x->data() : nullptr,
                .device_type = device.is_host() ? dlpack::kHost : dlpack::kCuda,
                .device_index = device.is_host() ? 0 : device.index,
                .rank = x->rank(),
@@ -330,7 +331,7 @@ Tensor view_as_dtype(const Tensor& x, DType dtype) {
   const int64_t from = item_size(x->dtype), to = item_size(dtype);
   if (from == to) return bits;
   bool fits = x->rank() > 0 && (x->strides.back() == 1 || x->numel() == 0) &&
-              reinterpret_cast<uintptr_t>(x->storage->data) % to == 0;
+              reinterpret_cast<uintptr_t>(x->storage->memory()) % to == 0;
   const auto rescaled = [&](int64_t count) {
     fits &= !__builtin_mul_overflow(count, from, &count) && count % to == 0;
     return count / to;

@@ -76,9 +76,9 @@ py::object read(PyObject* holder, Way access, PyObject* key) {
     case kCell:
       return borrowed(PyCell_GET(holder));
     case kAttribute: {
-      PyObject* const value = PyObject_GenericGetAttr(holder, key);
-      if (value || !PyErr_ExceptionMatches(PyExc_AttributeError)) return stolen(value);
-      return PyErr_Clear(), py::object();
+      // Its last argument spares the making of an AttributeError.
+      PyObject* const value = _PyObject_GenericGetAttrWithDict(holder, key, nullptr, 1);
+      return value || PyErr_Occurred() ? stolen(value) : py::object();
     }
     case kInherited:
       return borrowed(_PyType_Lookup(reinterpret_cast<PyTypeObject*>(holder), key));
@@ -145,9 +145,19 @@ py::object Guards::match(py::handle args, py::handle kwargs) const {
       values.push_back(step.expected);
       continue;
     }
+    // Python gives a class a new version whenever it or a base changes.
+    const auto* const cls =
+        step.access == kInherited ? reinterpret_cast<PyTypeObject*>(holder) : nullptr;
+    if (cls && step.version && cls->tp_version_tag == step.version &&
+        Py_TYPE(step.expected) == step.type) {
+      values.push_back(step.expected);
+      continue;
+    }
     py::object value = read(holder, step.access, step.key);
     PyObject* const found = value ? value.ptr() : missing_.ptr();
     if (!passes(step, found, values)) return py::int_(index);
+    if (cls && found == step.expected && step.check <= kIdentical)
+      step.version = cls->tp_version_tag;
     if (step.check == kType && !PyTuple_Check(found)) {
       if (std::ranges::binary_search(fixed_, found)) return py::int_(index);
       varying.push_back({found, index});

@@ -29,7 +29,8 @@ class Guards {
     Way access;
     Check check;
     PyObject *key, *expected;
-    PyTypeObject* type;  // of that, since even a fixed object can be given another class
+    PyTypeObject* type;            // of that, since even a fixed object can be given another class
+    mutable unsigned version = 0;  // of the class in which it was last found
   };
 
   bool passes(const Step& step, PyObject* found, std::span<PyObject* const> values) const;

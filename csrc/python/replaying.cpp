@@ -24,6 +24,16 @@ enum Field {
 };
 enum { kMisfit, kUndone, kUnfit, kFits };
 
+// A cast would look up the class in pybind11's tables at each call.
+template <class T>
+const T* native(py::handle object) {
+  static const auto* const type = py::detail::get_type_info(typeid(T));
+  if (Py_TYPE(object.ptr()) != type->type) return object.cast<const T*>();
+  return reinterpret_cast<py::detail::instance*>(object.ptr())
+      ->get_value_and_holder(type)
+      .template value_ptr<T>();
+}
+
 py::object attempt(py::handle parts, py::handle args, py::handle kwargs, bool only_asks) {
   const auto part = [&](Field which) { return py::handle(PyTuple_GET_ITEM(parts.ptr(), which)); };
   const auto outcome = [&](int which) {
@@ -39,17 +49,17 @@ py::object attempt(py::handle parts, py::handle args, py::handle kwargs, bool on
   static PyObject* const device_name = PyUnicode_InternFromString("device");
   const py::object device = part(kDefaults).attr(device_name);
   if (!device.is(part(kDevice)) && !device.equal(part(kDevice))) return outcome(kMisfit);
-  const py::object found = part(kGuards).cast<const Guards&>().match(args, kwargs);
+  const py::object found = native<Guards>(part(kGuards))->match(args, kwargs);
   if (!PyList_Check(found.ptr())) return outcome(kMisfit);
   const py::object given = part(kAdopt).is_none() ? found : part(kAdopt)(found);
   if (given.is_none()) return outcome(kMisfit);
   Tensors tensors;
-  for (Py_ssize_t i = 0, count = PyLong_AsSsize_t(part(kInputCount).ptr()); i < count; ++i)
-    tensors.push_back(unwrap(PyList_GET_ITEM(given.ptr(), i)));
+  const Py_ssize_t count = PyLong_AsSsize_t(part(kInputCount).ptr());
+  tensors.reserve(count);
+  for (Py_ssize_t i = 0; i < count; ++i) tensors.push_back(unwrap(PyList_GET_ITEM(given.ptr(), i)));
   std::optional<Trace::Bound> call;
-  const Trace* const trace =
-      part(kBuilder).is_none() ? nullptr : part(kBuilder).cast<const Trace*>();
-  if (trace && !(call = trace->bind(tensors))) return outcome(kMisfit);
+  const Trace* const trace = part(kBuilder).is_none() ? nullptr : native<Trace>(part(kBuilder));
+  if (trace && !(call = trace->bind(std::move(tensors)))) return outcome(kMisfit);
   if (!holds(kConditions)) return outcome(kMisfit);
   if (only_asks || !trace) return outcome(kFits);
 

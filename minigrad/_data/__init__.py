@@ -93,6 +93,8 @@ def finished(result: Tensor, requires_grad: bool) -> Tensor:
 
 def is_regular(array: np.ndarray[Any, Any]) -> bool:
     """Whether a tensor's strides can describe the array."""
+    if array.flags.c_contiguous:
+        return array.flags.aligned
     steps = [stride for stride, size in zip(array.strides, array.shape, strict=True) if size > 1]
     return array.flags.aligned and all(step >= 0 and step % array.itemsize == 0 for step in steps)
 

@@ -21,6 +21,7 @@ from minigrad._data import (
 from minigrad.static._program import Program
 
 _MAX_JOBS = 16  # fetch lists that one program keeps ready
+_FEEDS, _FETCHES = (dict, Mapping), (Tensor, str)  # a union would be built at each call
 
 
 class _Job:
@@ -117,9 +118,9 @@ class Executor:
             _recording.refuse("the body of cond() or while_loop() cannot run an Executor")
         if not isinstance(program, Program):
             raise TypeError(f"Executor.run: expected a Program, got {type(program).__name__}")
-        if feed is not None and not isinstance(feed, Mapping):
+        if feed is not None and not isinstance(feed, _FEEDS):
             raise TypeError(f"Executor.run: feed must be a dict, got {type(feed).__name__}")
-        fetches = [fetch_list] if isinstance(fetch_list, Tensor | str) else list(fetch_list or ())
+        fetches = [fetch_list] if isinstance(fetch_list, _FETCHES) else list(fetch_list or ())
 
         with program._running:
             job = _job_for(program, fetches)
@@ -159,9 +160,11 @@ def _feeds_for(program: Program, job: _Job, feed: Mapping[str, Any]) -> list[Ten
 
 
 def _fetched(job: _Job, computed: list[Tensor], return_numpy: bool) -> list[Any]:
-    results = iter(computed)
-    values = [
-        next(results) if is_computed else fetch.detach().clone()
-        for fetch, is_computed in zip(job.fetches, job.computed, strict=True)
-    ]
-    return [value.cpu().numpy() for value in values] if return_numpy else values
+    values = computed
+    if not all(job.computed):
+        results = iter(computed)
+        values = [
+            next(results) if is_computed else fetch.detach().clone()
+            for fetch, is_computed in zip(job.fetches, job.computed, strict=True)
+        ]
+    return [(x.cpu() if x.is_cuda else x).numpy() for x in values] if return_numpy else values

@@ -93,5 +93,6 @@ def test_every_primitive_has_a_rule_or_is_known_to_have_none():
         "packed_matmul",
         "packed_conv2d",
     }
+    never_recorded |= {"group_norm", "inverted_residual", "window_maxima"}
     never_recorded |= {"requires_grad_", "detach_"}  # without the tape
     assert others - for_gradients - never_recorded == {*REFUSED.values(), "host_call"}

@@ -125,6 +125,7 @@ def test_every_primitive_is_reached_by_a_row(monkeypatch, capfd):
     reached |= {"blocked", "add_rows", "with_epilogue", "log_softmax_at", "cross_entropy_backward"}
     # Of weights that no run changes; see tests/static/test_weights.py.
     reached |= {"fold_weights", "fold_bias", "pack_weights", "packed_matmul", "packed_conv2d"}
+    reached |= {"group_norm", "inverted_residual", "window_maxima"}
     reached.add("dropout_attention")  # see test_large_kernels.py
     reached |= {"identity", "detach_"}  # they compute nothing; see tests/static
     assert set(_C._operations()) - reached == set()

@@ -40,12 +40,12 @@ def assert_near(got, expected, tolerance=2e-5):
 def planned(monkeypatch, capfd):
     """Checks a model against eager mode and across thread counts, and gives its plan."""
 
-    def plan(model, *inputs, dtype=None):
+    def plan(model, *inputs, dtype=None, tolerance=2e-5):
         monkeypatch.setenv("MINIGRAD_DEBUG", "dump,poison")
         predict, threads = predicting(with_statistics(model), dtype), mg.get_num_threads()
         got = mg.compile(predict, fullgraph=True)(*inputs)
         listing = capfd.readouterr().err.partition("after hoist:")[2]
-        tolerance = {mg.bfloat16: 3e-2, mg.float16: 4e-3}.get(dtype or inputs[0].dtype, 2e-5)
+        tolerance = {mg.bfloat16: 3e-2, mg.float16: 4e-3}.get(dtype or inputs[0].dtype, tolerance)
         assert_near(got, predict(*inputs), tolerance)
         mg.set_num_threads(threads % 3 + 1)
         try:
@@ -85,6 +85,8 @@ def test_products(planned, rows, depth, columns, dtype):
         ((2, 48, 11, 12), 40, {"kernel_size": 3, "padding": 1, "stride": 2}),
         ((2, 5, 8, 9), 16, {"kernel_size": (2, 5), "dilation": (3, 2), "padding": (4, 9)}),
         ((1, 32, 1, 1), 16, {"kernel_size": 3, "padding": 5}),
+        ((1, 7, 3, 700), 65, {"kernel_size": 3, "stride": (1, 2), "padding": (0, 1)}),
+        ((40, 600, 2, 2), 20, {"kernel_size": 2}),
         ((1, 64, 20, 20), 3, {"kernel_size": 3, "padding": 1}),
     ],
 )
@@ -106,7 +108,72 @@ def test_inverted_residuals(planned, side, channels, kernel, stride, dtype):
         *(nn.BatchNorm2d(channels), nn.Hardswish()),
         *(nn.Conv2d(channels, 13, 1), nn.BatchNorm2d(13, affine=False)),
     )
-    assert "batch_norm" not in planned(model, mg.randn(2, 11, side, side + 1), dtype=dtype)
+    listing = planned(model, mg.randn(2, 11, side, side + 1), dtype=dtype)
+    assert "batch_norm" not in listing
+
+
+class Inverted(nn.Module):
+    def __init__(self, thin, wide, stride, activation):
+        super().__init__()
+        self.first, self.last = nn.Conv2d(8, thin, 3, padding=1), nn.Conv2d(thin, 30, 1)
+        self.body = nn.Sequential(
+            *(nn.Conv2d(thin, wide, 1), nn.BatchNorm2d(wide), activation),
+            *(nn.Conv2d(wide, wide, 3, stride, 1, groups=wide, bias=False), activation),
+            nn.Conv2d(wide, thin, 1),
+        )
+
+    def forward(self, x):
+        y = self.body(x := self.first(x))
+        return self.last(y + x if x.shape == y.shape else y)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(
+    ("shape", "thin", "wide", "stride", "activation"),
+    [
+        ((1, 8, 31, 57), 16, 96, 2, nn.ReLU6(inplace=True)),
+        ((3, 8, 20, 9), 11, 67, 1, nn.SiLU()),
+        ((2, 8, 1, 130), 24, 144, 2, nn.ReLU()),
+        ((13, 8, 4, 1), 70, 1100, 1, nn.Identity()),
+    ],
+)
+def test_a_wide_image_is_never_made(planned, shape, thin, wide, stride, activation, dtype):
+    listing = planned(Inverted(thin, wide, stride, activation), mg.randn(shape), dtype=dtype)
+    assert "inverted_residual" in listing
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("bias", [False, True])
+def test_products_of_one_row_are_joined(planned, bias, dtype):
+    class Heads(nn.ModuleList):
+        def forward(self, x):
+            q, k, v = (layer(x) for layer in self)
+            return mg.cat([q.view(2, 20).t().flatten(), (k * v[..., 3:20])[0, 0]])
+
+    model = Heads(nn.Linear(33, width, bias) for width in (40, 17, 70))
+    assert planned(model, mg.randn(1, 1, 33), dtype=dtype).count("packed_matmul") == 1
+
+
+@pytest.mark.parametrize(("scale", "shift"), [(1, 0), (1e30, 0), (1e-30, 0), (1, 1e3)])
+@pytest.mark.parametrize("batch", [1, 5])
+def test_group_norm_keeps_its_range(planned, scale, shift, batch):
+    model = Mixed(nn.GroupNorm(3, 24, eps=0))
+    model.first.weight.data *= scale
+    model.first.bias.data.mul_(scale).add_(shift)
+    nn.init.normal_(model.between.weight), nn.init.normal_(model.between.bias)
+    assert "group_norm" in planned(model, mg.randn(batch, 4, 23, 40), tolerance=2e-5 + shift * 1e-6)
+
+
+def test_group_norm_of_many_channels(planned):
+    layers = nn.Conv2d(3, 5000, 1), nn.GroupNorm(10, 5000), nn.Conv2d(5000, 2, 1)
+    assert "group_norm" in planned(nn.Sequential(*layers), mg.randn(2, 3, 2, 3))
+
+
+def test_pooling_passes_a_nan_on():
+    model, x = Mixed(nn.MaxPool2d(3, 2, 1, ceil_mode=True)), mg.randn(1, 4, 12, 12)
+    x[0, 0, 0, 0] = float("nan")
+    predict = predicting(nn.Sequential(model, nn.ReLU6()))
+    mg.testing.assert_close(mg.compile(predict)(x), predict(x), equal_nan=True)
 
 
 class Mixed(nn.Module):

@@ -91,6 +91,19 @@ def attend(
     return finished(weights @ value), finished(weights) if need_weights else None
 
 
+def _decodes(query: Tensor, key: Tensor, value: Tensor) -> bool:
+    """Whether one token attends, and nothing is broadcast but the heads."""
+    if _recording.is_building() or not query.ndim == key.ndim == value.ndim == 4:
+        return False
+    fits = key.shape[:2] == value.shape[:2] and query.shape[0] == key.shape[0]
+    return (
+        fits
+        and query.shape[2] == 1
+        and 0 not in (*query.shape, key.shape[1])
+        and query.shape[1] % key.shape[1] == 0
+    )
+
+
 def _shared_heads(x: Tensor, heads: int) -> Tensor:
     *batch, own, length, width = x.shape
     if not own or heads % own:
@@ -133,6 +146,14 @@ def scaled_dot_product_attention(
             attn_mask = as_bias(~attn_mask, dtype)
         elif attn_mask.dtype not in (dtype, _C.float32):
             raise RuntimeError(f"{_NAME}: expected a bool or {dtype} mask, got {attn_mask.dtype}")
+    if enable_gqa and not (is_causal or dropout_p) and _decodes(query, key, value):
+        # The heads of a group are the queries of one head, which reads its keys once, in place.
+        grouped = query.reshape(query.shape[0], key.shape[1], -1, query.shape[3])
+        if attn_mask is not None:
+            attn_mask = attn_mask.expand(*query.shape[:3], key.shape[2])
+            attn_mask = attn_mask.reshape(*grouped.shape[:3], key.shape[2])
+        mixed = attend(grouped, key, value, attn_mask, 0.0, False, scale)[0]
+        return _C._as_new(mixed.reshape(*query.shape[:3], value.shape[3]))
     if enable_gqa:
         key, value = (_shared_heads(x, query.shape[-3]) for x in (key, value))
     return attend(query, key, value, attn_mask, dropout_p, is_causal, scale)[0]
