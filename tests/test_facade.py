@@ -357,7 +357,7 @@ def test_no_extra_name_hides_a_real_one(python):
 
         for module in extras.MODULES:
             hidden = extras.members(module, ()).keys() & set(modules._known(module))
-            assert hidden <= {"__version__", "device"}, (module, hidden)
+            assert hidden <= {"__version__", "device", "GradScaler"}, (module, hidden)
     """)
 
 
@@ -387,3 +387,19 @@ def test_a_lacking_member_is_not_listed_and_may_be_assigned():
     assert "svd" not in dir(x) and "sum" in dir(x) and not hasattr(x, "svd")
     x.mode = "mine"
     assert x.mode == "mine" and "mode" not in dir(minigrad.ones(1))
+
+
+def test_a_scaler_for_a_gpu_that_is_absent_is_disabled(python):
+    code = """
+        import torch
+        scalers = torch.cuda.amp.GradScaler(), torch.amp.GradScaler(), torch.GradScaler("cpu")
+        scalers[0].load_state_dict({})
+        print([scaler.scale(torch.ones(())).item() for scaler in scalers])
+    """
+    assert python(code) == ["[1.0, 1.0, 65536.0]"]
+
+
+def test_what_a_class_lacks_is_named():
+    for owner, name in (nn.ReLU(), "register_backward_hook"), (minigrad.Generator(), "clone_state"):
+        with pytest.raises(AttributeError, match=f"minigrad lacks PyTorch's .*{name}"):
+            getattr(owner, name)

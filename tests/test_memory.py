@@ -94,3 +94,10 @@ print(resident() - before)
 """
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
     assert int(done.stdout) < (110 if release == "pass" else 30)
+
+
+@pytest.mark.parametrize("call", [m.median, m.bincount])
+def test_counting_small_integers_takes_no_wide_copy(call):
+    x = m.ones(20 * MB, dtype=m.uint8)
+    m.cuda.empty_cache()
+    assert call(x).flatten()[-1] in (1, 20 * MB) and cached() < 30 * MB

@@ -309,3 +309,17 @@ def test_no_special_method_runs_wherever_a_file_puts_a_module():
             accepted += 1
         assert calls == [], at
     assert accepted > 10  # as the value of an attribute, say
+
+
+def test_parameters_keep_their_attributes_and_containers_their_identity():
+    model, shared = nn.Linear(1, 1), [1]
+    model.weight.need_clip, model.bias.tags = False, {"no_decay"}
+    back, first, second = loaded(saved([model, shared, shared]))
+    assert back.weight.need_clip is False and back.bias.tags == {"no_decay"} and first is second
+
+
+def test_a_dict_that_would_lose_an_attribute_is_refused():
+    settings = type("Settings", (dict,), {})(rate=1)
+    settings.rate, settings.name = 1, "first"
+    with pytest.raises(TypeError, match="the attribute 'name' of the Settings"):
+        saved(settings)

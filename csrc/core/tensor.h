@@ -23,8 +23,12 @@ struct Storage : Counted {
   // For those who would write without apply(): plans, and other libraries.
   bool is_shared_read_only() const { return read_only || on_write; }
 
-  // Whether another library or process may write it, which `writes` would not count.
+  // Whether another library or process may have written it, which `writes` would not count.
   bool is_exposed() const { return lent || owner; }
+
+  // Whether that is so just now. Otherwise `changes` grows with every write.
+  bool is_on_loan() const { return open_loans || owner; }
+  uint64_t changes() const { return writes + loans; }
 
   std::byte* memory() {
     if (deferred) [[unlikely]]
@@ -37,12 +41,14 @@ struct Storage : Counted {
   std::shared_ptr<Deferred> deferred;  // if so, memory() makes `data`; see growth.h
   size_t owned_bytes = 0;
   std::shared_ptr<void> owner;
+  std::shared_ptr<void> dependents;  // see program/weights.cpp
   // For a weight that is computed from parameters: passes each write on to them.
   using OnWrite = std::function<void(const TensorImpl& written)>;
   std::shared_ptr<const OnWrite> on_write;
   Device device;
   bool read_only = false;
-  bool lent = false;        // an array of another library may point into it
+  bool lent = false;                                // an array of another library may point into it
+  std::atomic<uint32_t> loans = 0, open_loans = 0;  // how many there have been, and still are
   uint64_t version = 0;     // counts writes, so that backward can tell that a saved tensor changed
   uint64_t writes = 0;      // counts those through .data too
   uint64_t body = 0;        // the control-flow body that made it, which alone may write it

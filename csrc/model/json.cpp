@@ -159,6 +159,7 @@ std::span<const Json> Json::items(size_t count, bool or_more) const {
 
 const Json* Json::find(std::string_view key) const {
   const List& entries = as<Object>().entries;
+  if (entries.size() > 2 * kMaxFields) fail_unexpected();
   for (size_t i = 0; i < entries.size(); i += 2) {
     if (entries[i].is(key)) return &entries[i + 1];
   }

@@ -20,6 +20,7 @@ class Json {
     List entries;  // keys and values in turn
   };
   static constexpr int kMaxNesting = 128;
+  static constexpr size_t kMaxFields = 64;  // of an object that is searched by key
 
   static Json parse(std::string_view text);
 

@@ -136,7 +136,11 @@ std::span<const Json> pairs_of(const Json& node) {
 }  // namespace
 
 SavedModel read_model(const ReadBytes& read, int64_t size) {
-  const Json header = read_header(read, size), *const metadata = header.find("__metadata__");
+  const Json header = read_header(read, size), *metadata = nullptr;
+  const Json::List& table = header.as<Json::Object>().entries;
+  for (size_t i = 0; i < table.size(); i += 2) {
+    if (table[i].is("__metadata__")) metadata = &table[i + 1];
+  }
   const auto note = [&](std::string_view key) {
     return metadata && metadata->is<Json::Object>() ? metadata->find(key) : nullptr;
   };

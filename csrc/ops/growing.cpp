@@ -35,6 +35,7 @@ bool grow_in_place(const Inputs& parts, const Attrs& attrs, Tensors& results) {
 
   Deferred* const earlier = old->storage->deferred.get();
   std::shared_ptr<Room> room = earlier ? earlier->get() : nullptr;
+  if (earlier && !room) return false;  // what needed its memory would need the next one's too
   int64_t expected = before;
   const bool continues = room && room->rows == rows && earlier->length == before &&
                          earlier->item_size == item && after <= room->pitch &&

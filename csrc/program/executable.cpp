@@ -14,6 +14,9 @@ constexpr size_t kMaxPlanBytes = 64 << 20;  // of their footprints, beyond the l
 // parts of those would pin the heap between blocks of every size.
 constexpr size_t kRarestPlanned = kMaxPlans * 5 / 4, kRecentCalls = 4096;
 
+// Packing takes as long as this many products with one row.
+constexpr int kRepayingRuns = 16;
+
 // The addresses of an input.
 struct Span {
   uintptr_t begin, end;
@@ -59,9 +62,19 @@ Executable::Executable(Program finished, bool keeps_history, std::vector<bool> w
       keeps_history_(keeps_history),
       weights_(std::move(weights)) {}
 
-bool Executable::is_steady(const Tensors& inputs, size_t i) const {
-  return i < weights_.size() && weights_[i] && !written[i] && inputs[i]->device().is_host() &&
-         !inputs[i]->storage->is_exposed();
+void Executable::watch_weights(const Tensors& inputs) const {
+  constexpr auto relaxed = std::memory_order_relaxed;
+  uint64_t stamp = 0;
+  for (size_t i = 0; i < weights_.size(); ++i) {
+    const Storage* const storage = inputs[i]->storage.get();
+    if (weights_[i] && !written[i])
+      stamp += storage->changes() + reinterpret_cast<uintptr_t>(storage);
+  }
+  const int before = unrest_.load(relaxed);
+  const int now = std::clamp(before + (stamp != weights_stamp_.load(relaxed) ? kRepayingRuns : -1),
+                             0, 4 * kRepayingRuns);
+  weights_stamp_.store(stamp, relaxed), unrest_.store(now, relaxed);
+  if (now == 0 || now == 4 * kRepayingRuns) is_restless_.store(now > 0, relaxed);
 }
 
 Signature Executable::signature(const Tensors& inputs, const Bindings& bindings,
@@ -79,15 +92,19 @@ Signature Executable::signature(const Tensors& inputs, const Bindings& bindings,
     key.add(t->device().memory());
     if (only && !(*only)[i]) continue;
     with_layouts ? key.add(*t, t->dtype) : key.add(static_cast<int64_t>(t->dtype));
+    const bool is_steady = !only && i < weights_.size() && weights_[i] && !written[i] &&
+                           t->device().is_host() && !t->storage->is_on_loan();
+    signature.steady.push_back(is_steady);
     const bool differentiable = requires_grad(t), leaf = differentiable && !edge_of(t).node;
     key.add(differentiable | leaf << 1 | t->silent << 2 | t->untracked << 3 |
-            t->storage->is_shared_read_only() << 4 | (!only && is_steady(inputs, i)) << 5);
+            t->storage->is_shared_read_only() << 4 | is_steady << 5);
     // Asking a deferred storage for its address would copy it. Nothing else lies at its room's.
     Deferred* const deferred = t->storage->deferred.get();
     const std::shared_ptr<Room> room = deferred ? deferred->get() : nullptr;
     const auto begin = reinterpret_cast<uintptr_t>(room ? room->memory->data : t->data());
     spans.push_back({begin, begin + t->extent() * item_size(t->dtype), t.get(), i});
   }
+  key.add(signature.is_restless = !only && is_restless_.load(std::memory_order_relaxed));
   key.add(context().place ? context().place->memory() : -1);
   for (const auto& binding : bindings) key.add(binding.second.value());
   describe_aliasing({spans.data(), spans.size()}, written, signature);
@@ -119,7 +136,7 @@ Planned Executable::plan(const Tensors& inputs, const Bindings& bindings,
     sightings_.erase(hash);
   }
 
-  plans_.push_front({hash, signature.key, make_plan(inputs, bindings)});
+  plans_.push_front({hash, signature.key, make_plan(inputs, bindings, signature)});
   size_t count = 0, bytes = 0;
   plans_.remove_if([&](const Entry& entry) {
     bytes += entry.planned.plan ? entry.planned.plan->footprint() : 0;
@@ -128,7 +145,8 @@ Planned Executable::plan(const Tensors& inputs, const Bindings& bindings,
   return plans_.front().planned;
 }
 
-Planned Executable::make_plan(const Tensors& inputs, const Bindings& bindings) const {
+Planned Executable::make_plan(const Tensors& inputs, const Bindings& bindings,
+                              const Signature& signature) const {
   Lowering lowering(inputs);
   lowering.replay(program, bindings);
   // Where gradients are taken, the weights that learn change from run to run.
@@ -137,8 +155,10 @@ Planned Executable::make_plan(const Tensors& inputs, const Bindings& bindings) c
       keeps_history_ ? lowering.has_tape : std::ranges::any_of(program.code, is_gradient);
   for (size_t i = 0; i < inputs.size(); ++i) {
     lowering.graph.buffers[i].is_steady =
-        is_steady(inputs, i) && !(learns && requires_grad(inputs[i]));
+        signature.steady[i] && !(learns && requires_grad(inputs[i]));
   }
+  // Something else may change the weights between steps, as it does those of a target network.
+  lowering.graph.is_restless = learns || signature.is_restless;
   auto history = keeps_history_ ? std::make_shared<History>() : nullptr;
   if (history && !history->take_from(lowering)) return {};
   if (history && history->is_empty()) history = nullptr;

@@ -11,6 +11,9 @@ namespace mg {
 struct Signature {
   Key key;
   bool overlaps = false;  // an input that the program writes shares addresses with another
+  // As the key has them, though another thread may have changed that since.
+  SmallVector<bool, 64> steady;
+  bool is_restless = false;
 };
 
 class History;
@@ -37,6 +40,10 @@ class Executable {
   // Runs the instructions one by one, as eager code: results join the ordinary tape.
   void interpret(const Tensors& inputs, const Bindings& bindings, std::vector<Event>& events) const;
 
+  // Call it after each run, unless rounding must not depend on earlier ones. While the weights
+  // change every few runs, plans prepare only those that one run repays.
+  void watch_weights(const Tensors& inputs) const;
+
   size_t plan_count() const;
 
   const Program program;
@@ -49,12 +56,14 @@ class Executable {
     Planned planned;
   };
 
-  Planned make_plan(const Tensors& inputs, const Bindings& bindings) const;
-
-  bool is_steady(const Tensors& inputs, size_t i) const;
+  Planned make_plan(const Tensors& inputs, const Bindings& bindings,
+                    const Signature& signature) const;
 
   const bool keeps_history_;
   const std::vector<bool> weights_;
+  mutable std::atomic<uint64_t> weights_stamp_ = 0;
+  mutable std::atomic<int> unrest_ = 0;
+  mutable std::atomic<bool> is_restless_ = false;
   mutable std::mutex mutex_;
   mutable int64_t configuration_ = 0;  // of the back end, when the plans were made
   mutable std::list<Entry> plans_;     // the latest first

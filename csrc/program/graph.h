@@ -47,6 +47,7 @@ struct GraphNode {
 
 struct Graph {
   size_t input_count = 0;
+  bool is_restless = false;  // its steady inputs may have to be prepared at every run
   std::vector<Buffer> buffers;
   std::vector<GraphNode> nodes;
 };

@@ -91,6 +91,7 @@ void Job::run(const Tensors& feeds, std::vector<Event>& events, PlanRunner runne
     throw explained;
   }
   plan ? runner(*plan, inputs, events) : executable->interpret(inputs, bindings, events);
+  if (!differentiates) executable->watch_weights(inputs);
 
   // A fetch shares its memory with no input and no other fetch.
   inputs.clear();

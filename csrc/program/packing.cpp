@@ -51,6 +51,8 @@ namespace {
 
 // Smaller weights are read in place as quickly.
 constexpr int64_t kFewestPacked = 256;
+// Rows or pixels that repay packing within one run.
+constexpr int64_t kRepayingRows = 512;
 // Thin products of many rows are better off in chains.
 constexpr int64_t kChainedWeights = 16 << 10, kChainedRows = 512;
 
@@ -94,10 +96,17 @@ class Packer {
  private:
   bool is_steady(const Access& a) const { return a.buffer < 0 || is_steady_[a.buffer]; }
 
+  // The size of a result for which each weight is used often enough.
+  int64_t least_uses(const GraphNode& node) const {
+    const Dims& shape = node.out[0].layout.shape;
+    const Dim filters = node.op->name == "conv2d" ? shape[1] : shape.back();
+    return std::max<int64_t>(graph_.is_restless * kRepayingRows * filters.value(), 1);
+  }
+
   bool can_pack(const GraphNode& node, std::string_view name) const {
     return node.op->name == name && widened(node.out[0].dtype) == DType::Float32 &&
            is_steady(node.in[1]) && node.in[1].layout.numel() >= kFewestPacked &&
-           node.out[0].layout.numel() > 0;
+           node.out[0].layout.numel() >= least_uses(node);
   }
 
   Access add(const Op& op, Attrs attrs, std::vector<Access> inputs, DType dtype, Layout layout) {
@@ -263,7 +272,9 @@ class Packer {
     const Packing packing = backend_of({}).packing(*node.op, NodeCall(node));
     if (packing.size == 0) return false;
     Access weight = node.in[1], bias = node.in[2];
-    const GraphNode* const norm = is_steady(bias) ? foldable(node.out[0]) : nullptr;
+    // Scaled weights could leave the range of float16.
+    const bool may_fold = is_steady(bias) && weight.dtype != DType::Float16;
+    const GraphNode* const norm = may_fold ? foldable(node.out[0]) : nullptr;
     // That of a depthwise convolution has the channels innermost.
     const Layout dense = {shape,
                           dense_strides(shape, groups > 1 ? Ints{0, 3, 2, 1} : Ints{3, 2, 1, 0})};

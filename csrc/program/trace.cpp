@@ -390,6 +390,7 @@ Trace::Outcome Trace::run(const Bound& call, std::vector<Event>& events, PlanRun
     apply_events(events);
     throw;
   }
+  if (patience > 0) executable_->watch_weights(call.inputs);
   if (planned.history) planned.history->attach(call.inputs, events);
   apply_events(events);
   return kDone;

@@ -13,9 +13,9 @@ namespace mg {
 
 struct MadeWeights {
   struct Source {
-    Ref<Storage> storage;
+    const Storage* storage;  // whose end empties all of this
     const std::byte* data;
-    uint64_t writes;
+    uint64_t changes;
   };
   std::vector<Source> sources;
   Ref<Storage> contents;
@@ -27,6 +27,25 @@ namespace {
 std::mutex* made_mutex = new std::mutex;
 [[maybe_unused]] const int renews_mutex =
     pthread_atfork(nullptr, nullptr, [] { made_mutex = new std::mutex; });
+
+// What has been made of one storage. A plan that is no longer used must not keep that.
+struct Dependents {
+  ~Dependents() {
+    const std::lock_guard lock(*made_mutex);
+    for (const auto& each : all) {
+      if (const auto made = each.lock()) *made = {};
+    }
+  }
+
+  static void add(Storage& storage, const std::shared_ptr<MadeWeights>& made) {
+    if (!storage.dependents) storage.dependents = std::make_shared<Dependents>();
+    auto& all = static_cast<Dependents*>(storage.dependents.get())->all;
+    std::erase_if(all, [&](const auto& each) { return each.expired() || each.lock() == made; });
+    all.push_back(made);
+  }
+
+  std::vector<std::weak_ptr<MadeWeights>> all;
+};
 
 std::shared_ptr<MadeWeights> find_made(Key key) {
   static auto& known = *new std::unordered_map<Key, std::weak_ptr<MadeWeights>, Key::Hash>;
@@ -85,13 +104,14 @@ struct PreparedWeights::Recipe {
   }
 
   Ref<Storage> fetch(const Tensors& inputs) const {
-    bool is_theirs = made != nullptr, is_current = is_theirs;
+    bool is_theirs = made && made->contents, is_current = is_theirs;
     for (size_t i = 0; is_theirs && i < sources.size(); ++i) {
       const Tensor& x = inputs[sources[i]];
-      is_theirs = made->sources[i].storage == x->storage && made->sources[i].data == x->data();
-      is_current &= is_theirs && made->sources[i].writes == x->storage->writes;
+      is_theirs =
+          made->sources[i].storage == x->storage.get() && made->sources[i].data == x->data();
+      is_current &= is_theirs && made->sources[i].changes == x->storage->changes();
     }
-    if (is_current && made->contents) return made->contents;
+    if (is_current) return made->contents;
     if (!is_theirs) {
       Key whole = key;
       for (int i : sources) whole.add(inputs[i]->storage.get()), whole.add(inputs[i]->data());
@@ -99,8 +119,11 @@ struct PreparedWeights::Recipe {
       if (made->contents) return fetch(inputs);
     }
     made->contents = {}, made->sources.clear();
-    for (int i : sources)
-      made->sources.push_back({inputs[i]->storage, inputs[i]->data(), inputs[i]->storage->writes});
+    for (int i : sources) {
+      Storage& storage = *inputs[i]->storage;
+      made->sources.push_back({&storage, inputs[i]->data(), storage.changes()});
+      Dependents::add(storage, made);
+    }
     return made->contents = compute(inputs);
   }
 };

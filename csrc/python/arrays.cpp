@@ -90,12 +90,23 @@ Tensor share_gpu_memory(uintptr_t address, DType dtype, const Dims& shape, const
   return Tensor::make(layout, dtype, std::move(storage));
 }
 
+void begin_loan(Storage& storage) { storage.lent = true, ++storage.open_loans, ++storage.loans; }
+
+// Keeps memory alive while another library may use it.
+struct OnLoan {
+  explicit OnLoan(const Tensor& x) : tensor(alias(x)) { begin_loan(*x->storage); }
+  OnLoan(const OnLoan&) = delete;
+  ~OnLoan() { --tensor->storage->open_loans; }
+
+  Tensor tensor;
+};
+
 // What an array interface needs, and a tensor that keeps the memory alive. It may be a GPU's.
 Typed<"tuple[int, bool, tuple[int, ...], Tensor]"> describe_memory(const Tensor& x,
                                                                    const std::string& reader,
                                                                    bool lends) {
   require_values(x, reader);
-  x->storage->lent |= lends;
+  if (lends) begin_loan(*x->storage);  // a bare address is never given back
   py::tuple strides(x->rank());
   for (int d = 0; d < x->rank(); ++d) strides[d] = x->strides[d] * item_size(x->dtype);
   const void* const address = x->storage->memory() ? x->data() : nullptr;
@@ -227,8 +238,8 @@ dlpack::Element element_of(DType dtype) {
 // is the consumer's, or 0 if it asks for no ordering.
 template <class Loan>
 py::object lend(const Tensor& x, [[maybe_unused]] bool copied, uintptr_t stream) {
-  struct Lender {
-    Tensor tensor;
+  struct Lender : OnLoan {
+    using OnLoan::OnLoan;
     std::optional<Fence> fence = {};  // ends first, before the allocator has the block again
     Loan loan = {};
   };
@@ -236,7 +247,7 @@ py::object lend(const Tensor& x, [[maybe_unused]] bool copied, uintptr_t stream)
   if (x->storage->is_shared_read_only() && !kIsVersioned<Loan>) {
     throw py::buffer_error("__dlpack__: only DLPack 1 can say that a tensor is read-only");
   }
-  std::unique_ptr<Lender> lender(new Lender{alias(x)});
+  std::unique_ptr<Lender> lender(new Lender(x));
   const Device device = x->device();
   if (stream && !device.is_host()) {
     Gpu& gpu = gpu_of(device);
@@ -244,7 +255,6 @@ py::object lend(const Tensor& x, [[maybe_unused]] bool copied, uintptr_t stream)
     // Our later work waits for the legacy default stream by itself.
     if (stream != dlpack::kLegacyStream && stream != gpu.stream()) lender->fence.emplace(gpu);
   }
-  x->storage->lent = true;
   Loan& loan = lender->loan;
   loan.view = {.data = x->storage->memory() ? x->data() : nullptr,
                .device_type = device.is_host() ? dlpack::kHost : dlpack::kCuda,
@@ -396,6 +406,9 @@ void define_arrays(py::module_& module) {
   module.def("_laid_over", laid_over);
   module.def("_share_array", share_array);
   module.def("_share_gpu_memory", share_gpu_memory);
+  module.def("_lend", [](const Tensor& x) -> py::object {
+    return py::capsule(new OnLoan(x), [](void* loan) { delete static_cast<OnLoan*>(loan); });
+  });
   module.def("_describe_memory", describe_memory, py::arg("x"), py::arg("reader"),
              py::arg("lends") = false);
   module.def("_stream_of", [](Device device) { return gpu_of(device).stream(); });

@@ -83,14 +83,25 @@ void define_device(py::module_& module) {
   module.def("_resolved", resolved);
 }
 
+bool is_asked_by_package() {
+  auto frame = py::reinterpret_borrow<py::object>(reinterpret_cast<PyObject*>(PyEval_GetFrame()));
+  for (; frame && !frame.is_none(); frame = frame.attr("f_back")) {
+    const std::string module = py::str(frame.attr("f_globals").attr("get")("__name__"));
+    if (module != "abc") return module.starts_with("minigrad.");
+  }
+  return true;
+}
+
 void define_free_dim(py::module_& module) {
   py::class_<FreeDim> type(module, "_FreeDim", "A size that only a run of a program knows.");
   free_dim_type = reinterpret_cast<PyTypeObject*>(type.ptr());
-  // In a trace it passes for an int. Assigning __class__ would change the class of the type itself.
+  // It passes for an int, so that code takes the branch that it would in eager mode. Only the
+  // package itself can tell, in an explicit program. Assigning __class__ would change the type's
+  // own class.
   const py::object own_class =
       py::module_::import("builtins").attr("property")(py::cpp_function([](py::handle) {
-        return py::handle(
-            reinterpret_cast<PyObject*>(context().free_sizes ? &PyLong_Type : free_dim_type));
+        const bool passes = context().free_sizes || (context().recorder && !is_asked_by_package());
+        return py::handle(reinterpret_cast<PyObject*>(passes ? &PyLong_Type : free_dim_type));
       }));
   PyDict_SetItemString(free_dim_type->tp_dict, "__class__", own_class.ptr());
   type.def("__repr__", [](const FreeDim& self) { return to_text(self.dim); });

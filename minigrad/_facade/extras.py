@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NoReturn
 
-from minigrad import _C, nn, profiler
+from minigrad import _C, amp, cuda, nn, profiler
 from minigrad._system import lacking
 from minigrad._tensor.overrides import DisableTorchFunctionSubclass
 from minigrad.distributions.beta import _sample_dirichlet
@@ -112,6 +112,19 @@ class device(metaclass=_Devices):
         return _Meta(type) if type == "meta" else _C.device(type, index)
 
 
+class GradScaler(amp.GradScaler):
+    """As in PyTorch, one for a GPU is disabled where there is none. Scripts count on that."""
+
+    def __init__(self, device: Any = "cuda", *args: Any, **options: Any) -> None:
+        super().__init__(device, *args, **options)
+        self._enabled &= _C.device(device).type != "cuda" or cuda.is_available()
+
+
+class _CudaScaler(GradScaler):
+    def __init__(self, *args: Any, **options: Any) -> None:
+        super().__init__("cuda", *args, **options)
+
+
 def _profile(enabled: bool = True, **options: Any) -> AbstractContextManager[Any]:
     """The older way to ask for a profile."""
     return profiler.profile(**options) if enabled else nullcontext()
@@ -138,10 +151,13 @@ _INITS = "constant dirac eye kaiming_normal kaiming_uniform normal orthogonal sp
 
 _HARMLESS: dict[str, dict[str, Any]] = {
     "torch": {
+        "GradScaler": GradScaler,
         **{"device": device, "__version__": VERSION, "_sample_dirichlet": _sample_dirichlet},
         **{f"_foreach_{x}{y}": _for_each(x + y) for x in _FOR_EACH.split() for y in ("", "_")},
         **{f"_foreach_{x}": _for_each(x) for x in ("copy_", "norm", "zero_")},
     },
+    **{f"torch.amp{file}": {"GradScaler": GradScaler} for file in ("", ".grad_scaler")},
+    **{f"torch.cuda.amp{file}": {"GradScaler": _CudaScaler} for file in ("", ".grad_scaler")},
     "torch.nn.functional": {"upsample": nn.functional.interpolate},
     "torch.nn.init": {
         name: getattr(nn.init, f"{name}_")

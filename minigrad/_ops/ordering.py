@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from minigrad import _C
+from minigrad import _C, _recording
 from minigrad._C import Tensor
 from minigrad._ops.arithmetic import _number_like, _require_floats, lerp
 from minigrad._ops.checks import checked
@@ -145,6 +145,15 @@ def kthvalue(input: Tensor, k: int, dim: int = -1, keepdim: bool = False) -> Sel
     return _along(input, _order("kthvalue", input, dim, False, k, k - 1), dim, keepdim)
 
 
+def _middle_of(x: Tensor) -> Tensor:
+    """Eager mode can spare the indices, which take up to sixteen times the memory."""
+    if _recording.active or not x.is_cpu or x.dtype in (_C.bool, _C.bfloat16):
+        return median(x, 0).values  # type: ignore[no-any-return]
+    values, rank = x.clone(), (len(x) - 1) // 2
+    values.numpy().partition([rank, -1])  # type: ignore[attr-defined]
+    return _C.where(isnan(values[-1]), values[-1], values[rank])
+
+
 @operation()
 def median(input: Tensor, dim: int | None = None, keepdim: bool = False) -> Any:
     """The middle value, or the lower of two; along `dim`, with its index. NaN prevails."""
@@ -154,7 +163,7 @@ def median(input: Tensor, dim: int | None = None, keepdim: bool = False) -> Any:
             if not x.dtype.is_floating_point:
                 raise RuntimeError(f"median: an empty {x.dtype} tensor has none, and holds no NaN")
             return x.sum() * math.nan
-        middle = median(x.detach(), 0).values
+        middle = _middle_of(x.detach())
         if not x.dtype.is_floating_point:
             return middle
         return _C.where(x > middle, -math.inf, x).amax()  # so that ties share the gradient
@@ -275,12 +284,16 @@ def bincount(input: Tensor, weights: Tensor | None = None, minlength: int = 0) -
     if input.ndim != 1 or low < 0 or minlength < 0:
         raise RuntimeError("bincount: expected a 1-d tensor, and no negative element or minlength")
     if weights is None or high < 0:
-        weights = _C._full(input.shape, 1, _C.int64, input.device)
+        weights = _C._full((), 1, _C.int64, input.device).expand(input.shape)
     elif weights.shape != input.shape:
         raise RuntimeError(f"bincount: expected weights of shape {tuple(input.shape)}")
     elif weights.dtype is not _C.float32:
         weights = weights.double()
-    return _filled(weights, max(high + 1, minlength), 0).scatter_add(0, input.long(), weights)
+    counts = _filled(weights, max(high + 1, minlength), 0)
+    size = max(len(counts), 2**20)  # the indices are widened in pieces
+    for indices, part in zip(input.split(size), weights.split(size), strict=True):
+        counts = counts.scatter_add(0, indices.long(), part)
+    return counts
 
 
 def _distinct(input: Tensor, dim: int | None, sorts: bool, inverse: bool, counts: bool) -> Any:

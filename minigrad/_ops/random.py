@@ -16,6 +16,7 @@ from minigrad._ops.checks import checked
 from minigrad._ops.creation import Shape, _made, made_like, shape_of
 from minigrad._ops.definition import Operand, method, operation, whole
 from minigrad._recording import _P, _R
+from minigrad._system.lacking import explain_in_class
 
 __all__ = [
     "Generator", "bernoulli", "default_generator", "get_rng_state", "initial_seed", "manual_seed",
@@ -382,3 +383,6 @@ def random_(
     low, high = (0, *bounds)[-2:]
     high = _DISTINCT[self.dtype] if high is None else high
     return self.copy_(_integers(self.shape, low, high, self.dtype, generator, self.device))
+
+
+explain_in_class(Generator, ["clone_state", "get_offset", "set_offset"])

@@ -137,10 +137,7 @@ class Pickler:
         elif known := self._numbers.get(_identity(value)):
             put(op.LONG_BINGET + known[0])
         elif kind in (_C.Tensor, nn.Parameter, nn.Buffer):
-            put(
-                functools.partial(self._tensor, self.storages.add(_recording.settled(value)), value)
-            )
-            self._remember(value)
+            self._add_tensor(value, path, outer)
         elif kind in (np.ndarray, np.memmap) or isinstance(value, np.number | np.bool_):
             if value.dtype.str[1:] not in NUMPY_CODES:
                 raise _refusal(f"{value.dtype} array", path)
@@ -162,6 +159,27 @@ class Pickler:
         elif not self._add_container(value, path, (*outer, id(value)), is_key):
             self._add_object(value, path, outer)
 
+    def _add_tensor(self, value: _C.Tensor, path: Steps, outer: tuple[int, ...]) -> None:
+        """A parameter keeps its attributes, such as `need_clip`. Outside a module, plain ones."""
+        put, is_parameter = self._parts.append, type(value) is nn.Parameter
+        state = {
+            name: x
+            for name, x in (vars(value).items() if is_parameter else ())
+            if self._is_exact or isinstance(x, bool | int | float | str | None)
+        }
+        if is_parameter:
+            put(
+                _global("torch._utils", "_rebuild_parameter" + "_with_state" * bool(state))
+                + op.MARK
+            )
+        put(functools.partial(self._tensor, self.storages.add(_recording.settled(value)), value))
+        if is_parameter:
+            put(_CONSTANTS[value.requires_grad] + _call("collections.OrderedDict"))
+            if state:
+                self._add(state, path, (*outer, id(value)))
+            put(op.TUPLE + op.REDUCE)
+        self._remember(value)
+
     def _tensor(self, number: int, value: _C.Tensor) -> list[bytes]:
         x, (kind, key, count, offset, strides) = self.storages.view(number)
         device, hooks = _text(str(x.device)), _call("collections.OrderedDict")
@@ -169,10 +187,7 @@ class Pickler:
         layout = [_integer(offset), *(_tuple(*map(_integer, n)) for n in (x.shape, strides))]
         learns, is_parameter = _CONSTANTS[value.requires_grad], type(value) is nn.Parameter
         rest = *layout, op.NEWFALSE if is_parameter else learns, hooks
-        code = _call("torch._utils._rebuild_tensor_v2", _tuple(*storage) + op.BINPERSID, *rest)
-        return [
-            _call("torch._utils._rebuild_parameter", code, learns, hooks) if is_parameter else code
-        ]
+        return [_call("torch._utils._rebuild_tensor_v2", _tuple(*storage) + op.BINPERSID, *rest)]
 
     def _add_container(self, value: Any, path: Steps, outer: tuple[int, ...], is_key: bool) -> bool:
         kind, put = type(value), self._parts.append
@@ -180,6 +195,10 @@ class Pickler:
             kind = tuple
         elif not self._is_exact and isinstance(value, dict) and kind is not Counter and not is_key:
             kind = OrderedDict if isinstance(value, OrderedDict) else dict
+            if lost := [
+                x for x in getattr(value, "__dict__", ()) if x[0] != "_" and x not in value
+            ]:
+                raise _refusal(f"attribute {lost[0]!r} of the {type(value).__name__}", path)
         if kind in (tuple, list, set, frozenset):
             is_set = kind in (set, frozenset)
             put(_global("builtins", kind.__name__) if is_set else b"")
@@ -210,7 +229,11 @@ class Pickler:
                 put(op.BUILD)
         else:
             return False
-        if self._is_exact and kind not in (tuple, frozenset) and id(value) not in self._numbers:
+        if (
+            kind is type(value)
+            and kind not in (tuple, frozenset)
+            and id(value) not in self._numbers
+        ):
             self._remember(value)
         return True
 

@@ -207,7 +207,11 @@ def _make(made: dict[Any, Any], name: str, args: Any) -> Any:
         case "_rebuild_tensor_v2", (Tensor(), int(), tuple(), tuple(), bool(requires_grad), _):
             return _data.finished(_view(*args[:4]), requires_grad)
         case "_rebuild_parameter" | "_rebuild_parameter_with_state", (Tensor(), bool(), *_):
-            return Parameter(*args[:2])
+            parameter, state = Parameter(*args[:2]), args[3] if len(args) == 4 else None
+            for key, value in state.items() if isinstance(state, dict) else ():
+                if type(key) is str and not hasattr(Parameter, key):  # it hides no method
+                    vars(parameter)[key] = value
+            return parameter
         case "_rebuild_from_type_v2", (str(builder), kind, tuple(inner), _) if kind is Tensor:
             return _make(made, builder, inner) if builder == _TENSOR else None
         case "Size", (tuple(sizes),) if all(type(size) is int for size in sizes):

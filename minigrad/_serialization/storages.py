@@ -10,6 +10,7 @@ import numpy as np
 from minigrad import _C
 from minigrad._C import Tensor
 from minigrad._serialization.structure import TENSOR_DTYPES, elements
+from minigrad._tensor.interop import address_of
 
 PIECE_BYTES = 4 << 20  # what is copied at a time: little, yet enough for a GPU's transfers
 CODES = {"Bool": "BOOL", "Byte": "U8", "Char": "I8", "Short": "I16", "Int": "I32", "Long": "I64"}
@@ -67,7 +68,7 @@ class Storages:
         self._tensors: list[tuple[Tensor, int]] = []
 
     def add(self, x: Tensor) -> int:
-        self._tensors.append((x, x.data_ptr() // x.element_size()))
+        self._tensors.append((x, address_of(x) // x.element_size()))
         return len(self._tensors) - 1
 
     @functools.cached_property

@@ -12,7 +12,7 @@ import numpy as np
 
 from minigrad import _C, _data, _recording
 from minigrad._serialization.container import DTYPES, Entries
-from minigrad._tensor.interop import Array, as_array
+from minigrad._tensor.interop import Array, address_of, as_array
 from minigrad.nn import Parameter
 
 MAX_DEPTH, _MAX_COLLISIONS = 100, 1000
@@ -102,7 +102,7 @@ class Encoder:
         x = _recording.settled(value)
         steps = list(zip(x.stride(), x.shape, strict=True))
         order = sorted(range(x.ndim), key=steps.__getitem__)
-        key = (x.device, x.dtype, x.data_ptr(), *sorted(steps)) if x.numel() else id(x)
+        key = (x.device, x.dtype, address_of(x), *sorted(steps)) if x.numel() else id(x)
         if key not in self._ties or len(path) == 1:  # other tools expect each key of a flat dict
             name = self._add(path, _TENSOR_CODES[x.dtype], [*x.shape], lambda: elements(x))
             self._ties.setdefault(key, (name, order))

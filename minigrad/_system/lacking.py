@@ -29,7 +29,7 @@ def _message(owner: str, name: str, known: tuple[str, ...]) -> str:
     text = f"minigrad lacks PyTorch's {owner}.{name}"
     if owner.startswith("minigrad"):
         text = f"module {owner!r} has no attribute {name!r}. If PyTorch has one, minigrad lacks it"
-    nearest = [f"{owner}.{x}" for x in difflib.get_close_matches(name, known, 1, 0.5)]
+    nearest = [f"{owner}.{x}" for x in difflib.get_close_matches(name, known, 1, 0.6)]
     if name in _IN_PLACE_OF:
         nearest = [f"minigrad.{_IN_PLACE_OF[name]}"]
     return f"{text}. The nearest that it has is {nearest[0]}" if nearest else text

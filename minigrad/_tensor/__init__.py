@@ -72,7 +72,7 @@ def storage_offset(self: Tensor) -> int:
 @method
 def data_ptr(self: Tensor) -> int:
     """The address of the first element."""
-    return _C._describe_memory(self, "data_ptr()")[0]
+    return _C._describe_memory(self, "data_ptr()", True)[0]
 
 
 @method

@@ -54,10 +54,15 @@ def _array_over(
 
 def as_array(self: Tensor, reader: str) -> Array:
     """An array over the same memory. NumPy has no bfloat16, so it gets the bits as uint16."""
-    memory = _C._describe_memory(self, reader, True)
+    address, read_only, strides, _ = _C._describe_memory(self, reader)
     if self.is_cuda:
         raise TypeError(f"{reader}: this tensor is on {self.device}; copy it with cpu() first")
-    return _array_over(self.dtype, tuple(self.shape), *memory)
+    return _array_over(self.dtype, tuple(self.shape), address, read_only, strides, _C._lend(self))
+
+
+def address_of(self: Tensor) -> int:
+    """`data_ptr()`, for those who will not write there."""
+    return _C._describe_memory(self, "data_ptr()")[0]
 
 
 def on_host(self: Tensor, reader: str) -> Tensor:

@@ -74,12 +74,12 @@ def _elements(array: Array, indent: int) -> str:
         np.r_[:edge, n - edge : n] if c else range(n) for c, n in zip(cut, array.shape, strict=True)
     )
     shown = as_numbers(array[np.ix_(*kept)] if any(cut) else array)
-    write, width = _notation(shown)
+    (write, width), rank = _notation(shown), array.ndim  # `block` would keep the array on loan
 
     def block(part: Any, depth: int) -> str:
-        if depth == array.ndim:
+        if depth == rank:
             return write(part).rjust(width)
-        items, below = [block(item, depth + 1) for item in part], array.ndim - depth - 1
+        items, below = [block(item, depth + 1) for item in part], rank - depth - 1
         if cut[depth]:
             items.insert(edge, "..." if below or not edge else " ...")
         if not below:

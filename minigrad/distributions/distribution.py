@@ -15,6 +15,7 @@ from minigrad._ops.checks import checked
 from minigrad._ops.creation import Shape
 from minigrad._ops.definition import Operand
 from minigrad._ops.shapes import broadcast_tensors
+from minigrad._system.lacking import explain_in_class
 from minigrad.autograd import no_grad
 
 __all__ = ["Distribution"]
@@ -170,3 +171,6 @@ def _inside(probs: Tensor) -> Tensor:
 
 def _is_number(x: Tensor) -> Tensor:
     return x == x
+
+
+explain_in_class(Distribution, ["enumerate_support", "icdf", "perplexity", "sample_n", "support"])

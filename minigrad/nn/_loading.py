@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from minigrad import _C, _data, _recording
 from minigrad._C import Tensor
+from minigrad._tensor.interop import address_of
 from minigrad.autograd import no_grad
 from minigrad.nn import _hooks
 from minigrad.nn._registry import REGISTRIES, Registry
@@ -181,7 +182,7 @@ def _undone_on_failure(root: Module) -> Iterator[None]:
             vars(part).clear()
             vars(part).update(own, **{name: Registry(part, own[name]) for name in REGISTRIES})
         for x, data, saved in elements:
-            if (x.data_ptr(), x.shape, x.dtype) != (data.data_ptr(), data.shape, data.dtype):
+            if (address_of(x), x.shape, x.dtype) != (address_of(data), data.shape, data.dtype):
                 x.data = data
             if not data.cpu().equal(saved):  # others may be read-only
                 data.copy_(saved)

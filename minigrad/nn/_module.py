@@ -14,6 +14,7 @@ from minigrad._data import DeviceLike, named_gpu
 from minigrad._formats import preserve_format
 from minigrad._ops.creation import empty_like
 from minigrad._recording import acts_at_once
+from minigrad._system.lacking import explain_in_class
 from minigrad._tensor import parse_to
 from minigrad._tensor.sharing import share
 from minigrad.autograd._handles import RemovableHandle
@@ -477,3 +478,6 @@ class Module:
 def _cast(module: _M, dtype: _C.dtype, method: str) -> _M:
     _state.convert(module, lambda x: x.to(dtype) if x.is_floating_point() else x, method)
     return module
+
+
+explain_in_class(Module, ["register_backward_hook", "xpu"])

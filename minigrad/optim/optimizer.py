@@ -13,6 +13,7 @@ from typing import Any, ClassVar
 from minigrad import _C, _recording
 from minigrad._C import Tensor
 from minigrad._system.interrupts import uninterrupted
+from minigrad._system.lacking import explain_in_class
 from minigrad.autograd import _marks
 from minigrad.autograd._gradients import differentiate
 from minigrad.lr._decay import Commit, LearningRateDecay
@@ -474,3 +475,13 @@ def _ordered(items: Iterable[Any]) -> Iterable[Any]:
     if isinstance(items, set | frozenset):
         raise TypeError("parameters must come in a fixed order, which a set does not have")
     return items
+
+
+explain_in_class(
+    Optimizer,
+    [
+        f"register_{at}_{when}_hook"
+        for at in ("step", "state_dict", "load_state_dict")
+        for when in ("pre", "post")
+    ],
+)

@@ -62,7 +62,7 @@ class Attributes:
             value = [*node.parts.named.values(), *(node.parts.items or ())]
         while node.owner is not None:
             owners.add(id((node := node.owner).value))
-        return checksum(value, self.packages, owners)
+        return int(checksum(value, self.packages, owners))
 
     def walk(
         self, only: str | None = None, known: Graph | None = None, reads: bool = True

@@ -18,6 +18,7 @@ from typing import TYPE_CHECKING, Any
 
 from minigrad._C import Tensor
 from minigrad._data import CPU
+from minigrad._tensor.interop import address_of
 from minigrad.train import _lost, _parts, _recipes
 from minigrad.train._parts import ARRAYS, SCALARS, Graph, Node, Parts, are_same, same
 
@@ -105,7 +106,7 @@ class Writer:
     def _wholes(self) -> list[tuple[int, int, Node]]:
         """By address, the tensors that lie within no other, with where they start and end."""
         found = [
-            (x.data_ptr(), x.data_ptr() + x.nbytes, node)
+            (address_of(x), address_of(x) + x.nbytes, node)
             for node in self._graph.values()
             if isinstance(x := node.value, Tensor) and x.numel() and x.is_contiguous()
         ]
@@ -127,10 +128,10 @@ class Writer:
         """The recipe of a tensor that shares another's memory, as those of a `state_dict` do."""
         if type(x) is not Tensor or not x.numel() or (x.requires_grad and x.is_leaf):
             return None
-        if not (index := bisect.bisect(self._wholes, x.data_ptr(), key=lambda each: each[0])):
+        if not (index := bisect.bisect(self._wholes, address_of(x), key=lambda each: each[0])):
             return None
         start, _, node = self._wholes[index - 1]
-        offset, whole = (x.data_ptr() - start) // x.element_size(), node.value
+        offset, whole = (address_of(x) - start) // x.element_size(), node.value
         last = offset + sum((n - 1) * step for n, step in zip(x.shape, x.stride(), strict=True))
         if (
             whole is x

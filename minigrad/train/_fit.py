@@ -181,7 +181,7 @@ class Fit:
 
     def has_diverged(self) -> bool:
         """Whether some weights have become NaN or infinite, on any rank."""
-        broken = set(nonfinite(self.run.module)).difference(self.nonfinite or ())
+        broken = set(nonfinite(self.run.module, self.optimizers)).difference(self.nonfinite or ())
         return any(self.run.job.gathered(bool(broken)))
 
     def has_half_a_step(self) -> bool:
@@ -216,7 +216,7 @@ class Fit:
                 self.run.write(self.run.metrics.publish_epoch(training=True))
         self.has_started = True
         if self.nonfinite is None:
-            self.nonfinite = nonfinite(self.run.module)
+            self.nonfinite = nonfinite(self.run.module, self.optimizers)
         if checkpoint and trainer.should_stop and checkpoint.get("stopped_within"):
             message = "This run was told to stop. To go on, raise max_epochs or max_steps"
             trainer.print(message, file=sys.stderr)

@@ -204,6 +204,8 @@ class Trainer(TrainerProperties):
             self._take_over(fit, checkpoint is not None)
             if checkpoint and ckpt_path == "last":
                 self.print(f"Resuming from {self.ckpt_path}", file=sys.stderr)
+            elif ckpt_path == "last":
+                self.print("Found no checkpoint to resume from, so starting anew", file=sys.stderr)
             elif checkpoint:
                 self._given_files.add(os.path.realpath(str(self.ckpt_path)))
             fit.start(checkpoint)

@@ -71,6 +71,20 @@ def test_a_bad_instruction_is_named(change, message):
         reloaded(content, graph)
 
 
+def test_an_object_with_a_great_many_keys_is_refused_at_once():
+    content, graph = saved(mg.sin, mg.ones(1))
+    with pytest.raises(ValueError, match="corrupt"):
+        reloaded(content, dict.fromkeys(map(str, range(10**5))) | graph)
+
+
+def test_a_free_size_takes_the_branch_of_an_integer():
+    def double(x):
+        return x * (2 if isinstance(x.shape[0], int) else 1)
+
+    program, _, fetches = reloaded(*saved(double, mg.ones(1)))
+    assert static.Executor().run(program, {"x": mg.ones(2)}, fetches)[0].tolist() == [2, 2]
+
+
 def test_control_flow_has_scopes_and_a_deepest_level():
     def deep(x, depth):
         return mg.cond(x.sum(), lambda: deep(x, depth - 1), lambda: -x) if depth else x + 1

@@ -1,6 +1,7 @@
 """Plans prepare the weights that no run changes, and never use what has gone stale."""
 
 import copy
+import ctypes
 import gc
 import io
 import itertools
@@ -93,7 +94,7 @@ def test_products(planned, rows, depth, columns, dtype):
 def test_convolutions_with_their_normalization(planned, shape, filters, options, dtype):
     layers = nn.Conv2d(shape[1], filters, **options), nn.BatchNorm2d(filters), nn.ReLU()
     listing = planned(nn.Sequential(*layers), mg.randn(shape), dtype=dtype)
-    assert "packed_conv2d" in listing and "batch_norm" not in listing
+    assert "packed_conv2d" in listing and ("batch_norm" in listing) == (dtype is mg.float16)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -109,7 +110,7 @@ def test_inverted_residuals(planned, side, channels, kernel, stride, dtype):
         *(nn.Conv2d(channels, 13, 1), nn.BatchNorm2d(13, affine=False)),
     )
     listing = planned(model, mg.randn(2, 11, side, side + 1), dtype=dtype)
-    assert "batch_norm" not in listing
+    assert ("batch_norm" in listing) == (dtype is mg.float16)
 
 
 class Inverted(nn.Module):
@@ -139,7 +140,7 @@ class Inverted(nn.Module):
 )
 def test_a_wide_image_is_never_made(planned, shape, thin, wide, stride, activation, dtype):
     listing = planned(Inverted(thin, wide, stride, activation), mg.randn(shape), dtype=dtype)
-    assert "inverted_residual" in listing
+    assert "inverted_residual" in listing or dtype is mg.float16  # whose batch norm stays
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -252,6 +253,10 @@ def through(share):
     return prepare
 
 
+def at_address(t):
+    return np.ctypeslib.as_array((ctypes.c_float * t.numel()).from_address(t.data_ptr()))
+
+
 def over_an_array(model, x):
     array = model[3].weight.detach().clone().numpy()
     model[3].weight = nn.Parameter(mg.from_numpy(array))
@@ -281,6 +286,7 @@ WRITES = {
     ),
     "an early view": through(lambda t: t[1:]),
     "an early array": through(lambda t: t.numpy()),
+    "an address": through(at_address),
     "DLPack": through(np.from_dlpack),
     "an array under the weight": over_an_array,
 }
@@ -312,8 +318,14 @@ def test_the_next_call_sees_each_write(write, is_explicit):
         assert not mg.equal(run(x), before)
 
 
+def test_looking_at_a_weight_costs_no_speed(planned):
+    model = network()
+    repr(model[3].weight), model[3].weight.tolist(), model[3].weight.detach().numpy().sum()
+    assert "packed_matmul" in planned(model, mg.randn(3, 8, 4, 4))
+
+
 def test_a_frozen_part_is_prepared_while_the_rest_learns(monkeypatch, capfd):
-    models, x = [network(), network()], mg.randn(3, 8, 4, 4)
+    models, x = [network(), network()], mg.randn(200, 8, 4, 4)
     for model in models:
         model[:2].requires_grad_(False)
     monkeypatch.setenv("MINIGRAD_DEBUG", "dump")
@@ -354,6 +366,39 @@ def test_sizes_share_what_is_prepared_and_it_goes_with_the_model():
     assert 8e6 < used() - start < 9e6
     del run, model
     assert used() - start < 1e5
+
+
+def test_no_plan_keeps_a_weight_that_is_gone():
+    model, used = nn.Linear(500, 500), []
+    run = mg.compile(predicting(model), dynamic=False)
+    for rows in range(1, 7):
+        model.weight.data = model.weight.data + 1
+        for _ in range(40):
+            run(mg.ones(rows, 500))
+        used.append(mg._C._memory_use()[0])
+    assert used[-1] - used[0] < 1e5
+
+
+def test_weights_that_keep_changing_are_used_as_they_are():
+    model, x = nn.Linear(64, 64), mg.ones(1, 64)
+    run = mg.compile(predicting(model))
+
+    def kernel_after(calls, changes):
+        for _ in range(calls):
+            changes and model.weight.data.mul_(0.9)
+            with mg.profiler.profile() as taken:
+                y = run(x)
+            assert_near(y, model(x).detach())
+        return taken.events()[-1].name
+
+    kernels = kernel_after(3, False), kernel_after(9, True), kernel_after(70, False)
+    assert kernels == ("packed_matmul", "matmul", "packed_matmul")
+
+
+def test_float16_weights_are_not_scaled_out_of_range():
+    model = nn.Sequential(nn.Conv2d(32, 32, 1, bias=False), nn.BatchNorm2d(32)).eval()
+    model[0].weight.data[0], model[1].running_var[0], model[1].weight.data[0] = 30, 0, 8
+    assert mg.compile(predicting(model.half()))(mg.ones(1, 32, 4, 4).half() / 1e4).isfinite().all()
 
 
 def test_threads_share_a_loaded_model():

@@ -237,6 +237,7 @@ class Diverges(Model):
         super().__init__(range(9, 0, -1))
         self.ruin, self.norm = ruin, nn.BatchNorm1d(1)
         self.mask = nn.Parameter(minigrad.tensor(-math.inf))
+        self.register_buffer("average", minigrad.zeros(()))
 
     def on_train_epoch_start(self):
         if self.current_epoch == 2:
@@ -250,6 +251,8 @@ class Diverges(Model):
         lambda m: m.layer[0].bias.data.fill_(math.inf),
         lambda m: m.mask.data.fill_(math.nan),
         lambda m: m.norm.running_var.fill_(math.nan),
+        lambda m: m.average.fill_(math.nan),
+        lambda m: m.trainer.optimizers[0].state[m.mask].update(sum=minigrad.tensor(math.inf)),
     ],
 )
 @pytest.mark.parametrize("options", [{}, {"monitor": "score"}, {"filename": "model"}])

@@ -707,3 +707,8 @@ def test_groups_that_cannot_be_told_apart_are_not_guessed(tmp_path):
     fit(Adds, max_steps=4)[1].save_checkpoint(tmp_path / "a")
     with pytest.raises(ValueError, match="Add their groups in on_train_start"):
         fit(Adds, max_steps=9, start=as_released(tmp_path / "a"))
+
+
+def test_negating_float64_values_changes_their_checksum():
+    x = np.arange(1.0, 4097)
+    assert minigrad._C._checksum(x) != minigrad._C._checksum(-x)
