@@ -135,6 +135,7 @@ def serve(line: Connection, engine: str, name: str, shape: dict[str, int], folde
     start = (
         runtime(engine, folder) if engine in RUNTIMES else framework(engine, name, shape, folder)
     )
+    np.ones(2**26)  # a virtual machine is slow to hand out memory that it has not used of late
     began = time.perf_counter()
     run = start()
     first = run()

@@ -211,19 +211,27 @@ void run_by_rows(const Call& given) {
                          .channels = channels,
                          .inputs = c.x.shape[3],
                          .outputs = c.y.shape[3]};
-  const Split parts = Split::at_most(c.y.shape[0] * c.y.shape[2], ceil_div(8192, size));
-  parallel_tasks(parts.count, num_threads(), [&](int64_t part, int) {
-    for (int64_t line = parts.begin(part); line < parts.end(part); ++line) {
-      int64_t image = line;
-      const int64_t top = take_digit(image, c.y.shape[2]) * stride - 1;
-      PixelRow row = each;
-      row.y = (Elements(c.y) + line * size).data;
-      for (int64_t i = std::max<int64_t>(top, 0); i < std::min(top + 3, c.x.shape[2]); ++i)
-        row.x[i - top] = (Elements(c.x) + (image * c.x.shape[2] + i) * row.inputs * channels).data;
-      filter_row(row, c.x.dtype, stride);
-      finish(call, line * size, size);
-    }
-  });
+  // On a small image, the layer before has had its threads share the channels.
+  const int64_t lines = c.y.shape[0] * c.y.shape[2];
+  const bool by_channels = lines * each.outputs < channels / 4;
+  const Split parts = Split::at_most(lines, by_channels ? lines : ceil_div(8192, size));
+  const Split groups = Split::at_most(channels, by_channels ? 64 : channels, kMostLanes);
+  parallel_tasks(
+      parts.count * groups.count, lines * size > 8192 ? num_threads() : 1, [&](int64_t part, int) {
+        const int64_t group = take_digit(part, groups.count);
+        for (int64_t line = parts.begin(part); line < parts.end(part); ++line) {
+          int64_t image = line;
+          const int64_t top = take_digit(image, c.y.shape[2]) * stride - 1;
+          PixelRow row = each;
+          row.y = (Elements(c.y) + line * size).data;
+          row.first = groups.begin(group), row.last = groups.end(group);
+          for (int64_t i = std::max<int64_t>(top, 0); i < std::min(top + 3, c.x.shape[2]); ++i)
+            row.x[i - top] =
+                (Elements(c.x) + (image * c.x.shape[2] + i) * row.inputs * channels).data;
+          filter_row(row, c.x.dtype, stride);
+          finish(call, line * size + row.first, row.last - row.first, row.outputs, channels);
+        }
+      });
 }
 
 }  // namespace

@@ -20,6 +20,8 @@ namespace {
 
 // A smaller wide image stays in the cache anyway.
 constexpr size_t kLeastWideBytes = 64 << 10;
+// Threads share the lines of the output, and each makes two wide ones more.
+constexpr int64_t kFewestLines = 12;
 
 bool is_channels_last(const Access& a) {
   return a.layout.matches({a.layout.shape, channels_last_strides(a.layout.shape)});
@@ -32,6 +34,8 @@ class ResidualJoiner {
   // Starts from the last layer, whose place the whole takes.
   void join(GraphNode& last) const {
     if (!is_pointwise(last)) return;
+    const Dims& shape = last.out[0].layout.shape;
+    if (shape[0] * shape[2] < kFewestLines) return;
     const auto code = std::make_shared<InvertedResidual>();
     const GraphNode* const middle = layer_before(last, "conv2d", code->activations[1]);
     if (!middle || !is_prepared(*middle)) return;

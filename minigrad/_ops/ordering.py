@@ -150,7 +150,7 @@ def _middle_of(x: Tensor) -> Tensor:
     if _recording.active or not x.is_cpu or x.dtype in (_C.bool, _C.bfloat16):
         return median(x, 0).values  # type: ignore[no-any-return]
     values, rank = x.clone(), (len(x) - 1) // 2
-    values.numpy().partition([rank, -1])  # type: ignore[attr-defined]
+    values.numpy().partition([rank, -1])
     return _C.where(isnan(values[-1]), values[-1], values[rank])
 
 

@@ -59,7 +59,8 @@ template <class S, int kStride, bool kHasPairs = false>
   using V = Vec<float>;
   constexpr int N = kLanes<float>;
   const PixelRow p = given;
-  for_vectors<float>(p.channels, [&](int64_t c, int64_t lanes) {
+  for_vectors<float>(p.last - p.first, [&](int64_t c, int64_t lanes) {
+    c += p.first;
     V w[9];
 #pragma GCC unroll 9
     for (int tap = 0; tap < 9; ++tap) w[tap] = load_up_to(p.weights + tap * p.channels + c, lanes);

@@ -28,6 +28,7 @@ struct PixelRow {
   const float *weights, *bias;  // the former as [tap][channel]; the latter may be null
   float ceiling;                // unless it is 0, the output is clamped from 0 to this
   int64_t channels, inputs, outputs;
+  int64_t first = 0, last = channels;  // the channels to do
 };
 
 // The forward pass writes the pixels; the others add to the window, and to the weights.

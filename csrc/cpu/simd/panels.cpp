@@ -59,11 +59,12 @@ template <bool kPairs, int R, int W>
   }
 
   const int64_t rest = p.columns - (W - 1) * N;
+  const bool is_whole = N < 16 && rest == N;  // AVX-512 masks for free
   if (const float* const addend = p.addend ? p.addend + row * p.addend_stride : nullptr) {
     const int64_t stride = p.addend_stride;
     each([&](int r, int v) {
       const float* const from = addend + r * stride + v * N;
-      sum[r][v] += v < W - 1 ? load(from) : load_up_to(from, rest);
+      sum[r][v] += v < W - 1 || is_whole ? load(from) : load_first(from, rest);
     });
   }
   if (const float ceiling = p.ceiling)
@@ -75,7 +76,7 @@ template <bool kPairs, int R, int W>
   }
   each([&](int r, int v) {
     float* const to = reinterpret_cast<float*>(c + r * c_stride) + v * N;
-    v < W - 1 || rest == N ? store(to, sum[r][v]) : store_first(to, sum[r][v], rest);
+    v < W - 1 || is_whole ? store(to, sum[r][v]) : store_first(to, sum[r][v], rest);
   });
 }
 
