@@ -142,9 +142,12 @@ Plan::Plan(int64_t images, ConvAxis h, ConvAxis w, int64_t channels, Image x, Pa
   const bool is_even = across % workers == 0 || across >= 6 * workers;
   const bool by_rows =
       4 * rows >= 3 * kBlockRows * workers || (!is_even && rows >= 2 * kOuterRows * workers);
-  const int64_t blocks = round_up(std::max<int64_t>(rows / kBlockRows, 1), by_rows ? workers : 1);
+  // Few weights take larger blocks, whose bands overlap less.
+  const int64_t tall = panels.size() * kBlockRows < kTaskWork ? 4 * kBlockRows : kBlockRows;
+  const int64_t blocks = round_up(std::max<int64_t>(rows / tall, 1), by_rows ? workers : 1);
   lines = Split::into(images * h.output, blocks);
-  columns = Split::into(w.output, ceil_div(blocks, images * h.output), kOuterRows);
+  columns =
+      Split::into(w.output, ceil_div(blocks, images * h.output), blocks > workers ? kOuterRows : 1);
   groups = Split::into(across, by_rows && blocks > 4 * workers ? 1 : across);
   tasks = Split::into(lines.count * columns.count * groups.count, 16 * workers);
 
