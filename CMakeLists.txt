@@ -76,7 +76,9 @@ include(CheckCXXSymbolExists)
 check_cxx_symbol_exists(__x86_64__ "" MINIGRAD_X86_64)
 if(MINIGRAD_X86_64)
   add_instruction_set(avx2 32 -mavx2 -mfma -mf16c)
-  add_instruction_set(avx512 64 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma -mf16c -mbmi2)
+  # BF16 instructions come only from intrinsics, in loops that has_pair_products() guards.
+  add_instruction_set(avx512 64 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512bf16 -mfma -mf16c
+                      -mbmi2)
 endif()
 
 enable_testing()

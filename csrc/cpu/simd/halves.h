@@ -110,9 +110,8 @@ inline void store_first(H* to, Vec<float> v, int64_t count) {
 // Only with has_pair_products(). Like those, it takes a subnormal number for zero.
 inline void store_rounded([[maybe_unused]] void* to, [[maybe_unused]] Vec<float> v,
                           [[maybe_unused]] int64_t count) {
-#if defined(__AVX512BW__)
-  __m256i bits;
-  asm("vcvtneps2bf16 %1, %0" : "=v"(bits) : "v"(v));
+#if defined(__AVX512BF16__)
+  const auto bits = __m256i(_mm512_cvtneps_pbh(v));
   count == 16 ? _mm256_storeu_si256(static_cast<__m256i*>(to), bits)
               : _mm256_mask_storeu_epi16(to, _bzhi_u32(0xffff, count), bits);
 #endif

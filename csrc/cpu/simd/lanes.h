@@ -27,7 +27,7 @@ void for_vectors(int64_t count, auto body) {
 // ReLU, or ReLU6. A NaN stays.
 inline Vec<float> clamped(Vec<float> x, float ceiling) {
   // With a zero that it can see, GCC would compare and mask in place of one maximum.
-  const Vec<float> zero = unfused(Vec<float>{}), most = splat(ceiling),
+  const Vec<float> zero = splat(ceiling < 0 ? ceiling : 0), most = splat(ceiling),
                    positive = zero > x ? zero : x;
   return most < positive ? most : positive;
 }

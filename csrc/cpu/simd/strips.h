@@ -11,12 +11,8 @@ inline constexpr int kOuterVectors = kVectorRegisters / 8;
 
 template <bool kPairs, class V>
 [[gnu::always_inline]] inline V multiply_add(V sum, V a, V b) {
-#if defined(__AVX512F__)
-  if constexpr (kPairs) {
-    // An intrinsic would need the whole file compiled for processors that have it.
-    asm("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
-    return sum;
-  }
+#if defined(__AVX512BF16__)
+  if constexpr (kPairs) return _mm512_dpbf16_ps(sum, __m512bh(a), __m512bh(b));
 #endif
   return sum + a * b;
 }
