@@ -12,6 +12,8 @@ namespace {
 
 // Rows that repay bringing the weights from memory.
 constexpr int64_t kBlockRows = 128;
+// Of a row of a task, whose results stay in L2 for its epilogue.
+constexpr int64_t kGroupBytes = 2 << 10;
 // Smaller weights stay in L2 from one block to the next.
 constexpr int64_t kCachedWeights = 64 << 10;
 
@@ -124,9 +126,13 @@ void run(const Call& given) {
         const int64_t at = first * filters.total + filters.begin(panel);
         product.c = p.is_planar ? nullptr : (Elements(call.out[0]) + at).data;
         p.panels.multiply(product, call.in[1].as<float>(), panel, own + p.sums, !is_warm);
-        p.is_planar ? write_planes(p, call, first, product.rows, panel, own + p.sums)
-                    : finish(call, at, filters.length(panel), product.rows, filters.total);
+        if (p.is_planar) write_planes(p, call, first, product.rows, panel, own + p.sums);
       }
+      // Long runs let the processor foresee the epilogue's other operands.
+      const int64_t begin = filters.begin(p.groups.begin(group));
+      const int64_t count = filters.end(p.groups.end(group) - 1) - begin;
+      if (!p.is_planar)
+        finish(call, first * filters.total + begin, count, product.rows, filters.total);
     }
   });
 }
@@ -148,7 +154,10 @@ Plan::Plan(int64_t images, ConvAxis h, ConvAxis w, int64_t channels, Image x, Pa
   lines = Split::into(images * h.output, blocks);
   columns =
       Split::into(w.output, ceil_div(blocks, images * h.output), blocks > workers ? kOuterRows : 1);
-  groups = Split::into(across, by_rows && blocks > 4 * workers ? 1 : across);
+  groups = Split::into(across,
+                       by_rows && blocks > 4 * workers
+                           ? ceil_div(panels.columns.total * item_size(panels.dtype), kGroupBytes)
+                           : across);
   tasks = Split::into(lines.count * columns.count * groups.count, 16 * workers);
 
   const int64_t item = item_size(panels.dtype), pixel = 4 * panels.channels;
@@ -168,8 +177,9 @@ Plan::Plan(int64_t images, ConvAxis h, ConvAxis w, int64_t channels, Image x, Pa
       lines.size * h.stride + (ceil_div(lines.size - 1, h.output) + 1) * h.span();
   reserve<float>(shared_size, panels.columns.total);
   band = reserve<float>(worker_size, in_place ? 0 : band_rows * source.row / 4);
-  offsets = reserve<float>(worker_size, 2 * most);
-  sums = reserve<float>(worker_size, most * panels.columns.size);
+  offsets = reserve<float>(worker_size, lines.total > 1 ? 2 * most : 0);
+  sums = reserve<float>(worker_size,
+                        is_planar || panels.needs_sums() ? most * panels.columns.size : 0);
   scratch_bytes = (shared_size + workers * worker_size) * sizeof(float);
 }
 

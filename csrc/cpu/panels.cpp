@@ -19,8 +19,6 @@ void Panels::read_pixels(float* to, Elements from, CopyAxis rows, CopyAxis colum
 
 void Panels::multiply(PanelProduct whole, const float* weights, int64_t panel, float* sums,
                       bool fetches) const {
-  // A slice of the weights stays in the cache while the rows pass, and the next one comes.
-  constexpr int64_t kSlice = 512;
   const auto cut = [&](int64_t total, int64_t each) {
     return depth <= kSlice ? Split{total, total, 1} : Split::at_most(total, kSlice / each);
   };

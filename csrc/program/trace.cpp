@@ -332,31 +332,31 @@ bool Trace::bind_sizes(Bound& call) const {
   return free_sizes.allows(latest_ = call.sizes);
 }
 
-std::optional<Trace::Bound> Trace::bind(Tensors arguments) const {
-  if (arguments.size() != argument_count_ || context().grad_enabled != grad_enabled_) return {};
-  if (default_float() != default_float_ || autocast_state() != autocast_) return {};
-  if (context().inference != inference_ || current_gpu != gpu_) return {};
-  Bound call;
+bool Trace::bind(std::span<Tensor> arguments, Bound& call) const {
+  if (arguments.size() != argument_count_ || context().grad_enabled != grad_enabled_) return false;
+  if (default_float() != default_float_ || autocast_state() != autocast_) return false;
+  if (context().inference != inference_ || current_gpu != gpu_) return false;
   call.inputs.reserve(origins_.size());
   for (size_t i = 0; i < origins_.size(); ++i) {
     const auto [argument, grad_of] = origins_[i];
     call.inputs.push_back(argument >= 0  ? std::move(arguments[argument])
                           : grad_of >= 0 ? call.inputs[grad_of]->grad.value
                                          : sources[i]);
-    if (!call.inputs[i]) return {};
+    if (!call.inputs[i]) return false;
   }
   for (int input : without_grad_) {
-    if (call.inputs[input]->grad.value) return {};
+    if (call.inputs[input]->grad.value) return false;
   }
   for (const auto& [input, fingerprint] : hooks_) {
-    if (hooks_fingerprint(call.inputs[input]) != fingerprint) return {};
+    if (hooks_fingerprint(call.inputs[input]) != fingerprint) return false;
   }
-  if (!has_strides && !bind_sizes(call)) return {};
+  if (!has_strides && !bind_sizes(call)) return false;
   call.signature = executable_->signature(call.inputs, {});
-  if (call.signature.key == accepted_ && !accepted_.words.empty()) return call;
-  if (executable_->signature(call.inputs, {}, &guarded_, has_strides).key != expected_) return {};
+  if (call.signature.key == accepted_ && !accepted_.words.empty()) return true;
+  if (executable_->signature(call.inputs, {}, &guarded_, has_strides).key != expected_)
+    return false;
   accepted_ = call.signature.key;
-  return call;
+  return true;
 }
 
 Trace::Outcome Trace::run(const Bound& call, std::vector<Event>& events, PlanRunner runner,

@@ -50,8 +50,8 @@ class Trace : public Builder {
     Bindings sizes;
     Signature signature;
   };
-  // The inputs of a call, unless a tensor differs from the traced one in a way that matters.
-  std::optional<Bound> bind(Tensors arguments) const;
+  // Takes the inputs of a call, unless a tensor differs from the traced one in a way that matters.
+  bool bind(std::span<Tensor> arguments, Bound& call) const;
   // In the latest call that was bound, or before that in the traced one.
   Dim size_now(Dim size) const { return size.bind(latest_.empty() ? free_sizes.example : latest_); }
 

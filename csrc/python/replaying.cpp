@@ -53,13 +53,13 @@ py::object attempt(py::handle parts, py::handle args, py::handle kwargs, bool on
   if (!PyList_Check(found.ptr())) return outcome(kMisfit);
   const py::object given = part(kAdopt).is_none() ? found : part(kAdopt)(found);
   if (given.is_none()) return outcome(kMisfit);
-  Tensors tensors;
+  SmallVector<Tensor, 32> tensors;
   const Py_ssize_t count = PyLong_AsSsize_t(part(kInputCount).ptr());
   tensors.reserve(count);
   for (Py_ssize_t i = 0; i < count; ++i) tensors.push_back(unwrap(PyList_GET_ITEM(given.ptr(), i)));
-  std::optional<Trace::Bound> call;
+  Trace::Bound call;
   const Trace* const trace = part(kBuilder).is_none() ? nullptr : native<Trace>(part(kBuilder));
-  if (trace && !(call = trace->bind(std::move(tensors)))) return outcome(kMisfit);
+  if (trace && !trace->bind({tensors.data(), tensors.size()}, call)) return outcome(kMisfit);
   if (!holds(kConditions)) return outcome(kMisfit);
   if (only_asks || !trace) return outcome(kFits);
 
@@ -72,7 +72,7 @@ py::object attempt(py::handle parts, py::handle args, py::handle kwargs, bool on
   std::vector<Event> events;
   Trace::Outcome ended;
   try {
-    ended = trace->run(*call, events, run_without_gil, PyLong_AsLong(part(kPatience).ptr()));
+    ended = trace->run(call, events, run_without_gil, PyLong_AsLong(part(kPatience).ptr()));
   } catch (const std::exception&) {
     deliver(events, part(kEffects));
     throw;

@@ -280,7 +280,7 @@ def _compile_module(module: Module, *options: Any) -> Module:
     """An object of a subclass of the module's own class, with the very same attributes."""
     compiled = Compiled(module, *options)
     members: dict[str, Any] = {
-        "__call__": staticmethod(compiled),
+        "__call__": staticmethod(compiled.__call__),
         "__reduce_ex__": lambda self, protocol: (_compile_module, (module, *options)),
         "__copy__": lambda self: _compile_module(copy.copy(module), *options),
         "__new__": lambda cls, *args, **kwargs: type(module)(*args, **kwargs),  # type(self)(...)
