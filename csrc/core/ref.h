@@ -37,11 +37,8 @@ class Ref {
     std::swap(object_, other.object_);
     return *this;
   }
-  ~Ref() {
-    // The only owner needs no atomic write, and most tensors have just one.
-    if (object_ && (unique() || object_->count_.fetch_sub(1, std::memory_order_acq_rel) == 1)) {
-      delete object_;
-    }
+  [[gnu::always_inline]] ~Ref() {
+    if (object_) let_go();
   }
 
   template <class... Args>
@@ -59,6 +56,11 @@ class Ref {
   bool unique() const { return object_->count_.load(std::memory_order_acquire) == 1; }
 
  private:
+  // The only owner needs no atomic write, and most tensors have just one.
+  void let_go() {
+    if (unique() || object_->count_.fetch_sub(1, std::memory_order_acq_rel) == 1) delete object_;
+  }
+
   Counted* object_ = nullptr;
 };
 

@@ -23,7 +23,10 @@ class SmallVector {
   explicit SmallVector(std::span<const T> items) { append(items); }
   SmallVector(const SmallVector& other) { append(other); }
   SmallVector(SmallVector&& other) noexcept { take(other); }
-  ~SmallVector() { reset(); }
+  ~SmallVector() {
+    std::destroy(begin(), end());
+    if (data_ != inline_data()) ::operator delete(data_);
+  }
 
   SmallVector& operator=(const SmallVector& other) {
     if (this != &other) {

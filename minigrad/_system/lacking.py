@@ -23,12 +23,13 @@ _IN_PLACE_OF = {
 
 @functools.lru_cache(maxsize=256)  # libraries ask again and again whether a name exists
 def _message(owner: str, name: str, known: tuple[str, ...]) -> str:
-    with _recording.using(None):
-        import difflib
-
     text = f"minigrad lacks PyTorch's {owner}.{name}"
     if owner.startswith("minigrad"):
         text = f"module {owner!r} has no attribute {name!r}. If PyTorch has one, minigrad lacks it"
+    if name.startswith("_"):  # such as the `__path__` that each import asks a module for
+        return text
+    with _recording.using(None):
+        import difflib
     nearest = [f"{owner}.{x}" for x in difflib.get_close_matches(name, known, 1, 0.6)]
     if name in _IN_PLACE_OF:
         nearest = [f"minigrad.{_IN_PLACE_OF[name]}"]

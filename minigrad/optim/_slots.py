@@ -147,9 +147,9 @@ class Slots(dict[Tensor, list[Tensor]]):
         """Point the parameter's tensors at its entry, or at fresh memory. True if one grew."""
         entry, kind = self.state.get(param) or {}, self.kind
         self.check_entry(param, entry)
-        step, *slots = self.setdefault(
-            param, [param.new_zeros(0) for _ in range(1 + len(kind._slots))]
-        )
+        if param not in self:
+            self[param] = [param.new_zeros(0) for _ in range(1 + len(kind._slots))]
+        step, *slots = self[param]
         fresh: dict[str, Tensor] = {}
         grew = False
         for (name, switch), slot in zip(kind._slots.items(), slots, strict=True):

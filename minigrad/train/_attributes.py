@@ -121,7 +121,9 @@ class Attributes:
 
     def cached(self, value: Any) -> set[str]:
         """The attributes of a data set that a resumed run fills anew."""
-        _, names = self._caches.get(id(value), (None, set()))
+        if id(value) not in self._caches:
+            return set()
+        _, names = self._caches[id(value)]
         size = sum(self._size(vars(value).get(name[1:])) for name in names)
         return names if size > _MOST_CACHED else set()
 
