@@ -27,7 +27,7 @@ OPTIONS = [
 
 @pytest.fixture
 def same_names(monkeypatch):
-    monkeypatch.setattr("minigrad._data.package", "torch")  # as under the facade
+    monkeypatch.setattr("minigrad._data.package", lambda: "torch")  # as under the facade
     yield
     for library in (minigrad, torch):
         library.set_printoptions(profile="default")

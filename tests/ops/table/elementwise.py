@@ -191,7 +191,7 @@ ROWS = [
     Row("m.masked_fill(a, b, 3)", "np.where(b, 3, a)", X, mask("k"), dtypes=NUMBERS),
     Row("a.masked_fill_(b, c)", "np.where(b, c, a)", X, mask(X), ""),
     Row("F.relu(a), F.tanh(a), F.sigmoid(a)", "a.clip(0), np.tanh(a), 1 / (1 + np.exp(-a))", X),
-    Row("m._C._apply('tanh_bend', [a, b, c])", "-2 * a * b * c", X, X, X),
+    Row("m._C._apply('tanh_bend', [a, b, c])", "-2 * a * b * c", X, X, X, without="torch"),
     Row("(a * b + 1).tanh() * a", "np.tanh(a * b + 1) * a", X, "k", sizes=BLOCKS),
     Row("m.nextafter(a, b), a.clone().nextafter_(b)", "[np.nextafter(a, b)] * 2", X, X, fixed="b"),
     Row("m.bitwise_left_shift(a, b & 7), m.bitwise_right_shift(a, b & 7), a << 2, a >> 9",
