@@ -7,7 +7,6 @@ still give other settings. A new object is held whole, and once, however many ot
 
 from __future__ import annotations
 
-import collections
 import contextlib
 import itertools
 import math
@@ -18,12 +17,23 @@ from typing import Any
 from minigrad import _C
 from minigrad.train import _changes, _parts
 from minigrad.train._changes import State
-from minigrad.train._parts import ARRAYS, SCALARS, Graph, Node, Parts, checksum, is_huge, same
+from minigrad.train._parts import (
+    ARRAYS,
+    NO_PARTS,
+    SCALARS,
+    Graph,
+    Node,
+    Parts,
+    checksum,
+    is_huge,
+    same,
+)
 from minigrad.train._recipes import CONTAINERS
 from minigrad.utils.data import Dataset, IterableDataset
 
 _MOST_SAMPLES = 1024  # Walking through more would take longer than training on them.
 _PROBES = 16
+_TABLES = list, tuple, dict
 _EDITED = -1  # a digest that nothing has
 _MOST_CACHED = 1 << 20  # bytes
 
@@ -73,31 +83,43 @@ class Attributes:
         """
         roots, held, graph = self.roots(), set(map(id, self.held())), Graph()
         ends = {id(root) for name, root in roots.items() if only not in (None, name)}
-        waiting = collections.deque[Any]((v, None, k) for k, v in roots.items())
-        while waiting:
-            value, owner, key = waiting.popleft()
-            if type(value) in SCALARS or id(value) in graph or id(value) in ends:
+        waiting: list[Any] = [(v, None, k) for k, v in roots.items() if type(v) not in SCALARS]
+        for value, owner, key in waiting:  # which grows meanwhile
+            if (identity := id(value)) in graph or identity in ends:
                 continue
-            node = Node(value, owner, key, Parts(None, {}))
-            graph[id(value)], is_root = node, owner is None
-            node.is_data = key.startswith(("train", "val", "data")) if is_root else owner.is_data
-            if old := known and known.get(id(value)):
+            node = graph[identity] = Node(value, owner, key, NO_PARTS)
+            if owner is None:
+                node.is_data = key.startswith(("train", "val", "data"))
+            else:
+                node.is_data = owner.is_data
+            is_array = isinstance(value, ARRAYS)
+            if old := known and known.get(identity):
                 node.parts, node.digest = old.parts, old.digest
-            elif id(value) not in held:
+            elif identity in held:
+                continue
+            elif not is_array:
                 node.parts = self.parts_of(value)
-                if reads and isinstance(value, ARRAYS) and node.parts.recipe:
+            else:
+                node.parts = _parts.parts_of_array(value)
+                if reads and node.parts.recipe:
                     node.digest = _parts.digest(value, node.is_data)
-            # A width of 0 stands for all outside a data set.
-            in_dataset = key == ".dataset" or isinstance(value, Dataset)
-            is_batches = is_root and node.is_data and isinstance(value, list | tuple)
-            node.width = (0 if is_root else owner.width) or int(in_dataset or is_batches)
-            members: Iterable[tuple[Any, Any]] = node.parts.members()
-            if isinstance(value, list | tuple | dict):
-                node.width *= len(value) or 1
-                members = self._probe(node) or members
-            if not isinstance(value, ARRAYS):  # whose recipes have only numbers and texts
-                waiting += [(v, node, k) for k, v in members if type(v) not in SCALARS]
+            if not is_array:  # whose recipe has only numbers and texts
+                waiting += [(v, node, k) for k, v in self._members(node) if type(v) not in SCALARS]
         return graph
+
+    def _members(self, node: Node) -> Iterable[tuple[Any, Any]]:
+        """Those to visit. It sets the node's width, where 0 stands for all outside a data set."""
+        value, owner = node.value, node.owner
+        is_batches = owner is None and node.is_data and isinstance(value, list | tuple)
+        node.width = owner.width if owner else 0
+        node.width = node.width or int(
+            is_batches or node.key == ".dataset" or isinstance(value, Dataset)
+        )
+        if isinstance(value, _TABLES):
+            node.width *= len(value) or 1
+            if probes := self._probe(node):
+                return probes
+        return node.parts.members()
 
     def _probe(self, node: Node) -> list[tuple[Any, Any]] | None:
         """The few members that a walk visits of a data set's samples, or of a long, plain table."""

@@ -59,6 +59,9 @@ class Parts(NamedTuple):
         return sequence[key] if -len(sequence) <= key < len(sequence) else None
 
 
+NO_PARTS = Parts(None, {})
+
+
 @dataclasses.dataclass(slots=True)
 class Node:
     """An object as a walk has found it."""
@@ -80,6 +83,8 @@ Graph = dict[int, Node]  # by the id of the value
 def parts_of(value: Any, packages: frozenset[str]) -> Parts:
     """`packages` are installed ones that count as the user's own."""
     kind: Any = type(value)
+    if isinstance(value, ARRAYS):
+        return parts_of_array(value)
     if kind is types.CellType:
         try:
             return Parts(("cell",), {"#contents": value.cell_contents})
@@ -87,7 +92,7 @@ def parts_of(value: Any, packages: frozenset[str]) -> Parts:
             return Parts(("cell",), {})
     if recipe := _recipes.recipe_of(value, packages):
         return Parts(recipe, {"#state": state_of(value)} if isinstance(value, STREAMS) else {})
-    if isinstance(value, io.IOBase | RemovableHandle | np.ndarray | Tensor | enum.Enum):
+    if isinstance(value, io.IOBase | RemovableHandle | enum.Enum):
         return Parts(None, {})
     if isinstance(value, dict) and type(next(iter(value.values()), None)) is Hook:
         return Parts(None, {}, position=len(value))  # their handles have this process's numbers
@@ -111,6 +116,10 @@ def parts_of(value: Any, packages: frozenset[str]) -> Parts:
         named["#default_factory"] = value.default_factory
     recipe = ("empty", kind) if is_made_empty(kind, packages) else None
     return Parts(("deque", value.maxlen) if kind is collections.deque else recipe, named, items)
+
+
+def parts_of_array(value: Any) -> Parts:
+    return Parts(_recipes.recipe_of_array(value), {})
 
 
 def family(value: Any) -> str:
@@ -157,7 +166,7 @@ def _position(value: Any, depth: int) -> Any:
     if type(value) in SCALARS:
         return value
     if isinstance(value, ARRAYS):
-        return digest(value, is_sampled=True) if _recipes.recipe_of(value, frozenset()) else None
+        return digest(value, is_sampled=True) if _recipes.recipe_of_array(value) else None
     if not depth or not isinstance(value, Iterator | list | tuple):
         return None
     if isinstance(value, list | tuple):

@@ -38,7 +38,8 @@ class Progress:
     defers_averaging: bool = False  # a step has kept gradients on its rank, so there may be some
 
     def moment(self, ahead: int = 0, in_validation: bool = False) -> Moment:
-        return Moment(self.epoch, self.global_step, self.total_batches + ahead, in_validation)
+        fields = self.epoch, self.global_step, self.total_batches + ahead, in_validation
+        return tuple.__new__(Moment, fields)  # in half the time, as each step needs one
 
     def next_epoch(self) -> None:
         self.epoch += 1

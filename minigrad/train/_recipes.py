@@ -49,6 +49,7 @@ _PLAIN = *EMPTY, abs, min, max, sum, pow, bool, int, float, str, tuple
 _VALUES: tuple[Any, ...] = (range, slice, type(Path()), decimal.Decimal, fractions.Fraction)
 _VALUES += datetime.date, datetime.datetime, datetime.timedelta, datetime.timezone
 _SEQUENCE_ITERATORS: tuple[type, ...] = type(iter([])), type(iter(())), type(iter(range(0)))
+_PLAIN_DTYPES = "biufcSUmM"
 _BITS = {n: getattr(np.random, n) for n in ("PCG64", "PCG64DXSM", "MT19937", "Philox", "SFC64")}
 
 
@@ -91,17 +92,21 @@ def _operation(name: str) -> Any:
     return _at("minigrad", name) if name[:1] != "_" and hasattr(Tensor, name) else None
 
 
-def recipe_of(value: Any, packages: frozenset[str]) -> tuple[Any, ...] | None:
-    """The name of a maker and its arguments, for all but objects that start empty."""
-    kind: Any = type(value)
+def recipe_of_array(value: Any) -> tuple[Any, ...] | None:
+    """That of a tensor or an array, whose elements are kept apart."""
     if isinstance(value, Tensor):
-        flags = kind is Parameter, value.requires_grad and value.is_leaf, value.is_cuda
+        flags = type(value) is Parameter, value.requires_grad and value.is_leaf, value.is_cuda
         return "tensor", repr(value.dtype), *flags, *value.shape
-    if kind is np.ndarray or isinstance(value, np.generic):
-        if value.dtype.kind not in "biufcSUmM":
-            return None
-        if kind is np.ndarray:
-            return "array", value.dtype.str, *value.shape
+    is_plain = type(value) is np.ndarray and value.dtype.kind in _PLAIN_DTYPES
+    return ("array", value.dtype.str, *value.shape) if is_plain else None
+
+
+def recipe_of(value: Any, packages: frozenset[str]) -> tuple[Any, ...] | None:
+    """The name of a maker and its arguments, for all but arrays and objects that start empty."""
+    kind: Any = type(value)
+    if isinstance(value, type):
+        return _recipe_of_class(value, packages)
+    if isinstance(value, np.generic) and value.dtype.kind in _PLAIN_DTYPES:
         return "scalar", value.dtype.str, value.tobytes().hex()
     if kind in (tuple, frozenset, _C.Size):
         return kind.__name__, *value
@@ -138,12 +143,17 @@ def recipe_of(value: Any, packages: frozenset[str]) -> tuple[Any, ...] | None:
         return "operation", name
     if not (callable(value) and hasattr(value, "__qualname__") and _is_nameable(value, packages)):
         return None
-    if isinstance(value, type) or _at(value.__module__, value.__qualname__) is value:
+    if _at(value.__module__, value.__qualname__) is value:
         return "name", value.__module__, value.__qualname__
     if kind is types.FunctionType and is_own(home := value.__globals__["__name__"], packages):
         defaults = value.__defaults__, value.__kwdefaults__
         return "function", home, _checksum(value.__code__), *defaults, *(value.__closure__ or ())
     return None
+
+
+@functools.lru_cache(maxsize=1024)
+def _recipe_of_class(kind: type, packages: frozenset[str]) -> tuple[Any, ...] | None:
+    return ("name", kind.__module__, kind.__qualname__) if _is_nameable(kind, packages) else None
 
 
 def _at(module: str, name: str) -> Any:

@@ -10,7 +10,7 @@ import os
 import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from minigrad import _recording
 from minigrad._system.files import write_all, write_atomically
@@ -54,12 +54,14 @@ class CSVLogger(FolderLogger):
     def save(self) -> None:
         if not self._rows:
             return
-        path, names = self._file("metrics.csv"), {name for row in self._rows for name in row}
-        header = _header_if_whole(path)
-        if names.issubset(header):
-            _append(path, _encoded(header, self._rows))
-        else:
-            rows = [*_read(path), *self._rows]
+        names = {name for row in self._rows for name in row}
+        header: list[str] = []
+        place = os.path.join(str(self.log_dir), "metrics.csv")
+        with contextlib.suppress(FileNotFoundError), open(place, "r+b") as file:
+            if names.issubset(header := _header_if_whole(file)):
+                _append(file.raw, _encoded(header, self._rows))
+        if not names.issubset(header):
+            rows = [*_read(path := self._file("metrics.csv")), *self._rows]
             header = sorted(names.union(header, *rows[:1]))
             write_atomically(path, _encoded(header, [{name: name for name in header}, *rows]))
         self._rows, self._saved_step = [], self._step
@@ -110,25 +112,23 @@ def _encoded(header: list[str], rows: list[dict[str, Any]]) -> bytes:
     return text.getvalue().encode(errors="backslashreplace")
 
 
-def _append(path: Path, content: bytes) -> None:
+def _append(file: Any, content: bytes) -> None:
     """Add all of it or nothing, so that the rows can be written again after a failure."""
-    size = path.stat().st_size
+    size = file.seek(0, os.SEEK_END)
     try:
-        with path.open("ab", buffering=0) as file:
-            write_all(file, content)
+        write_all(file, content)
     except BaseException:
         with contextlib.suppress(OSError):
-            os.truncate(path, size)
+            file.truncate(size)
         raise
 
 
-def _header_if_whole(path: Path) -> list[str]:
-    """The columns, if the file is there and ends with a whole row."""
-    with contextlib.suppress(FileNotFoundError), path.open("rb") as file:
-        if first := file.readline():
-            file.seek(-1, os.SEEK_END)
-            if file.read() == b"\n":
-                return next(csv.reader([first.decode("utf-8-sig")]))
+def _header_if_whole(file: IO[bytes]) -> list[str]:
+    """The columns, if the file ends with a whole row."""
+    if first := file.readline():
+        file.seek(-1, os.SEEK_END)
+        if file.read() == b"\n":
+            return next(csv.reader([first.decode("utf-8-sig")]))
     return []
 
 
