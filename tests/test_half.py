@@ -38,6 +38,16 @@ def test_bfloat16_rounds_to_the_nearest_and_ties_to_even():
         assert rounded.numpy().tobytes() == expected.tobytes()
 
 
+@pytest.mark.parametrize("name", ["add", "mul", "neg", "relu", "tanh", "sigmoid", "square"])
+def test_bfloat16_arithmetic_is_that_of_float32_rounded_once(name):
+    every = mg.from_numpy(np.arange(2**16, dtype=np.uint16).view(np.int16)).view(mg.bfloat16)
+    others = [every.roll(129), every.flip(0), every[0x3FC0]] if name in ("add", "mul") else [None]
+    for other in others:
+        inputs = [x for x in (every, other) if x is not None]
+        wanted = getattr(mg, name)(*(x.float() for x in inputs)).bfloat16()
+        assert mg.equal(getattr(mg, name)(*inputs).view(mg.int16), wanted.view(mg.int16))
+
+
 @pytest.mark.parametrize("dtype", HALVES)
 def test_nan_and_infinity_survive(dtype):
     low_nan = np.uint32([0x7F800001]).view(np.float32)[0]  # truncation would make it infinite

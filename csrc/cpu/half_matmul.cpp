@@ -12,6 +12,9 @@ constexpr int64_t kChunkRows = 48, kPieceBytes = 128 << 10;
 // Columns of C, whose float32 sums for a chunk stay in L2 beside it.
 constexpr int64_t kBlockColumns = 2048;
 constexpr int64_t kInnerRows = 8;
+constexpr int64_t kWholeRows = 66;  // are not worth two chunks
+// Shorter rows get no padding in scratch, so that those of a thin matrix are converted as one.
+constexpr int64_t kShortRow = 128;
 // A B up to this size is packed once, for all threads.
 constexpr int64_t kSharedBytes = 32 << 20;
 
@@ -72,7 +75,7 @@ void multiply_block(const Plan& p, const Call& call, const float* bias, int64_t 
   float* const c = rounds ? own + p.c : shared + p.sums + share * call.out[0].numel() + corner;
   const int64_t c_stride = rounds ? p.column_blocks.size : p.columns;
 
-  const Split chunks = Split::at_most(rows, kChunkRows, kOuterRows);
+  const Split chunks = Split::at_most(rows, rows <= kWholeRows ? rows : kChunkRows, kOuterRows);
   for (int64_t slice = p.shares.begin(share); slice < p.shares.end(share); ++slice) {
     const int64_t k = p.depths.begin(slice), length = p.depths.length(slice);
     const bool is_last = slice + 1 == p.shares.end(share);
@@ -90,7 +93,8 @@ void multiply_block(const Plan& p, const Call& call, const float* bias, int64_t 
     for (int64_t chunk = 0; chunk < chunks.count; ++chunk) {
       const int64_t row = chunks.begin(chunk), count = chunks.length(chunk);
       const bool by_rows = p.a_step == 1 || p.a_row != 1;
-      const int64_t pitch = round_up(by_rows ? height : chunks.size, kMostLanes) | kMostLanes;
+      const int64_t line = by_rows ? p.packed(length) : count;
+      const int64_t pitch = line < kShortRow ? line : round_up(line, kMostLanes) | kMostLanes;
       Product<float> part = {.rows = count,
                              .columns = 0,
                              .depth = p.packed(length),
@@ -116,7 +120,7 @@ void multiply_block(const Plan& p, const Call& call, const float* bias, int64_t 
         // With one slice, the sums are rounded while they are in L1.
         const bool passes = rounds && p.depths.count == 1;
         part.c = passes ? c : c + row * c_stride + first;
-        if (passes) part.c_stride = p.piece;
+        if (passes) part.c_stride = part.columns < kShortRow ? part.columns : p.piece;
         if (bias && slice == 0) part.column_bias = bias + column + first;
         Product<float> rest = part;
         if (p.tail && column + first + part.columns == p.columns) p.multiply_tail(rest, 1);
@@ -199,9 +203,9 @@ void make_plan(Plan& p, const Call& call) {
     p.sums = reserve<float>(p.shared_size, p.shares.count * call.out[0].numel());
   p.b = p.shares_b ? reserve<float>(p.shared_size, p.depths.count * height * width)
                    : reserve<float>(p.worker_size, height * p.column_blocks.size);
-  p.a = reserve<float>(p.worker_size, (kChunkRows + 2 * kMostLanes) * (height + 2 * kMostLanes));
+  p.a = reserve<float>(p.worker_size, (kWholeRows + 2 * kMostLanes) * (height + 2 * kMostLanes));
   p.c =
-      reserve<float>(p.worker_size, p.depths.count == 1 ? kChunkRows * p.piece
+      reserve<float>(p.worker_size, p.depths.count == 1 ? kWholeRows * p.piece
                                                         : p.row_blocks.size * p.column_blocks.size);
   p.scratch_bytes = (p.shared_size + p.workers * p.worker_size) * sizeof(float);
 }

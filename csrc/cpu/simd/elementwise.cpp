@@ -48,10 +48,10 @@ constexpr bool kIsFloat = __is_same(Held<T>, float) || __is_same(T, double);
 // For the rows of core/formulas.h.
 constexpr unsigned takes_halves(const char* name) {
   constexpr const char* kNames[] = {
-      "square",         "square_backward",   "relu_backward", "relu6",
-      "relu6_in_place", "relu6_backward",    "tanh_backward", "sigmoid_backward",
-      "silu",           "silu_backward",     "gelu",          "gelu_backward",
-      "gelu_tanh",      "gelu_tanh_backward"};
+      "square",         "square_backward",    "relu_backward", "relu6",
+      "relu6_in_place", "relu6_backward",     "tanh_backward", "sigmoid_backward",
+      "silu",           "silu_backward",      "gelu",          "gelu_backward",
+      "gelu_tanh",      "gelu_tanh_backward", "tanh_bend"};
   for (const char* known : kNames) {
     int i = 0;
     while (name[i] && name[i] == known[i]) ++i;

@@ -76,6 +76,33 @@ template <Half H, int N>
   return __builtin_convertvector(bits, HalfBits<N>);
 }
 
+// A whole vector of bfloat16, as its even and its odd elements. That takes no shuffle, and both
+// are rounded together.
+struct Alternating {
+  using Words = Pack<uint32_t, kLanes<float>>;
+  using Halves = Pack<int16_t, 2 * kLanes<float>>;
+
+  Vec<float> even, odd;
+
+  static Alternating load(const BFloat16* from) {
+    const Words both = Words(load_pack<2 * kLanes<float>>(&from->bits));
+    return {Vec<float>(both << 16), Vec<float>(both & 0xffff0000)};
+  }
+
+  // The upper half of a NaN must be one too, as it is after arithmetic and after widening.
+  void store(BFloat16* to) const {
+    constexpr auto merge = [](Words a, Words b) {
+      return shuffle<2 * kLanes<float>>(Halves(a), Halves(b),
+                                        [](int i) { return i + i % 2 * 2 * kLanes<float>; });
+    };
+    const Halves upper = merge(Words(even) >> 16, Words(odd));
+    const Halves lower = merge(Words(even), Words(odd) << 16);
+    const Halves rounded = upper - (((lower | (upper & 1)) ^ INT16_MIN) > 0);
+    const Halves bits = (upper & 0x7fff) > 0x7f80 ? Halves{} + 0x7fc0 : rounded;
+    __builtin_memcpy(&to->bits, &bits, sizeof bits);
+  }
+};
+
 template <int N, int Step = 1, Half H>
 inline Pack<float, N> load_pack(const H* from) {
   return widen<H, N>(load_pack<N, Step>(&from->bits));

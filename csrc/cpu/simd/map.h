@@ -84,6 +84,10 @@ class BlockReader {
     return load_pack<N>(row_ + column);
   }
 
+  Alternating read_twice(int64_t column) const {
+    return repeats_ ? Alternating{value_, value_} : Alternating::load(row_ + column);
+  }
+
  private:
   const char* data_;
   int64_t row_step_;
@@ -109,8 +113,15 @@ template <class Function, class Out, int N, class... Readers>
   do {
     (inputs.start_row(row), ...);
     T* to = reinterpret_cast<T*>(out.data + row * out.row_step);
-    for (int64_t column = 0; column < whole; column += N)
-      store_pack<N>(to + column, compute(column, N));
+    int64_t column = 0;
+    if constexpr (__is_same(T, BFloat16) && (__is_same(Readers, BlockReader<T, N>) && ...)) {
+      for (; column + N < whole; column += 2 * N) {
+        [&](auto... x) {
+          Alternating{Function{}(x.even...), Function{}(x.odd...)}.store(to + column);
+        }(inputs.read_twice(column)...);
+      }
+    }
+    for (; column < whole; column += N) store_pack<N>(to + column, compute(column, N));
     if (rest != 0) RowEnd<T, N>::store(to + whole, compute(whole, rest), rest);
   } while (++row < rows);
 }
