@@ -15,6 +15,7 @@ struct Cut {
 
   SmallVector<int, 8> axes;  // of each input, then of each output. Those axes have one size.
   int64_t multiple = 1;      // shorter blocks would be slow
+  bool is_cheap = true;      // or else many blocks would be, as each reads a large input whole
 };
 using Cuts = std::vector<Cut>;
 

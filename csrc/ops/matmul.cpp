@@ -32,7 +32,6 @@ void infer_matmul(Inference& c) {
   c.result(shape, a->dtype);
 }
 
-// Each block reads all of an operand that is not cut, so that one must be small.
 Cuts matmul_cuts(const Call& c) {
   constexpr int64_t kSmall = 16 << 10;  // elements
   const Array &a = c.in[0], &b = c.in[1], &out = c.out[0];
@@ -40,11 +39,11 @@ Cuts matmul_cuts(const Call& c) {
   const int a_depth = a.rank() - 1 - transpose_a, a_rows = a.rank() - 2 + transpose_a;
   const int b_depth = b.rank() - 2 + c.attrs[kMatmul.transpose_b];
   Cuts cuts = cuts_along(c, 0, last - 1);
-  std::erase_if(cuts, [&](const Cut& cut) {
-    return (cut.axes[0] < 0 && a.numel() > kSmall) || (cut.axes[1] < 0 && b.numel() > kSmall);
-  });
   constexpr int kWhole = Cut::kWhole;
-  if (b.numel() <= kSmall) cuts.push_back({{a_rows, kWhole, kWhole, last - 1}, 48});
+  cuts.push_back({{a_rows, kWhole, kWhole, last - 1}, 48});
+  for (Cut& cut : cuts)
+    cut.is_cheap =
+        (cut.axes[0] >= 0 || a.numel() <= kSmall) && (cut.axes[1] >= 0 || b.numel() <= kSmall);
   if (out.numel() <= kSmall && is_floating(out.dtype) && !c.in[2].defined)
     cuts.push_back({{a_depth, b_depth, kWhole, Cut::kSummed}, 48});
   return cuts;

@@ -152,7 +152,8 @@ class Blocking {
     const NodeCall call(node);
     if (std::ranges::any_of(call.arrays, [](const Array& a) { return a.numel() == 0; }))
       return false;
-    const Cuts cuts = cuts_of(*node.op, call);
+    Cuts cuts = cuts_of(*node.op, call);
+    std::erase_if(cuts, [](const Cut& cut) { return !cut.is_cheap; });
     std::vector<Way> ways;
     for (const Cut& cut : chain_.empty() ? cuts : Cuts()) {
       if (Way way; extend(way, node, cut)) ways.push_back(std::move(way));

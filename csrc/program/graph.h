@@ -89,6 +89,7 @@ void remove_dead_code(Graph& graph);
 void elide_copies(Graph& graph);
 void merge_common_subexpressions(Graph& graph);
 void fold_constants(Graph& graph);
+void narrow_results(Graph& graph);
 void pool_before_relu(Graph& graph);
 void batch_shared_weights(Graph& graph);
 void scatter_at_once(Graph& graph);

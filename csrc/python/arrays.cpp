@@ -1,3 +1,4 @@
+#include <pybind11/numpy.h>
 #include <sys/mman.h>
 
 #include <cstring>
@@ -112,6 +113,24 @@ Typed<"tuple[int, bool, tuple[int, ...], Tensor]"> describe_memory(const Tensor&
   const void* const address = x->storage->memory() ? x->data() : nullptr;
   return py::make_tuple(reinterpret_cast<uintptr_t>(address), x->storage->is_shared_read_only(),
                         strides, alias(x));
+}
+
+// The array has the memory on loan.
+py::object as_array(const Tensor& x, const std::string& reader, py::handle dtype) {
+  require_values(x, reader);
+  if (!x->device().is_host()) {
+    fail<ErrorKind::Type>(reader, ": this tensor is on ", x->device(),
+                          "; copy it with cpu() first");
+  }
+  const py::capsule loan(new OnLoan(x), [](void* held) { delete static_cast<OnLoan*>(held); });
+  Ints strides = x->strides;
+  for (int64_t& stride : strides) stride *= item_size(x->dtype);
+  alignas(kAlignment) static constexpr char kNowhere = 0;  // NumPy takes no null
+  const void* const address = x->storage->memory() ? x->data() : nullptr;
+  py::array array(py::reinterpret_borrow<py::dtype>(dtype), x->sizes(), strides,
+                  address ? address : &kNowhere, loan);
+  if (x->storage->is_shared_read_only()) array.attr("setflags")(false);
+  return std::move(array);
 }
 
 int64_t storage_bytes(Storage& storage) {
@@ -406,9 +425,7 @@ void define_arrays(py::module_& module) {
   module.def("_laid_over", laid_over);
   module.def("_share_array", share_array);
   module.def("_share_gpu_memory", share_gpu_memory);
-  module.def("_lend", [](const Tensor& x) -> py::object {
-    return py::capsule(new OnLoan(x), [](void* loan) { delete static_cast<OnLoan*>(loan); });
-  });
+  module.def("_as_array", as_array);
   module.def("_describe_memory", describe_memory, py::arg("x"), py::arg("reader"),
              py::arg("lends") = false);
   module.def("_stream_of", [](Device device) { return gpu_of(device).stream(); });

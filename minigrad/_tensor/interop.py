@@ -19,6 +19,7 @@ Array = np.ndarray[Any, Any]
 _HOST = (1, 0)  # in DLPack's numbers for a kind of device and its index
 _CUDA, _MANAGED = 2, 13
 _LEGACY_STREAM = 1
+_ARRAY_DTYPES = {**_data.NUMPY_DTYPES, _C.bfloat16: np.dtype(np.uint16)}
 _NOWHERE = 64  # an aligned address for arrays without elements, since NumPy takes no null
 
 Tensor.__array_priority__ = 1000  # type: ignore[attr-defined]  # above other libraries' arrays
@@ -45,7 +46,7 @@ def _array_over(
     interface = {
         "version": 3,
         "shape": shape,
-        "typestr": "u2" if dtype is _C.bfloat16 else _data.NUMPY_DTYPES[dtype].str,
+        "typestr": _ARRAY_DTYPES[dtype].str,
         "data": (address or _NOWHERE, read_only),
         "strides": strides,
     }
@@ -54,10 +55,8 @@ def _array_over(
 
 def as_array(self: Tensor, reader: str) -> Array:
     """An array over the same memory. NumPy has no bfloat16, so it gets the bits as uint16."""
-    address, read_only, strides, _ = _C._describe_memory(self, reader)
-    if self.is_cuda:
-        raise TypeError(f"{reader}: this tensor is on {self.device}; copy it with cpu() first")
-    return _array_over(self.dtype, tuple(self.shape), address, read_only, strides, _C._lend(self))
+    array: Array = _C._as_array(self, reader, _ARRAY_DTYPES[self.dtype])
+    return array
 
 
 def address_of(self: Tensor) -> int:

@@ -31,8 +31,10 @@ class _Job:
         self.fetch_list = list(fetch_list)  # keeps the ids in the job's key in use
         self.fetches = [_resolve(program, fetch) for fetch in fetch_list]
         self.computed = [bool(_C._recorder_of(fetch)) for fetch in self.fetches]
+        self.computes_all = all(self.computed)
         self.native = program._builder.make_job([f for f in self.fetches if _C._recorder_of(f)])
         self.feeds = [(name, program._feeds[name]) for name in self.native.feeds()]
+        self.names = {name for name, _ in self.feeds}
         # Runs that share rates or change tensors take turns; the others may overlap in time.
         self.is_pure = not program._recording.preparations and not self.native.writes()
 
@@ -124,7 +126,9 @@ class Executor:
 
         with program._running:
             job = _job_for(program, fetches)
-            feeds = _feeds_for(program, job, feed or {})
+            if (feed := feed or {}).keys() != job.names:
+                _check_names(program, job, feed)
+            feeds = [_checked_feed(name, variable, feed[name]) for name, variable in job.feeds]
             start = functools.partial(job.native.run, self.place)
             if self.place is not None:
                 for tensor in program._restored:
@@ -144,7 +148,7 @@ def _job_for(program: Program, fetch_list: Sequence[Tensor | str]) -> _Job:
     return job
 
 
-def _feeds_for(program: Program, job: _Job, feed: Mapping[str, Any]) -> list[Tensor]:
+def _check_names(program: Program, job: _Job, feed: Mapping[str, Any]) -> None:
     for name in feed:
         if name not in program._feeds:
             known = ", ".join(f"'{n}' {_describe(v)}" for n, v in program._feeds.items())
@@ -156,12 +160,11 @@ def _feeds_for(program: Program, job: _Job, feed: Mapping[str, Any]) -> list[Ten
             raise ValueError(
                 f"feed '{name}' is missing: expected {_describe(variable)}, got {list(feed)}"
             )
-    return [_checked_feed(name, variable, feed[name]) for name, variable in job.feeds]
 
 
 def _fetched(job: _Job, computed: list[Tensor], return_numpy: bool) -> list[Any]:
     values = computed
-    if not all(job.computed):
+    if not job.computes_all:
         results = iter(computed)
         values = [
             next(results) if is_computed else fetch.detach().clone()

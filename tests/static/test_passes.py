@@ -246,6 +246,7 @@ PASSES = [
     "elide",
     "cse",
     "fold",
+    "narrow",
     "reorder",
     "pack",
     "layout",
@@ -339,7 +340,7 @@ def test_relu_moves_behind_pooling_with_its_gradient(dump, layout):
 )
 def test_relu_stays_where_the_move_would_show(dump, finish, options):
     stages = dump(pooled(finish, **options), images())
-    assert stages["reorder"] == stages["fold"]
+    assert stages["reorder"] == stages["narrow"]
 
 
 def unrolled(steps):
