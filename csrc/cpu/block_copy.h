@@ -22,7 +22,8 @@ struct BlockCopy {
   bool accumulate = false;
 };
 
-// The same between float32 and a 16-bit float.
+// The same between float32 and a 16-bit float. Widening into every second element may also rewrite
+// those in between unchanged.
 struct Conversion {
   void* to;
   const void* from;

@@ -76,7 +76,8 @@ void run_band(const Plan& p, const Call& call, int64_t image, int64_t band, floa
                   .addend = bias(input + 1),
                   .ceiling = ceiling,
                   .c = (to + w.columns.begin(panel)).data,
-                  .c_stride = w.columns.total * item_size(x.dtype)},
+                  .c_stride = w.columns.total * item_size(x.dtype),
+                  .is_cached = &w == &p.widening},
                  call.in[input].as<float>(), panel, own + p.sums, is_cold);
     }
   };

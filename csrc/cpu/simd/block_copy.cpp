@@ -67,6 +67,15 @@ inline Pack<float, N> load_groups(Pairs from, int64_t stride) {
                    load_groups<N>(from.low + from.partner, stride));
 }
 
+// One vector, from kFirst on, of a[0], b[0], c[0], a[1] and so on.
+template <int kFirst>
+inline Vec<float> interleaved(Vec<float> a, Vec<float> b, Vec<float> c) {
+  const Vec<float> two = shuffle<kLanes<float>>(
+      a, b, [](int i) { return (kFirst + i) / 3 + ((kFirst + i) % 3 == 1) * kLanes<float>; });
+  return shuffle<kLanes<float>>(
+      two, c, [](int i) { return (kFirst + i) % 3 == 2 ? kLanes<float> + (kFirst + i) / 3 : i; });
+}
+
 // The values pass through registers as T.
 template <class T, bool kAdd, class To, class From>
 struct Copy {
@@ -74,8 +83,15 @@ struct Copy {
   From from;
   CopyAxis planes, rows, columns;
 
+  // That is only ever into a thread's own scratch.
+  static constexpr bool kWidens = !__is_same(From, const T*);
+
   void run() const {
     if (planes.size <= 0 || rows.size <= 0 || columns.size <= 0) return;
+    if constexpr (kWidens) {
+      if (columns.size == 1 && rows.from == 1 && rows.to == 2)
+        return Copy{to, from, planes, {}, rows}.template copy_rows<2, 1>();
+    }
     if (rows.to == columns.size * columns.to && rows.from == columns.size * columns.from) {
       const CopyAxis all = {rows.size * columns.size, columns.to, columns.from};
       return Copy{to, from, planes, {}, all}.choose_loop();
@@ -88,6 +104,10 @@ struct Copy {
       if (columns.from == 1) return copy_rows<1, 1>();
       if constexpr (!kAdd) {
         if (columns.from == 2) return copy_rows<1, 2>();
+      }
+      if constexpr (!kAdd && __is_same(To, float)) {
+        if (rows.from == 1 && rows.size >= kLanes<T> && rows.to == 3 && columns.size == 3)
+          return interleave_three();
       }
       if (rows.from == 1) return transpose();
       if (planes.from == 1) return Copy{to, from, rows, planes, columns}.transpose();
@@ -146,6 +166,24 @@ struct Copy {
         store_pack<N, ToStep>(out + last * ToStep, tail);
       });
     });
+  }
+
+  // The colours of an image are too few for a transposition.
+  [[gnu::noinline]] void interleave_three() const {
+    constexpr int N = kLanes<T>;
+    const Copy c = *this;
+    for (int64_t plane = 0; plane < c.planes.size; ++plane) {
+      for (int64_t next = 0; next < c.rows.size; next += N) {
+        const int64_t row = next + N < c.rows.size ? next : c.rows.size - N;
+        const From in = c.from + (plane * c.planes.from + row);
+        const Vec<T> red = load_pack<N>(in), green = load_pack<N>(in + c.columns.from),
+                     blue = load_pack<N>(in + 2 * c.columns.from);
+        To* const out = c.to + plane * c.planes.to + 3 * row;
+        store(out, interleaved<0>(red, green, blue));
+        store(out + N, interleaved<N>(red, green, blue));
+        store(out + 2 * N, interleaved<2 * N>(red, green, blue));
+      }
+    }
   }
 
   // Turns N source rows of one group each into kGroup rows of N lanes. The loads put each group in

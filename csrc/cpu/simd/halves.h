@@ -144,4 +144,11 @@ inline void store_rounded([[maybe_unused]] void* to, [[maybe_unused]] Vec<float>
 #endif
 }
 
+inline void store_rounded([[maybe_unused]] void* to, [[maybe_unused]] Vec<float> first,
+                          [[maybe_unused]] Vec<float> second, [[maybe_unused]] int64_t count) {
+#if defined(__AVX512BF16__)
+  _mm512_mask_storeu_epi16(to, _bzhi_u32(-1, count), __m512i(_mm512_cvtne2ps_pbh(second, first)));
+#endif
+}
+
 }  // namespace mg::cpu::MINIGRAD_ISA

@@ -21,7 +21,7 @@ template <bool kPairs, int R, int W>
   };
   char* const c = p.c + row * p.c_stride;
   const int64_t c_stride = p.c_stride, b_stride = p.b_stride, bytes = p.length * 4;
-  if (p.c != reinterpret_cast<const char*>(p.addend))
+  if (!p.is_cached && p.c != reinterpret_cast<const char*>(p.addend))
     each([&](int r, int v) {
       __builtin_prefetch(c + r * c_stride + (v * kVectorBytes >> p.rounds));
     });
@@ -34,7 +34,7 @@ template <bool kPairs, int R, int W>
     V right[W];
 #pragma GCC unroll 8
     for (int v = 0; v < W; ++v) right[v] = load(b + v * N);
-#pragma GCC unroll 8
+#pragma GCC unroll 12
     for (int r = 0; r < R; ++r) {
       float left;
       __builtin_memcpy(&left, a[r] + at, 4);
@@ -71,7 +71,10 @@ template <bool kPairs, int R, int W>
     each([&](int r, int v) { sum[r][v] = clamped(sum[r][v], ceiling); });
   if (kPairs && p.rounds) {
     return each([&](int r, int v) {
-      store_rounded(c + r * c_stride + 2 * N * v, sum[r][v], v < W - 1 ? N : rest);
+      char* const to = c + r * c_stride + 2 * N * v;
+      if (v % 2) return;
+      if (v == W - 1) return store_rounded(to, sum[r][v], rest);
+      store_rounded(to, sum[r][v], sum[r][(v + 1) % W], N + (v < W - 2 ? N : rest));
     });
   }
   each([&](int r, int v) {
@@ -88,8 +91,15 @@ void multiply(const PanelProduct& p) {
   const bool fetches = strips > 1 && p.ahead_count > 0;
   const int64_t pace = fetches ? (4 * p.ahead_count - 1) / (strips * depth) + 1 : 0;
   const char* ahead = reinterpret_cast<const char*>(p.ahead);
-  for_each_strip<kOuterRows>(p.rows, [&]<int R>(int64_t row) {
-    tile<kPairs, R, W>(p, row, ahead, pace);
+  // One vector of columns needs more rows to hide the latency of its sums.
+  constexpr int kTall = 10;
+  int64_t done = 0;
+  if constexpr (W == 1) {
+    for (; !fetches && p.rows - done >= kTall + kOuterRows; done += kTall)
+      tile<kPairs, kTall, 1>(p, done, nullptr, 0);
+  }
+  for_each_strip<kOuterRows>(p.rows - done, [&]<int R>(int64_t row) {
+    tile<kPairs, R, W>(p, done + row, ahead, pace);
     ahead += pace * depth;
   });
 }

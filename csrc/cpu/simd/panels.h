@@ -27,7 +27,8 @@ struct PanelProduct {
 
   char* c = nullptr;
   int64_t c_stride = 0;
-  bool rounds = false;  // to bfloat16; only for pairs
+  bool is_cached = false;  // or else it is fetched meanwhile
+  bool rounds = false;     // to bfloat16; only for pairs
 
   // The weights that come next, which are fetched meanwhile.
   const float* ahead = nullptr;
