@@ -12,7 +12,9 @@ namespace mg::cpu {
 namespace {
 
 // Output pixels of a step: enough rows for a product.
-constexpr int64_t kStepPixels = 48;
+constexpr int64_t kStepPixels = 98;
+// The filter takes this much of each pixel through all lines of a step, and so rereads it from L1.
+constexpr int64_t kGroupBytes = 128;
 
 struct Activation {
   Activation(std::string_view op, DType dtype)
@@ -38,6 +40,7 @@ struct Plan : Prepared {
     const int64_t images = y.shape[0], threads = num_threads();
     const bool is_even = images % threads == 0 || images >= 6 * threads;
     bands = Split::into(y.shape[2], is_even ? 1 : threads);
+    groups = Split::at_most(wide, kGroupBytes / item_size(x.dtype), kMostLanes);
     workers = std::min(images * bands.count, threads);
     step = Split::at_most(bands.size, ceil_div(kStepPixels, y.shape[3])).size;
     ring_lines = (step - 1) * stride + 3;
@@ -52,7 +55,7 @@ struct Plan : Prepared {
   int64_t stride;
   Panels widening, narrowing;
   Activation first, second;
-  Split bands;
+  Split bands, groups;
   int64_t step, ring_lines, workers;
   int64_t worker_size = 0, ring, filtered, copied, sums;
 };
@@ -95,14 +98,18 @@ void run_band(const Plan& p, const Call& call, int64_t image, int64_t band, floa
                some * width, x.shape[1], in_ring(widened), p.first.ceiling);
       p.first.finish(in_ring(widened), some * width * wide);
     }
-    for (int64_t i = 0; i < lines; ++i) {
+    for (int64_t piece = 0; piece < lines * p.groups.count; ++piece) {
+      int64_t group = piece;
+      const int64_t i = take_digit(group, lines);
       PixelRow row = {.y = (filtered + i * y.shape[3] * wide).data,
                       .weights = call.in[3].as<float>(),
                       .bias = bias(4),
                       .ceiling = p.second.ceiling,
                       .channels = wide,
                       .inputs = width,
-                      .outputs = y.shape[3]};
+                      .outputs = y.shape[3],
+                      .first = p.groups.begin(group),
+                      .last = p.groups.end(group)};
       const int64_t top = (line + i) * p.stride - 1;
       for (int64_t j = std::max<int64_t>(top, 0); j < std::min(top + 3, height); ++j)
         row.x[j - top] = in_ring(j).data;

@@ -59,6 +59,7 @@ template <class S, int kStride, bool kHasPairs = false>
   using V = Vec<float>;
   constexpr int N = kLanes<float>;
   const PixelRow p = given;
+  const bool clamps = __builtin_bit_cast(int32_t, p.ceiling);  // which spares the vector units
   for_vectors<float>(p.last - p.first, [&](int64_t c, int64_t lanes) {
     c += p.first;
     V w[9];
@@ -91,7 +92,7 @@ template <class S, int kStride, bool kHasPairs = false>
     for (int64_t i = 0; i < p.outputs; ++i, to += p.channels) {
       const Column right = read(kStride * i + 1);
       V sum = add(kStride == 1 ? now : add(now, read(2 * i), 1), right, 2);
-      if (p.ceiling) sum = clamped(sum, p.ceiling);
+      if (clamps) sum = clamped(sum, p.ceiling);
       if constexpr (kHasPairs) {
         store_rounded(to, sum, lanes);
       } else {
