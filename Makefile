@@ -35,8 +35,11 @@ CONFIGURE := $(BIN)/cmake -S . -G Ninja --log-level=WARNING \
     -DCMAKE_MAKE_PROGRAM="$(CURDIR)/$(BIN)/ninja" -DPython_EXECUTABLE="$(CURDIR)/$(BIN)/python"
 # A file stays with one worker, so that its fixtures are made once. Each worker has a thread pool.
 PYTEST := $(BIN)/python -m pytest -n auto --maxprocesses 4 --dist loadfile
+# The C++ tests are short, so alone they are built without optimization, in half the time.
+LEVEL = -O0
+sanitize: LEVEL = -O1
 SANITIZED = -DCMAKE_BUILD_TYPE=Sanitized \
-    -DCMAKE_CXX_FLAGS="-O1 -g1 -fsanitize=$(1) -fno-sanitize-recover=all"
+    -DCMAKE_CXX_FLAGS="$(LEVEL) -g1 -fsanitize=$(1) -fno-sanitize-recover=all"
 CXX_FILES = $(shell find csrc examples -name '*.h' -o -name '*.cpp' -o -name '*.cu')
 
 build_packages := 'cmake>=3.25' ninja 'pybind11>=2.13' 'numpy>=1.24' 'PyYAML>=5.1' tqdm
