@@ -52,7 +52,7 @@ libraries_packages := --no-deps torchvision==0.28.0 timm==1.1.0 einops==0.8.2 to
 below-libraries_packages := pillow huggingface_hub lightning-utilities scipy gymnasium cloudpickle
 dist_packages := build 'packaging>=24.2'
 macos_packages := ziglang==0.15.2
-cuda_packages := 'nvidia-cuda-nvrtc==13.0.*'
+cuda_packages := 'nvidia-cuda-nvrtc==13.0.*' 'nvidia-cublas==13.0.*'
 bench_packages := jax optax matplotlib 'mpi4py>=4' mpich onnx onnxruntime
 openvino_packages := --no-deps openvino  # which leaves out its telemetry
 # Pinned, because each release formats and warns a little differently.
@@ -109,6 +109,8 @@ cuda-check: .venv/has-build .venv/has-test .venv/has-cuda
 	$(CONFIGURE) -B $(BUILD) -DMINIGRAD_WERROR=$(WERROR) -DMINIGRAD_CUDA=OFF \
 	    -DMINIGRAD_CUDA_ARCHITECTURES=90 -DMINIGRAD_CUDA_CHECK=ON
 	$(BIN)/cmake --build $(BUILD) --target _C_nvcc _C_emulated emulator_tests
+	nvcc -std=c++20 -Icsrc -I$$(echo .venv/lib/*/site-packages/nvidia/cu13/include) \
+	    -c csrc/tests/emulator/prototypes.cpp -o $(BUILD)/prototypes.o
 	for build in nvcc emulated; do for part in minigrad/*; do \
 	    case $$part in *.so) ;; *) ln -sfn "$(CURDIR)/$$part" $(BUILD)/$$build/$$part ;; esac; done; done
 	CUDA_VISIBLE_DEVICES= $(call IN_BUILD,nvcc) tests/cuda/without_a_device.py

@@ -50,13 +50,35 @@ def _describe_cuda() -> None:
     except RuntimeError as error:
         return print(f"cuda: {str(error).partition(': ')[2]}")
     libraries = (
-        f"{name} {'found' if _C._has_cuda_library(name.lower()) else 'missing'}"
-        for name in ("cuBLAS", "NVRTC")
+        f"{name} {'found' if _C._has_cuda_library(file) else 'missing'}"
+        for name, file in (("cuBLASLt", "cublasLt"), ("NVRTC", "nvrtc"))
     )
     print(f"cuda: built with {minigrad.version.cuda}, {', '.join(libraries)}")
     for index in range(cuda.device_count()):
         name, major, minor, memory, _ = cuda.get_device_properties(index)
         print(f"cuda:{index}: {name}, sm_{major}{minor}, {memory / 2**30:.1f} GiB")
+
+
+# What each library computes, if it is there.
+_PATHS: dict[str, Callable[[Tensor], Tensor]] = {
+    "products (cuBLASLt)": lambda x: x.mT @ x,
+    "products with a bias (cuBLASLt)": lambda x: nn.functional.linear(x, x[1], x[0, 0, :24]),
+    "fused groups (NVRTC)": lambda x: (x * x[0] + 1).relu() - x,
+}
+
+
+def _agrees(name: str, function: Callable[[Tensor], Tensor]) -> bool:
+    """With the CPU, on small whole numbers, whose sums are exact in every dtype."""
+    values = (minigrad.arange(2 * 24 * 32) ** 2 % 5 - 2).view(2, 24, 32)
+    faults = []
+    for dtype in _C.float32, _C.float64, _C.float16, _C.bfloat16:
+        try:
+            result = minigrad.compile(function)(values.to("cuda", dtype)).cpu()
+            faults += [] if result.equal(function(values.to(dtype))) else [f"{dtype} differs"]
+        except RuntimeError as error:
+            faults.append(f"{dtype}: {error}")
+    print(f"{name}: {'FAILED: ' + '; '.join(faults) if faults else 'ok'}")
+    return not faults
 
 
 def _trains(device: str) -> bool:
@@ -77,4 +99,7 @@ def check() -> bool:
     print(f"threads: {minigrad.get_num_threads()}")
     print("devices:", ", ".join(["cpu", *(f"cuda:{i}" for i in range(cuda.device_count()))]))
     _describe_cuda()
-    return _trains("cpu") & (not cuda.is_available() or _trains("cuda"))
+    results = [_trains("cpu")]
+    if cuda.is_available():
+        results += [*(_agrees(*path) for path in _PATHS.items()), _trains("cuda")]
+    return all(results)

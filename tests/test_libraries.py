@@ -23,9 +23,9 @@ def wheel(tmp_path, monkeypatch):
 
 
 def pathfinder(name):
-    if name != "cublas":
+    if name != "cublasLt":
         raise RuntimeError("not found")
-    return SimpleNamespace(abs_path="/found/libcublas.so.13")
+    return SimpleNamespace(abs_path="/found/libcublasLt.so.13")
 
 
 @pytest.mark.parametrize("installed", [False, True])
@@ -33,6 +33,6 @@ def test_pathfinder_comes_before_the_wheels_folder(wheel, monkeypatch, installed
     module = SimpleNamespace(load_nvidia_dynamic_lib=pathfinder) if installed else None
     monkeypatch.setitem(sys.modules, "cuda.pathfinder", module)
     folder, loaded = wheel
-    assert libraries.find("cublas") == ("/found/libcublas.so.13" if installed else "")
+    assert libraries.find("cublasLt") == ("/found/libcublasLt.so.13" if installed else "")
     assert libraries.find("nvrtc") == str(folder / "libnvrtc.so.13")
     assert loaded == [str(folder / "libnvrtc-builtins.so.13.0")]

@@ -58,7 +58,7 @@ class Driver {
   virtual int index_of(const void* address) = 0;
   // That of the toolkit that built it, as 13000 for 13.0.
   virtual int version() const = 0;
-  // Whether "cublas" or "nvrtc" can be loaded.
+  // Whether "cublasLt" or "nvrtc" can be loaded.
   virtual bool has_library(std::string_view name) = 0;
 };
 
@@ -72,7 +72,7 @@ inline std::atomic<bool> allow_tf32 = false;
 inline std::atomic<int64_t> graph_launches = 0;
 // Called before a fault is raised, with the ticket of the first update that it has stopped.
 inline void (*on_stopped_updates)(Device device, int64_t ticket) = nullptr;
-// Gives the path of "cublas" or "nvrtc", or nothing to leave it to the system's loader.
+// Gives the path of "cublasLt" or "nvrtc", or nothing to leave it to the system's loader.
 inline std::string (*find_cuda_library)(std::string_view name) = nullptr;
 
 // Raises, saying whether the build, the driver or the device is missing.

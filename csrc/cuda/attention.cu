@@ -103,7 +103,7 @@ __device__ void store(const Tile<T>& tile, const Heads<T>& to, const Task& t) {
   for_each([&](int i, int j) {
     const int64_t row = t.row + tile.row(i), column = t.column + tile.column(j);
     if (row < to.rows && column < to.width)
-      to(start + row * to.line_stride, to.step(column)) = tile.at[j][i];
+      to.data.set(start + row * to.line_stride + to.step(column), tile.at[j][i]);
   });
 }
 
@@ -190,8 +190,7 @@ void run_attention(const Call& call) {
   const auto of = [](const Array& x) -> Heads<T> {
     if (!x.defined) return {};
     const auto strides = x.strides, shape = x.shape;
-    return {
-        {x.as<T>(), strides[2], strides[3]}, strides[0], strides[1], shape[1], shape[2], shape[3]};
+    return {{x, strides[2], strides[3]}, strides[0], strides[1], shape[1], shape[2], shape[3]};
   };
   const auto in = call.in;
   const bool forward = call.out.size() == 1;
@@ -218,14 +217,14 @@ void run_attention(const Call& call) {
 
 static const Registration kernels([] {
   const auto run = [](const Call& call) {
-    dispatch_floating(call.in[0].dtype, [&]<class T>() { run_attention<T>(call); });
+    dispatch_floating(widened(call.in[0].dtype), [&]<class T>() { run_attention<T>(call); });
   };
   const auto prepare = [](const Call& call) -> std::shared_ptr<const Prepared> {
     const auto shape = call.in[0].shape;
     return with_scratch(shape[0] * shape[1] * shape[2] * sizeof(Summary<double>));
   };
-  register_kernel("attention", DeviceType::CUDA, {run});
-  register_kernel("attention_backward", DeviceType::CUDA, {run, prepare});
+  register_kernel("attention", DeviceType::CUDA, {run, nullptr, kFloatDTypes});
+  register_kernel("attention_backward", DeviceType::CUDA, {run, prepare, kFloatDTypes});
 });
 
 }  // namespace mg::cuda

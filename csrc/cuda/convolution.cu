@@ -63,7 +63,7 @@ struct Planes {
 template <class T>
 struct Flattened {
   Flattened(const Array& a, int line, int64_t group_stride, Planes points)
-      : data(a.as<T>()),
+      : data(a),
         group_stride(group_stride),
         line_stride(a.strides[line]),
         strides{a.strides[1 - line], a.strides[2], a.strides[3]},
@@ -77,9 +77,9 @@ struct Flattened {
     const Point p = points(k);
     return p.plane * strides.plane + p.y * strides.y + p.x * strides.x;
   }
-  __device__ T& operator()(int64_t line, int64_t step) const { return data[line + step]; }
+  __device__ T operator()(int64_t line, int64_t step) const { return data[line + step]; }
 
-  T* data;
+  Pointer<T> data;
   int64_t group_stride, line_stride;
   Point strides;
   Planes points;
@@ -110,7 +110,7 @@ struct Windows {
     return data[line.plane + step.plane + y * strides.y + x * strides.x];
   }
 
-  T* data;
+  Pointer<T> data;
   int64_t group_stride;
   Point size, strides;
   Placement lines, steps;
@@ -148,7 +148,7 @@ auto product_of(Pass pass, const Call& call) {
   const Placement of_pixel = {
       pixels, {source.strides[0], pitch.y, pitch.x}, -sign * padding.y, -sign * padding.x};
   const Placement of_tap = {taps, {source.strides[1], sign * dilation.y, sign * dilation.x}};
-  const Windows<T> windows = {.data = source.as<T>(),
+  const Windows<T> windows = {.data = source,
                               .group_stride = planes * source.strides[1],
                               .size = {planes, source.shape[2], source.shape[3]},
                               .strides = {source.strides[1], source.strides[2], source.strides[3]},
@@ -163,8 +163,7 @@ auto product_of(Pass pass, const Call& call) {
   if (for_weight) std::swap(left, result);
   // Not a conditional expression in the list below, on which nvcc 13.0 crashes.
   Matrix<T> bias = {};
-  if (pass == Pass::Forward && call.in[2].defined)
-    bias = {call.in[2].as<T>(), call.in[2].strides[0], 0};
+  if (pass == Pass::Forward && call.in[2].defined) bias = {call.in[2], call.in[2].strides[0], 0};
   const ProductShape shape = {groups, rows, windows.lines.points.count, windows.steps.points.count};
   return Product<T, Flattened<T>, Windows<T>>{shape, left, windows, result, bias, channels_last};
 }
@@ -172,15 +171,15 @@ auto product_of(Pass pass, const Call& call) {
 template <Pass pass>
 void register_pass(const char* name) {
   const auto prepare = [](const Call& call) -> std::shared_ptr<const Prepared> {
-    return dispatch_floating(call.out[0].dtype, [&]<class T>() {
+    return dispatch_floating(widened(call.out[0].dtype), [&]<class T>() {
       return with_scratch(Schedule(product_of<T>(pass, call)).scratch_bytes);
     });
   };
   const auto run = [](const Call& call) {
-    dispatch_floating(call.out[0].dtype,
+    dispatch_floating(widened(call.out[0].dtype),
                       [&]<class T>() { multiply(product_of<T>(pass, call), call.scratch); });
   };
-  register_kernel(name, DeviceType::CUDA, {run, prepare});
+  register_kernel(name, DeviceType::CUDA, {run, prepare, kFloatDTypes});
 }
 
 }  // namespace

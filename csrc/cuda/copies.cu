@@ -231,7 +231,7 @@ static const Registration kernels([] {
                   {[](const Call& call) { cast(call.in[0], call.in[1]); }, nullptr, kAllDTypes});
   register_kernel("full", DeviceType::CUDA, {full});
   register_kernel("arange", DeviceType::CUDA, {arange});
-  register_kernel("cat", DeviceType::CUDA, {cat});
+  register_kernel("cat", DeviceType::CUDA, {cat, nullptr, kAllDTypes});
   register_kernel("flip", DeviceType::CUDA, {flip, nullptr, kAllDTypes});
   register_kernel("check", DeviceType::CUDA, {check_conditions});
 });

@@ -1,5 +1,7 @@
 #include "cuda/elementwise.h"
 
+#include "core/takes_halves.h"
+
 namespace mg::cuda {
 namespace {
 
@@ -37,8 +39,8 @@ MINIGRAD_BASIC(FORMULA)
 #include "core/formulas.h"
 // clang-format on
 
-// What models mostly do in float32 has a kernel of its own. All else shares one for each dtype,
-// which keeps the build short.
+// What models mostly do in 16 or 32 bits has a kernel of its own. All else shares one for each
+// dtype, which keeps the build short.
 constexpr bool is_hot(Code code) {
   using enum Code;
   for (Code hot : {add, sub, mul, div, neg, sqrt, exp, relu, relu_backward, tanh, tanh_backward,
@@ -92,6 +94,17 @@ struct Select {
   }
 };
 
+// Computes for 16-bit floats in float32.
+template <class Function, class Out>
+struct Widening {
+  Function function;
+
+  template <class H>
+  __device__ Out operator()(H a, H b, H c) const {
+    return Out(function(float(a), float(b), float(c)));
+  }
+};
+
 template <int kWidth, class Function, class Out, class First, class T>
 __device__ void map_range(const Function& function, Out* out, const First* a, const T* b,
                           const T* c, const Axes<4>& axes, int64_t begin, int64_t end) {
@@ -128,8 +141,18 @@ void map(const Call& call, Function function) {
 template <class T>
 using Stored = std::conditional_t<std::is_same_v<T, bool>, uint8_t, T>;
 
+template <bool kCompares = false, class Function>
+void map_halves(const Call& call, Function function) {
+  const auto of = [&]<class H>(H) {
+    using Out = std::conditional_t<kCompares, uint8_t, H>;
+    map<H, Out>(call, Widening<Function, Out>{function});
+  };
+  call.in[0].dtype == DType::Float16 ? of(Float16{}) : of(BFloat16{});
+}
+
 void map_any(const Call& call, Code code, const char* name) {
   const DType dtype = call.in[0].dtype;
+  if (is_half(dtype)) return map_halves(call, Any{code});
   Any function = {dtype == DType::Bool && code == Code::add ? Code::bitwise_or : code};
   const bool divides = code == Code::floor_divide || code == Code::remainder || code == Code::fmod;
   if (divides && !is_floating(dtype)) {
@@ -139,8 +162,11 @@ void map_any(const Call& call, Code code, const char* name) {
   dispatch(dtype, [&]<class T>() { map<Stored<T>>(call, function); });
 }
 
-template <Code kCode>
+template <Code kCode, bool kTakesHalves>
 void run(const Call& call, const char* name) {
+  if constexpr (is_hot(kCode) && kTakesHalves) {
+    if (is_half(call.in[0].dtype)) return map_halves(call, Only<kCode>{});
+  }
   if constexpr (is_hot(kCode)) {
     if (call.in[0].dtype == DType::Float32) return map<float>(call, Only<kCode>{});
   }
@@ -149,6 +175,7 @@ void run(const Call& call, const char* name) {
 
 template <Code kCode>
 void compare(const Call& call) {
+  if (is_half(call.in[0].dtype)) return map_halves<true>(call, Compare{kCode});
   dispatch(call.in[0].dtype, [&]<class T>() { map<Stored<T>, uint8_t>(call, Compare{kCode}); });
 }
 
@@ -158,18 +185,23 @@ void where(const Call& call) {
   size == 1 ? of(uint8_t{}) : size == 2 ? of(uint16_t{}) : size == 4 ? of(0u) : of(uint64_t{});
 }
 
+void add_kernel(const char* name, void (*run)(const Call&)) {
+  const DTypes dtypes = takes_halves(name) ? kAllDTypes : kAllDTypes & ~kHalfDTypes;
+  register_kernel(name, DeviceType::CUDA, {run, nullptr, dtypes});
+}
+
 }  // namespace
 
 static const Registration kernels([] {
 #define FORMULA(name, ...) \
-  register_kernel(#name, DeviceType::CUDA, {[](const Call& c) { run<Code::name>(c, #name); }});
+  add_kernel(#name, [](const Call& c) { run<Code::name, takes_halves(#name)>(c, #name); });
   MINIGRAD_BASIC(FORMULA)
 #include "core/formulas.h"
-  register_kernel("eq", DeviceType::CUDA, {compare<Code::eq>});
-  register_kernel("ne", DeviceType::CUDA, {compare<Code::ne>});
-  register_kernel("lt", DeviceType::CUDA, {compare<Code::lt>});
-  register_kernel("le", DeviceType::CUDA, {compare<Code::le>});
-  register_kernel("where", DeviceType::CUDA, {where});
+  add_kernel("eq", compare<Code::eq>);
+  add_kernel("ne", compare<Code::ne>);
+  add_kernel("lt", compare<Code::lt>);
+  add_kernel("le", compare<Code::le>);
+  add_kernel("where", where);
 });
 
 }  // namespace mg::cuda

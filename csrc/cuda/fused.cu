@@ -8,6 +8,7 @@
 #include "core/op.h"
 #include "cuda/copies.h"
 #include "cuda/elementwise.h"
+#include "cuda/kernel_cache.h"
 #include "cuda/nvrtc.h"
 
 // A fused group becomes the source of one kernel, which NVRTC compiles. The source depends on the
@@ -22,6 +23,9 @@ using Operands = SmallVector<Array, FusedCode::kMaxOperands>;
 constexpr char kFunctions[] =
 #include "cuda/functions_source.h"
     ;
+
+// Each step is rounded, as it is in eager mode.
+constexpr const char* kOptions[] = {"--std=c++20", "--fmad=false"};
 
 Operands operands_of(const Call& call) {
   Operands operands;
@@ -40,10 +44,14 @@ const char* type_name(DType dtype) {
 std::string expression(const FusedCode::Step& step, std::span<const DType> dtypes) {
   const DType from = dtypes[step.arguments.back()];
   std::string arguments;
-  for (int value : step.arguments) arguments += concat(arguments.empty() ? "v" : ", v", value);
+  for (int value : step.arguments) {
+    const bool widens = is_half(dtypes[value]) && step.op != "cast";
+    arguments += concat(arguments.empty() ? "" : ", ", widens ? "float(v" : "(v", value, ")");
+  }
   if (step.op != "cast") {
     const bool is_or = from == DType::Bool && step.op == "add";
-    return concat("functions::", is_or ? "bitwise_or" : step.op, "(", arguments, ")");
+    return concat(is_half(step.dtype) ? type_name(step.dtype) : "",
+                  "(functions::", is_or ? "bitwise_or" : step.op, "(", arguments, "))");
   }
   return concat("functions::cast<", step.dtype == DType::Bool ? "bool" : type_name(step.dtype),
                 ">(", arguments, from == DType::Bool ? " != 0)" : ")");
@@ -113,8 +121,7 @@ std::string compile(const std::string& source, const std::string& architecture) 
     return bytes;
   };
 
-  // Each step is rounded, as it is in eager mode.
-  const char* const options[] = {architecture.c_str(), "--std=c++20", "--fmad=false"};
+  const char* const options[] = {architecture.c_str(), kOptions[0], kOptions[1]};
   const nvrtc::Result result = MINIGRAD_NVRTC(CompileProgram)(program, 3, options);
   if (result == nvrtc::kSuccess)
     return read(MINIGRAD_NVRTC(GetCUBINSize), MINIGRAD_NVRTC(GetCUBIN));
@@ -140,7 +147,12 @@ Compiled kernel_for(const Call& call, int width) {
   const std::lock_guard lock(mutex);
   if (const auto found = kernels.find(architecture + body); found != kernels.end())
     return found->second;
-  const std::string source = kFunctions + body, image = compile(source, architecture);
+  int major = 0, minor = 0;
+  MINIGRAD_NVRTC(Version)(&major, &minor);
+  const std::string source = kFunctions + body;
+  const std::string key = concat("NVRTC ", major, ".", minor, " ", architecture, " ", kOptions[0],
+                                 " ", kOptions[1], "\n", source);
+  const std::string image = cached_code(key, [&] { return compile(source, architecture); });
   cudaKernel_t kernel = nullptr;
   if (!image.empty()) {
     cudaLibrary_t library = nullptr;
@@ -155,7 +167,7 @@ Compiled kernel_for(const Call& call, int width) {
 struct FusedPlan : Prepared {
   Compiled kernel = nullptr;
   FusedArguments arguments = {};
-  int width = 4;
+  int width = 8;  // elements of a pack, which has at most 16 bytes
 
   // Without a kernel, the steps run one by one, and their results lie in the scratch.
   std::vector<const Op*> ops;
@@ -192,9 +204,8 @@ void plan_steps(const Call& call, FusedPlan& plan) {
 std::shared_ptr<const Prepared> prepare(const Call& call) {
   const auto plan = std::make_shared<FusedPlan>();
   const Operands operands = operands_of(call);
-  for (const Array& array : operands) {
-    if (item_size(array.dtype) == 8) plan->width = 2;
-  }
+  for (const Array& array : operands)
+    plan->width = std::min<int>(plan->width, 16 / item_size(array.dtype));
   const auto axes = broadcast_axes<FusedCode::kMaxOperands>(operands);
   if (axes.rank <= FusedArguments::kMaxRank) plan->kernel = kernel_for(call, plan->width);
   if (!plan->kernel) return plan_steps(call, *plan), plan;

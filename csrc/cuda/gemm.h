@@ -27,7 +27,7 @@ struct Product : ProductShape {
     if (partial)
       return void(partial[((part * batches + batch) * rows + row) * columns + column] = sum);
     if (bias.data) sum += bias(bias.line(0, batch * rows + row), bias.step(column));
-    c(c.line(batch, row), c.step(column)) = static_cast<T>(sum);
+    c.data.set(c.line(batch, row) + c.step(column), static_cast<T>(sum));
   }
 
   Dense a;
@@ -68,8 +68,9 @@ struct Schedule {
   size_t scratch_bytes = 0;
 };
 
+// The bounds leave registers for two blocks of floats on a multiprocessor.
 template <class P, class T = typename P::Sum>
-__global__ void multiply_tiles(P p, Schedule s) {
+__global__ void __launch_bounds__(kBlock, 8 / sizeof(T)) multiply_tiles(P p, Schedule s) {
   for (int64_t task = blockIdx.x; task < p.tiles() * s.parts; task += gridDim.x) {
     int64_t part = task;
     const int64_t column = take(part, ceil_div(p.columns, kTile)) * kTile;

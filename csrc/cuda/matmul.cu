@@ -1,14 +1,9 @@
 #include <climits>
-#include <cstdlib>
-#include <cstring>
-#include <mutex>
 #include <optional>
 
-#include "core/allocator.h"
 #include "cuda/axes.h"
-#include "cuda/copies.h"
-#include "cuda/cublas.h"
 #include "cuda/gemm.h"
+#include "cuda/library_product.h"
 
 namespace mg::cuda {
 namespace {
@@ -28,34 +23,23 @@ struct Matrices : Matrix<T> {
   Axes<1> batches;
 };
 
-// A matrix as cuBLAS takes it: column-major, perhaps after a transpose.
-struct ColumnMajor {
-  cublas::Operation operation;
-  int leading;
-};
-
-std::optional<ColumnMajor> column_major(int64_t rows, int64_t row_stride, int64_t columns,
-                                        int64_t column_stride) {
-  for (cublas::Operation operation : {cublas::kAsIs, cublas::kTransposed}) {
+// One with dense rows is the transpose of a column-major matrix.
+std::optional<LibraryProduct::Operand> column_major(const Stack& x, int64_t rows,
+                                                    int64_t row_stride, int64_t columns,
+                                                    int64_t column_stride) {
+  for (bool is_transposed : {false, true}) {
     const int64_t leading = columns == 1 ? rows : column_stride;
     if ((rows == 1 || row_stride == 1) && rows <= leading && leading <= INT_MAX)
-      return ColumnMajor{operation, static_cast<int>(leading)};
+      return LibraryProduct::Operand{is_transposed, leading, x.batches.strides[0][0]};
     std::swap(rows, columns), std::swap(row_stride, column_stride);
   }
   return {};
 }
 
-// Its results are column-major, so cuBLAS computes C' = B' A'.
-struct CublasCall {
-  cublas::Library library;
-  ColumnMajor a, b, c;
-  cublas::Compute compute;
-};
-
 struct MatmulPlan : Prepared {
   ProductShape shape;
   Stack a, b, c;
-  std::optional<CublasCall> cublas;
+  std::unique_ptr<const LibraryProduct> library;
 };
 
 void lay_out(MatmulPlan& p, const Call& call) {
@@ -88,62 +72,21 @@ void lay_out(MatmulPlan& p, const Call& call) {
   }
 }
 
-std::optional<CublasCall> for_cublas(const MatmulPlan& p, DType dtype) {
-  static const bool wanted = [] {
-    const char* text = std::getenv("MINIGRAD_CUDA_CUBLAS");
-    return !text || std::strcmp(text, "0") != 0;
-  }();
+// Its results are column-major, so the library computes C' = B' A'.
+std::unique_ptr<const LibraryProduct> for_library(const MatmulPlan& p, const Call& call) {
   const ProductShape& s = p.shape;
+  const Array& bias = call.in[2];
+  const DType dtype = call.out[0].dtype;
   const auto [least, most] = std::minmax({s.batches, s.rows, s.columns, s.depth});
-  if (!wanted || !is_floating(dtype) || least == 0 || most > INT_MAX) return {};
+  if (!is_floating(dtype) || least == 0 || most > INT_MAX) return {};
+  if (bias.defined && (bias.dtype != dtype || !bias.is_contiguous())) return {};
   if (std::max({p.a.batches.rank, p.b.batches.rank, p.c.batches.rank}) > 1) return {};
-  const auto a = column_major(s.depth, p.a.step_stride, s.rows, p.a.line_stride);
-  const auto b = column_major(s.columns, p.b.line_stride, s.depth, p.b.step_stride);
-  const auto c = column_major(s.columns, p.c.step_stride, s.rows, p.c.line_stride);
-  if (!a || !b || !c || c->operation != cublas::kAsIs) return {};
-  // Not a static, whose guard would be held while finding the library takes the GIL.
-  const cublas::Library library;
-  if (!library.is_complete()) return {};
-  const cublas::Compute single = allow_tf32 ? cublas::kTf32 : cublas::kFloat32;
-  return CublasCall{library, *a, *b, *c, dtype == DType::Float64 ? cublas::kFloat64 : single};
-}
-
-// A device has one stream, so its threads lose nothing by taking turns with one handle and one
-// workspace. A plan's first run makes them, so they exist whichever thread captures it later. They
-// are never freed, since graphs hold the workspace's address.
-struct {
-  std::mutex mutex;
-  cublas::Handle handle = nullptr;
-  void* workspace = nullptr;
-} cublas_states[kMaxGpus];
-constexpr size_t kWorkspaceBytes = 32 << 20;  // NVIDIA's advice for Hopper
-
-template <class T>
-void run_cublas(const MatmulPlan& p, const Call& call, cudaDataType type) {
-  const auto& [library, a, b, c, compute] = *p.cublas;
-  const auto expect_success = [name = library.status_name](cublas::Status status, const char* in) {
-    if (status != cublas::kSuccess) fail("cuBLAS: ", name(status), ", in ", in);
-  };
-  if (call.in[2].defined) copy(call.out[0], call.in[2]);
-
-  auto& [mutex, handle, workspace] = cublas_states[call.device.index];
-  const std::lock_guard lock(mutex);
-  if (!handle) empty_cache(call.device);  // which may hold the room that cuBLAS needs
-  if (!workspace) MINIGRAD_CHECK(cudaMalloc(&workspace, kWorkspaceBytes));
-  if (cublas::Handle made = nullptr; !handle)
-    expect_success(library.create(&made), "cublasCreate"), handle = made;
-  // Setting the stream resets the workspace.
-  expect_success(library.set_stream(handle, stream()), "cublasSetStream");
-  expect_success(library.set_workspace(handle, workspace, kWorkspaceBytes), "cublasSetWorkspace");
-
-  const ProductShape& s = p.shape;
-  const T alpha = 1, beta = call.in[2].defined;
-  const auto apart = [](const Stack& x) { return x.batches.strides[0][0]; };
-  expect_success(library.gemm(handle, b.operation, a.operation, s.columns, s.rows, s.depth, &alpha,
-                              call.in[1].data, type, b.leading, apart(p.b), call.in[0].data, type,
-                              a.leading, apart(p.a), &beta, call.out[0].data, type, c.leading,
-                              apart(p.c), s.batches, compute, cublas::kAnyAlgorithm),
-                 "a matrix product");
+  const auto a = column_major(p.a, s.depth, p.a.step_stride, s.rows, p.a.line_stride);
+  const auto b = column_major(p.b, s.columns, p.b.line_stride, s.depth, p.b.step_stride);
+  const auto c = column_major(p.c, s.columns, p.c.step_stride, s.rows, p.c.line_stride);
+  if (!a || !b || !c || c->is_transposed) return {};
+  return LibraryProduct::make(
+      {dtype, s.batches, s.columns, s.rows, s.depth, *b, *a, *c, bias.defined});
 }
 
 // Calls body(product). The sign of an integer does not change the bits of a product that wraps.
@@ -152,13 +95,13 @@ void with_product(const MatmulPlan& p, const Call& call, const Body& body) {
   const Array &bias = call.in[2], &c = call.out[0];
   const auto as = [&]<class T>(T) {
     const auto of = [](const Stack& x, const Array& array) {
-      return Matrices<T>{{array.as<T>(), x.line_stride, x.step_stride}, x.batches};
+      return Matrices<T>{{array, x.line_stride, x.step_stride}, x.batches};
     };
-    const auto added = bias.defined ? Matrix<T>{bias.as<T>(), 0, bias.strides[0]} : Matrix<T>{};
+    const auto added = bias.defined ? Matrix<T>{bias, 0, bias.strides[0]} : Matrix<T>{};
     body(Product<T, Matrices<T>, Matrices<T>>{p.shape, of(p.a, call.in[0]), of(p.b, call.in[1]),
                                               of(p.c, c), added});
   };
-  if (is_floating(c.dtype)) return c.dtype == DType::Float32 ? as(0.0f) : as(0.0);
+  if (is_floating(c.dtype)) return c.dtype == DType::Float64 ? as(0.0) : as(0.0f);
   if (item_size(c.dtype) > 2) return c.dtype == DType::Int32 ? as(uint32_t{}) : as(uint64_t{});
   c.dtype == DType::Int16 ? as(uint16_t{}) : as(uint8_t{});
 }
@@ -166,24 +109,24 @@ void with_product(const MatmulPlan& p, const Call& call, const Body& body) {
 std::shared_ptr<const Prepared> plan_matmul(const Call& call) {
   auto plan = std::make_shared<MatmulPlan>();
   lay_out(*plan, call);
-  plan->cublas = for_cublas(*plan, call.out[0].dtype);
-  if (!plan->cublas)
-    with_product(*plan, call, [&](auto p) { plan->scratch_bytes = Schedule(p).scratch_bytes; });
+  plan->library = for_library(*plan, call);
+  with_product(*plan, call, [&](auto p) { plan->scratch_bytes = Schedule(p).scratch_bytes; });
   return plan;
 }
 
 void run_matmul(const Call& call) {
   const MatmulPlan& p = call.prepared_as<MatmulPlan>();
-  if (!p.cublas)
-    return with_product(p, call, [&](const auto& product) { multiply(product, call.scratch); });
-  call.out[0].dtype == DType::Float32 ? run_cublas<float>(p, call, CUDA_R_32F)
-                                      : run_cublas<double>(p, call, CUDA_R_64F);
+  const auto& in = call.in;
+  if (p.library &&
+      p.library->run(call.device, in[1].data, in[0].data, in[2].data, call.out[0].data))
+    return;
+  with_product(p, call, [&](const auto& product) { multiply(product, call.scratch); });
 }
 
 }  // namespace
 
 static const Registration kernels([] {
-  register_kernel("matmul", DeviceType::CUDA, {run_matmul, plan_matmul});
+  register_kernel("matmul", DeviceType::CUDA, {run_matmul, plan_matmul, kAllDTypes});
 });
 
 }  // namespace mg::cuda

@@ -2,6 +2,7 @@
 
 #include "core/rescaling.h"
 #include "cuda/axes.h"
+#include "cuda/pointer.h"
 #include "cuda/teams.h"
 
 namespace mg::cuda {
@@ -11,10 +12,10 @@ namespace {
 
 template <class T>
 struct PerChannel {
-  PerChannel(const Array& array) : data(array.as<T>()), step(data ? array.strides[0] : 0) {}
+  PerChannel(const Array& array) : data(array), step(data ? array.strides[0] : 0) {}
   __device__ T at(int64_t c, T otherwise = 0) const { return data ? data[c * step] : otherwise; }
 
-  const T* data;
+  Pointer<T> data;
   int64_t step;
 };
 
@@ -63,8 +64,8 @@ __device__ void rescale(Moments& m, const Teams& teams, Teams::Share share, doub
 
 template <class T>
 __global__ void __launch_bounds__(Teams::kMostThreads)
-    normalize_channels(Teams teams, Batch b, T* out, T* used_mean, T* used_spread, const T* xs,
-                       PerChannel<T> weight, PerChannel<T> bias, PerChannel<T> means,
+    normalize_channels(Teams teams, Batch b, Pointer<T> out, T* used_mean, T* used_spread,
+                       Pointer<T> xs, PerChannel<T> weight, PerChannel<T> bias, PerChannel<T> means,
                        PerChannel<T> variances) {
   teams.for_each_share([&](Teams::Share share) {
     const int64_t c = share.line;
@@ -87,19 +88,19 @@ __global__ void __launch_bounds__(Teams::kMostThreads)
     share.for_each([&](int64_t i) {
       const auto at = b.within(i);
       const T d = xs[c * b.steps[1] + at[1]] * s.unit - s.center;
-      out[c * b.steps[0] + at[0]] = d * scale + shift;
+      out.set(c * b.steps[0] + at[0], d * scale + shift);
     });
   });
 }
 
 template <class T>
 __global__ void __launch_bounds__(Teams::kMostThreads)
-    channel_gradients(Teams teams, Batch b, T* out, T* of_weight, T* of_bias, const T* grads,
-                      const T* xs, PerChannel<T> weight, PerChannel<T> means,
+    channel_gradients(Teams teams, Batch b, Pointer<T> out, T* of_weight, T* of_bias,
+                      Pointer<T> grads, Pointer<T> xs, PerChannel<T> weight, PerChannel<T> means,
                       PerChannel<T> spreads) {
   teams.for_each_share([&](Teams::Share share) {
     const int64_t c = share.line;
-    const T *const x = xs + c * b.steps[1], *const grad = grads + c * b.steps[2];
+    const Pointer<T> x = xs + c * b.steps[1], grad = grads + c * b.steps[2];
     const Standardization<T> s(means.at(c), spreads.at(c), T(b.epsilon), b.training);
     const auto terms = [&](int64_t i) {
       const auto at = b.within(i);
@@ -116,7 +117,7 @@ __global__ void __launch_bounds__(Teams::kMostThreads)
       const auto at = b.within(i);
       const T through_statistics =
           b.training ? (x[at[1]] * s.unit - s.center) * scale + shift : T(-0.0);
-      out[c * b.steps[0] + at[0]] = through_statistics + grad[at[2]] * T(gain);
+      out.set(c * b.steps[0] + at[0], through_statistics + grad[at[2]] * T(gain));
     });
   });
 }
@@ -135,12 +136,12 @@ void batch_norm(const Call& call) {
                    {{out[0].strides[1], x.strides[1], grad.strides[1]}},
                    call.attrs[kBatchNorm.eps],
                    call.attrs[kBatchNorm.training]};
-  dispatch_floating(x.dtype, [&]<class T>() {
+  dispatch_floating(widened(x.dtype), [&]<class T>() {
     const auto run = [&](auto kernel, std::byte* scratch, const auto& second) {
-      channel_teams(call).run(kernel, scratch, b, out[0].as<T>(), out[1].as<T>(), out[2].as<T>(),
-                              in[0].as<T>(), second, in[2], in[3], in[4]);
+      channel_teams(call).run(kernel, scratch, b, out[0], out[1].as<T>(), out[2].as<T>(), in[0],
+                              second, in[2], in[3], in[4]);
     };
-    kBackward ? run(channel_gradients<T>, call.scratch, x.as<T>())
+    kBackward ? run(channel_gradients<T>, call.scratch, x)
               : run(normalize_channels<T>, b.training ? call.scratch : nullptr, in[1]);
   });
 }
@@ -179,11 +180,11 @@ struct Row {
 // `kept`, unless it is null, gets each Row.
 template <class T, bool kBackward>
 __global__ void __launch_bounds__(Teams::kMostThreads)
-    normalize_rows(Teams teams, Layer layer, T* results, const T* xs, const T* weight,
-                   const T* bias_or_grad, Row<T>* kept) {
+    normalize_rows(Teams teams, Layer layer, Pointer<T> results, Pointer<T> xs, Pointer<T> weight,
+                   Pointer<T> bias_or_grad, Row<T>* kept) {
   teams.for_each_share([&](Teams::Share share) {
     const auto start = layer.rows(share.line);
-    const T *const x = xs + start[1], *const other = bias_or_grad + start[3];
+    const Pointer<T> x = xs + start[1], other = bias_or_grad + start[3];
     const auto for_each = [&](auto f) { share.for_each([&](int64_t i) { f(layer.columns(i)); }); };
     const auto weighted = [&](T v, auto at) { return weight ? v * weight[at[2]] : v; };
     const auto mean_of = [&](T sum) { return teams.total(sum) / teams.length; };
@@ -195,7 +196,7 @@ __global__ void __launch_bounds__(Teams::kMostThreads)
       T offsets = 0, squares = grads = products = 0;
       if (layer.centred) {
         // Measuring from the first element keeps the mean of a constant row exact.
-        row.center = *x * row.unit;
+        row.center = x[0] * row.unit;
         for_each([&](auto at) { offsets += row.deviation(x[at[1]]); });
         row.center += mean_of(offsets);
       }
@@ -213,17 +214,17 @@ __global__ void __launch_bounds__(Teams::kMostThreads)
     if (kept && share.leads) kept[share.line] = row;
     for_each([&](auto at) {
       const T normalized = row.deviation(x[at[1]]) * scale;
-      results[start[0] + at[0]] =
-          kBackward
-              ? (weighted(other[at[3]], at) - grads - normalized * products) * scale * row.unit
-              : weighted(normalized, at) + (other ? other[at[3]] : T(-0.0));
+      results.set(start[0] + at[0],
+                  kBackward ? (weighted(other[at[3]], at) - grads - normalized * products) * scale *
+                                  row.unit
+                            : weighted(normalized, at) + (other ? other[at[3]] : T(-0.0)));
     });
   });
 }
 
 template <class T>
 __global__ void __launch_bounds__(Teams::kMostThreads)
-    sum_columns(Teams teams, Layer layer, T* of_weight, T* of_bias, const T* x, const T* grad,
+    sum_columns(Teams teams, Layer layer, T* of_weight, T* of_bias, Pointer<T> x, Pointer<T> grad,
                 const Row<T>* kept) {
   teams.for_each_share([&](Teams::Share share) {
     const auto start = layer.columns(share.line);
@@ -242,7 +243,7 @@ __global__ void __launch_bounds__(Teams::kMostThreads)
 std::shared_ptr<const Prepared> prepare_layer_norm_backward(const Call& call) {
   if (call.out.size() == 1) return std::make_shared<Prepared>();
   const Teams teams = Layer(call).column_teams();
-  return teams.prepared(teams.length * 3 * item_size(call.out[0].dtype));
+  return teams.prepared(teams.length * 3 * item_size(widened(call.out[0].dtype)));
 }
 
 template <bool kBackward>
@@ -250,14 +251,13 @@ void layer_norm(const Call& call) {
   const auto &in = call.in, &out = call.out;
   const Layer layer(call);
   const Teams rows(layer.rows.count, layer.columns.count), columns = layer.column_teams();
-  dispatch_floating(out[0].dtype, [&]<class T>() {
+  dispatch_floating(widened(out[0].dtype), [&]<class T>() {
     Row<T>* kept = nullptr;
     if (out.size() > 1) kept = reinterpret_cast<Row<T>*>(call.scratch + columns.scratch_bytes());
-    rows.run(normalize_rows<T, kBackward>, nullptr, layer, out[0].as<T>(), in[0].as<T>(),
-             in[1].as<T>(), in[2].as<T>(), kept);
+    rows.run(normalize_rows<T, kBackward>, nullptr, layer, out[0], in[0], in[1], in[2], kept);
     if (out.size() == 1) return;
-    columns.run(sum_columns<T>, call.scratch, layer, out[1].as<T>(), out[2].as<T>(), in[0].as<T>(),
-                in[2].as<T>(), kept);
+    columns.run(sum_columns<T>, call.scratch, layer, out[1].as<T>(), out[2].as<T>(), in[0], in[2],
+                kept);
   });
 }
 
@@ -265,11 +265,12 @@ void layer_norm(const Call& call) {
 
 static const Registration kernels([] {
   const auto prepare = [](const Call& call) { return channel_teams(call).prepared(); };
-  register_kernel("batch_norm", DeviceType::CUDA, {batch_norm<false>, prepare});
-  register_kernel("batch_norm_backward", DeviceType::CUDA, {batch_norm<true>, prepare});
-  register_kernel("layer_norm", DeviceType::CUDA, {layer_norm<false>});
+  register_kernel("batch_norm", DeviceType::CUDA, {batch_norm<false>, prepare, kFloatDTypes});
+  register_kernel("batch_norm_backward", DeviceType::CUDA,
+                  {batch_norm<true>, prepare, kFloatDTypes});
+  register_kernel("layer_norm", DeviceType::CUDA, {layer_norm<false>, nullptr, kFloatDTypes});
   register_kernel("layer_norm_backward", DeviceType::CUDA,
-                  {layer_norm<true>, prepare_layer_norm_backward});
+                  {layer_norm<true>, prepare_layer_norm_backward, kFloatDTypes});
 });
 
 }  // namespace mg::cuda

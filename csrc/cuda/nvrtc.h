@@ -9,6 +9,7 @@ namespace mg::cuda::nvrtc {
 using Program = struct Opaque*;
 enum Result : int { kSuccess = 0, kCompilationFailed = 6 };
 
+using Version = Result(int* major, int* minor);
 using CreateProgram = Result(Program*, const char* source, const char* name, int header_count,
                              const char* const* headers, const char* const* header_names);
 using CompileProgram = Result(Program, int option_count, const char* const* options);

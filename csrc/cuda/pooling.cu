@@ -2,6 +2,7 @@
 
 #include "core/resampling.h"
 #include "cuda/axes.h"
+#include "cuda/pointer.h"
 
 // A thread makes one element of the result. So a gradient gathers from the windows that hold its
 // element, in the order in which the CPU scatters them.
@@ -54,19 +55,19 @@ struct PoolAxis {
 template <class T>
 struct Planes {
   Planes(const Array& array)
-      : data(array.as<T>()), row_step(array.strides[2]), column_step(array.strides[3]) {}
+      : data(array), row_step(array.strides[2]), column_step(array.strides[3]) {}
   __device__ T at(int64_t plane, int64_t h, int64_t w) const {
     return data[plane + h * row_step + w * column_step];
   }
 
-  const T* data;
+  Pointer<T> data;
   int64_t row_step, column_step;
 };
 
 // `places` gives the row, the column, and the plane of each input. A window that lies wholly in the
 // padding gives -inf and the index -1.
 template <class T>
-__global__ void take_maxima(T* values, int32_t* indices, Planes<T> x, Axes<4> places,
+__global__ void take_maxima(Pointer<T> values, int32_t* indices, Planes<T> x, Axes<4> places,
                             PoolAxis height, PoolAxis width) {
   for (int64_t i = first_thread(); i < places.count; i += all_threads()) {
     const auto place = places(i);
@@ -79,13 +80,13 @@ __global__ void take_maxima(T* values, int32_t* indices, Planes<T> x, Axes<4> pl
         if (v > best || v != v || index < 0) best = v, index = h * width.inputs + w;
       }
     }
-    values[i] = best, indices[i] = index;
+    values.set(i, best), indices[i] = index;
   }
 }
 
 template <class T>
-__global__ void gather_from_maxima(T* out, Planes<T> grad, Planes<int32_t> indices, Axes<4> places,
-                                   PoolAxis height, PoolAxis width) {
+__global__ void gather_from_maxima(Pointer<T> out, Planes<T> grad, Planes<int32_t> indices,
+                                   Axes<4> places, PoolAxis height, PoolAxis width) {
   for (int64_t i = first_thread(); i < places.count; i += all_threads()) {
     const auto place = places(i);
     const PoolAxis::Range rows = height.windows(place[0]), columns = width.windows(place[1]);
@@ -96,7 +97,7 @@ __global__ void gather_from_maxima(T* out, Planes<T> grad, Planes<int32_t> indic
         if (indices.at(place[3], h, w) == own) sum += grad.at(place[2], h, w);
       }
     }
-    out[i] = sum;
+    out.set(i, sum);
   }
 }
 
@@ -109,10 +110,10 @@ void max_pool2d(const Call& call) {
     return {d == 2, d == 3, d < 2 ? in.strides[d] : 0, d < 2 ? indices.strides[d] : 0};
   });
   const Grid grid = thread_each(places.count);
-  dispatch_floating(out.dtype, [&]<class T>() {
-    kBackward ? launch(gather_from_maxima<T>, grid, out.as<T>(), in, indices, places, height, width)
-              : launch(take_maxima<T>, grid, out.as<T>(), call.out[1].as<int32_t>(), in, places,
-                       height, width);
+  dispatch_floating(widened(out.dtype), [&]<class T>() {
+    kBackward
+        ? launch(gather_from_maxima<T>, grid, out, in, indices, places, height, width)
+        : launch(take_maxima<T>, grid, out, call.out[1].as<int32_t>(), in, places, height, width);
   });
 }
 
@@ -122,7 +123,8 @@ using resampling::Averaging, resampling::Resizing, resampling::Window;
 
 // `places` gives the coordinate along the dimension, and the start of that line of `from`.
 template <class T, class Rule, bool kBackward>
-__global__ void resample_lines(T* to, const T* from, int64_t step, Axes<2> places, Rule rule) {
+__global__ void resample_lines(Pointer<T> to, Pointer<T> from, int64_t step, Axes<2> places,
+                               Rule rule) {
   for (int64_t i = first_thread(); i < places.count; i += all_threads()) {
     const auto place = places(i);
     const int64_t own = place[0];
@@ -141,7 +143,7 @@ __global__ void resample_lines(T* to, const T* from, int64_t step, Axes<2> place
       const Window<T> window = rule.window(own);
       for (int64_t j = window.begin; j < window.end; ++j) sum += source(j) * rule.weight(window, j);
     }
-    to[i] = sum;
+    to.set(i, sum);
   }
 }
 
@@ -154,21 +156,23 @@ void resample(const Call& call) {
   });
   const int64_t inputs = (kBackward ? to : from).shape[dim];
   const int64_t outputs = (kBackward ? from : to).shape[dim];
-  dispatch_floating(to.dtype, [&]<class T>() {
-    launch(resample_lines<T, Rule<T>, kBackward>, thread_each(places.count), to.as<T>(),
-           from.as<T>(), from.strides[dim], places, Rule<T>(call.attrs, inputs, outputs));
+  dispatch_floating(widened(to.dtype), [&]<class T>() {
+    launch(resample_lines<T, Rule<T>, kBackward>, thread_each(places.count), to, from,
+           from.strides[dim], places, Rule<T>(call.attrs, inputs, outputs));
   });
 }
 
 }  // namespace
 
 static const Registration kernels([] {
-  register_kernel("max_pool2d", DeviceType::CUDA, {max_pool2d<false>});
-  register_kernel("max_pool2d_backward", DeviceType::CUDA, {max_pool2d<true>});
-  register_kernel("avg_pool", DeviceType::CUDA, {resample<Averaging, false>});
-  register_kernel("avg_pool_backward", DeviceType::CUDA, {resample<Averaging, true>});
-  register_kernel("resize", DeviceType::CUDA, {resample<Resizing, false>});
-  register_kernel("resize_backward", DeviceType::CUDA, {resample<Resizing, true>});
+  register_kernel("max_pool2d", DeviceType::CUDA, {max_pool2d<false>, nullptr, kAllDTypes});
+  register_kernel("max_pool2d_backward", DeviceType::CUDA, {max_pool2d<true>, nullptr, kAllDTypes});
+  register_kernel("avg_pool", DeviceType::CUDA, {resample<Averaging, false>, nullptr, kAllDTypes});
+  register_kernel("avg_pool_backward", DeviceType::CUDA,
+                  {resample<Averaging, true>, nullptr, kAllDTypes});
+  register_kernel("resize", DeviceType::CUDA, {resample<Resizing, false>, nullptr, kAllDTypes});
+  register_kernel("resize_backward", DeviceType::CUDA,
+                  {resample<Resizing, true>, nullptr, kAllDTypes});
 });
 
 }  // namespace mg::cuda

@@ -1,5 +1,6 @@
 #include <cmath>
 
+#include "core/halves.h"
 #include "core/philox.h"
 #include "cuda/ordering.h"
 
@@ -131,16 +132,16 @@ void randperm(const Call& call) {
   launch(trace_places, thread_each(out.numel()), out.as<int64_t>(), out.numel(), call.in[0], steps);
 }
 
-template <class T>
+template <class Stored, class T>
 struct Dropout {
   static constexpr int kPerBlock = 4;
-  const T* x;
+  const Stored* x;
   Axes<1> axes;
   uint32_t least;
   T scale;
 
-  __device__ T operator()(const Words& words, int k, int64_t i) const {
-    return x[axes(i)[0]] * (words.at[k] >= least ? scale : 0);
+  __device__ Stored operator()(const Words& words, int k, int64_t i) const {
+    return Stored(T(x[axes(i)[0]]) * (words.at[k] >= least ? scale : 0));
   }
 };
 
@@ -148,10 +149,14 @@ void dropout(const Call& call) {
   const Array& x = call.in[0];
   const double p = call.attrs[kDropout.p];
   const uint32_t least = p < 1 ? static_cast<uint32_t>(p * 0x1p32) : 0;
-  dispatch_floating(x.dtype, [&]<class T>() {
+  const auto as = [&]<class Stored, class T>(Stored, T) {
     const T scale = p < 1 ? static_cast<T>(1 / (1 - p)) : 0;
-    draw<T>(call.out[0], call.in[1], Dropout<T>{x.as<T>(), axes_of(x), least, scale});
-  });
+    draw<Stored>(call.out[0], call.in[1],
+                 Dropout<Stored, T>{x.as<Stored>(), axes_of(x), least, scale});
+  };
+  if (is_half(x.dtype))
+    return x.dtype == DType::Float16 ? as(Float16{}, 0.0f) : as(BFloat16{}, 0.0f);
+  x.dtype == DType::Float32 ? as(0.0f, 0.0f) : as(0.0, 0.0);
 }
 
 }  // namespace
@@ -161,7 +166,7 @@ static const Registration kernels([] {
   register_kernel("normal", DeviceType::CUDA, {normal});
   register_kernel("randint", DeviceType::CUDA, {randint});
   register_kernel("randperm", DeviceType::CUDA, {randperm, prepare_randperm});
-  register_kernel("dropout", DeviceType::CUDA, {dropout});
+  register_kernel("dropout", DeviceType::CUDA, {dropout, nullptr, kAllDTypes});
 });
 
 }  // namespace mg::cuda

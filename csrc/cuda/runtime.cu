@@ -193,7 +193,16 @@ class CudaGpu final : public Gpu {
     const cudaError_t ended = cudaStreamEndCapture(side, &graph);
     const Owned<cudaGraph_t> owned_graph(
         graph, [](cudaGraph_t g) { warn(cudaGraphDestroy(g), "cudaGraphDestroy"); });
-    if (failure) cudaGetLastError(), std::rethrow_exception(failure);
+    if (failure) {
+      cudaGetLastError();
+      try {
+        std::rethrow_exception(failure);
+      } catch (const Error& error) {  // a library does not say why its launch has failed
+        if (ended == cudaSuccess) throw;
+        throw Error(error.kind,
+                    concat(error.what(), "; the capture ended in ", cudaGetErrorName(ended)));
+      }
+    }
     check(ended, "cudaStreamEndCapture");
 
     cudaGraphExec_t ready = nullptr;

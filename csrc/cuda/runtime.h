@@ -36,7 +36,7 @@ struct Fault {
 // Each "{}" in the message stands for the next of the numbers that the kernel reports.
 Fault fault(ErrorKind kind = ErrorKind::Runtime, std::string_view message = {});
 
-// Loads "cublas" or "nvrtc" once. Null if it is missing.
+// Loads "cublasLt" or "nvrtc" once. Null if it is missing.
 void* library_symbol(std::string_view library, const char* name);
 
 }  // namespace mg::cuda

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "cuda/launch.h"
+#include "cuda/pointer.h"
 
 // A block's product of two panels, through shared memory into registers.
 //
@@ -22,7 +23,7 @@ __device__ inline int64_t take(int64_t& position, int64_t size) {
 
 template <class T>
 struct Matrix {
-  T* data;
+  Pointer<T> data;
   int64_t line_stride, step_stride;
 
   // Whether neighbouring threads should take neighbouring steps, rather than lines.
@@ -31,7 +32,7 @@ struct Matrix {
   }
   __device__ int64_t line(int64_t /* batch */, int64_t i) const { return i * line_stride; }
   __device__ int64_t step(int64_t k) const { return k * step_stride; }
-  __device__ T& operator()(int64_t line, int64_t step) const { return data[line + step]; }
+  __device__ T operator()(int64_t line, int64_t step) const { return data[line + step]; }
 };
 
 template <class T>
@@ -54,7 +55,7 @@ struct Seat {
 // What one thread fetches of a panel. Past the operand's `count` lines it repeats the last.
 template <class Operand>
 struct Panel {
-  using T = std::remove_pointer_t<decltype(Operand::data)>;
+  using T = typename decltype(Operand::data)::Value;
 
   __device__ Panel(const Operand& operand, int64_t batch, int64_t first, int64_t count)
       : operand(operand), seat(operand.along_depth()) {

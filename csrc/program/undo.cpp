@@ -1,5 +1,8 @@
 #include "program/undo.h"
 
+#include <map>
+
+#include "core/gpu.h"
 #include "ops/host_call.h"
 #include "ops/ops.h"
 
@@ -25,10 +28,19 @@ std::optional<Undo> Undo::up_to(const Program& program, size_t end) {
 }
 
 Undo::Snapshot::Snapshot(const Undo& undo, const Tensors& inputs, bool with_histories) {
+  std::map<int8_t, std::vector<Copy>> copies;  // by GPU, so that each has one launch
   for (int input : undo.written_) {
     const Tensor tensor = alias(inputs[input]);
-    values_.push_back({tensor, clone(tensor), tensor->storage->version});
+    const Device device = tensor->device();
+    const bool waits = !device.is_host() && tensor->is_dense() && tensor->extent() > 0;
+    const size_t bytes = byte_size(tensor->shape, tensor->dtype);
+    const Tensor copy = waits ? Tensor::make(Layout{tensor->shape, tensor->strides}, tensor->dtype,
+                                             Storage::allocate(device, bytes))
+                              : clone(tensor);
+    if (waits) copies[device.index].push_back({copy->data(), tensor->data(), bytes});
+    values_.push_back({tensor, copy, tensor->storage->version});
   }
+  for (const auto& [index, all] : copies) gpu_of({DeviceType::CUDA, index}).copy(all);
   for (size_t i = 0; with_histories && i < inputs.size(); ++i) {
     for (const Tensor& tensor : {inputs[i]->base, inputs[i]}) {
       if (!tensor) continue;

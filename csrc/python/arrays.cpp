@@ -130,7 +130,7 @@ py::object as_array(const Tensor& x, const std::string& reader, py::handle dtype
   py::array array(py::reinterpret_borrow<py::dtype>(dtype), x->sizes(), strides,
                   address ? address : &kNowhere, loan);
   if (x->storage->is_shared_read_only()) array.attr("setflags")(false);
-  return std::move(array);
+  return array;
 }
 
 int64_t storage_bytes(Storage& storage) {

@@ -9,12 +9,9 @@ import sys
 
 from minigrad import _C
 
-# What each one loads by name, which the system's loader would not look for in a wheel's folder.
-_COMPANIONS = {"cublas": "libcublasLt", "nvrtc": "libnvrtc-builtins"}
-
 
 def find(name: str) -> str:
-    """The path of "cublas" or "nvrtc", or "" to leave the search to the system's loader."""
+    """The path of "cublasLt" or "nvrtc", or "" to leave the search to the system's loader."""
     from pathlib import Path  # which `import minigrad` can do without
 
     with contextlib.suppress(ImportError, OSError, RuntimeError):  # the last means "not found"
@@ -25,7 +22,8 @@ def find(name: str) -> str:
         library = Path(entry, "nvidia", f"cu{major}", "lib", f"lib{name}.so.{major}")
         with contextlib.suppress(OSError):
             if library.is_file():
-                for companion in library.parent.glob(f"{_COMPANIONS[name]}.so.{major}*"):
+                # NVRTC loads these by name, and the system's loader would not look here.
+                for companion in library.parent.glob(f"lib{name}-builtins.so.{major}*"):
                     ctypes.CDLL(str(companion))
                 return str(library)
     return ""

@@ -14,6 +14,13 @@ def leaves_no_fault():
         minigrad.cuda.empty_cache()
 
 
+@pytest.fixture(autouse=True, scope="session")
+def own_kernel_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("MINIGRAD_CUDA_KERNELS", str(tmp_path_factory.mktemp("kernels")))
+        yield
+
+
 @pytest.fixture
 def graphs():
     """Gives how many CUDA graphs the test has launched so far."""

@@ -9,7 +9,7 @@ import minigrad
 
 
 @pytest.mark.parametrize(
-    "library", ["libnvrtc.so", pytest.param("libcublas.so", marks=pytest.mark.hardware)]
+    "library", ["libnvrtc.so", pytest.param("libcublasLt.so", marks=pytest.mark.hardware)]
 )
 def test_a_product_and_a_fused_group_load(library, monkeypatch):
     monkeypatch.delenv("MINIGRAD_CUDA_NVRTC", raising=False)

@@ -82,7 +82,7 @@ def test_matmul_of_each_pair_of_layouts(sizes):
 def test_linear_at_each_threshold(m, k, n, layout):
     for dtype in FLOATS:
         x, weight, bias = (whole(*shape, dtype=dtype) for shape in ((m, k), (n, k), (n,)))
-        check(lambda x, w, b: F.linear(layout(x), layout(w), with_gaps(b)), x, weight, bias)
+        check(lambda x, w, b: F.linear(layout(x), layout(w), layout(b)), x, weight, bias)
 
 
 @pytest.mark.parametrize(

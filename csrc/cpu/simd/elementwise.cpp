@@ -5,6 +5,7 @@
 #endif
 #include <math.h>
 
+#include "core/takes_halves.h"
 #include "cpu/loops.h"
 #include "cpu/simd/map.h"
 #include "cpu/simd/math.h"
@@ -35,9 +36,7 @@ enum Flag : unsigned {
   kSelects = 1 << 5,   // the first input is bool
   kScalar = 1 << 6,    // the function takes single elements rather than vectors
   kDivides = 1 << 7,   // see ElementwiseOp::divides
-  // It has loops for the 16-bit floats; apply() casts around the others. These are the common
-  // operations whose gradient is one step, so that it too is rounded once.
-  kHalves = 1 << 8,
+  kHalves = 1 << 8,    // it has loops for the 16-bit floats
   kDivision = kIntegers | kScalar | kDivides,
   kRare = kFloats | kScalar,
 };
@@ -45,20 +44,7 @@ enum Flag : unsigned {
 template <class T>
 constexpr bool kIsFloat = __is_same(Held<T>, float) || __is_same(T, double);
 
-// For the rows of core/formulas.h.
-constexpr unsigned takes_halves(const char* name) {
-  constexpr const char* kNames[] = {
-      "square",         "square_backward",    "relu_backward", "relu6",
-      "relu6_in_place", "relu6_backward",     "tanh_backward", "sigmoid_backward",
-      "silu",           "silu_backward",      "gelu",          "gelu_backward",
-      "gelu_tanh",      "gelu_tanh_backward", "tanh_bend"};
-  for (const char* known : kNames) {
-    int i = 0;
-    while (name[i] && name[i] == known[i]) ++i;
-    if (name[i] == known[i]) return kHalves;
-  }
-  return 0;
-}
+constexpr unsigned halves_of(const char* name) { return takes_halves(name) ? kHalves : Flag{}; }
 
 template <unsigned kFlags, class Function, class T>
 constexpr Loop make_loop() {
@@ -241,10 +227,10 @@ V where(Mask mask, V a, LaneOf<V> b) {
 
 // clang-format off
 constexpr ElementwiseOp kRows[] = {
-  row<kNumbers | kWraps | kHalves>("add", [](auto a, auto b) { return a + b; }),
-  row<kNumbers | kWraps | kHalves>("sub", [](auto a, auto b) { return a - b; }),
-  row<kNumbers | kWraps | kHalves>("mul", [](auto a, auto b) { return a * b; }),
-  row<kNumbers | kWraps | kHalves>("neg", [](auto x) { return -x; }),
+  row<kNumbers | kWraps | halves_of("add")>("add", [](auto a, auto b) { return a + b; }),
+  row<kNumbers | kWraps | halves_of("sub")>("sub", [](auto a, auto b) { return a - b; }),
+  row<kNumbers | kWraps | halves_of("mul")>("mul", [](auto a, auto b) { return a * b; }),
+  row<kNumbers | kWraps | halves_of("neg")>("neg", [](auto x) { return -x; }),
   row<kBool>("add", [](auto a, auto b) { return a | b; }),
   row<kBool>("mul", [](auto a, auto b) { return a & b; }),
   row<kFloats>("div", [](auto a, auto b) { return a / b; }),
@@ -262,15 +248,15 @@ constexpr ElementwiseOp kRows[] = {
   row<kFloats>("abs", [](auto x) { return abs(x); }),
   row<kIntegers | kScalar>("abs", [](auto x) { return x > 0 ? uint64_t(x) : -uint64_t(x); }),
   row<kNumbers>("sign", [](auto x) { return (x < 0) - (x > 0); }),
-  row<kNumbers | kHalves>("relu", [](auto x) { return x < 0 ? decltype(x){} : x; }),
+  row<kNumbers | halves_of("relu")>("relu", [](auto x) { return x < 0 ? decltype(x){} : x; }),
   row<kAll>("maximum", [](auto a, auto b) { return a != a ? a : a >= b ? a : b; }),
   row<kAll>("minimum", [](auto a, auto b) { return a != a ? a : a <= b ? a : b; }),
 
-  row<kAll | kCompares | kHalves>("eq", [](auto a, auto b) { return a == b; }),
-  row<kAll | kCompares | kHalves>("ne", [](auto a, auto b) { return a != b; }),
-  row<kAll | kCompares | kHalves>("lt", [](auto a, auto b) { return a < b; }),
-  row<kAll | kCompares | kHalves>("le", [](auto a, auto b) { return a <= b; }),
-  row<kAll | kSelects | kHalves>("where", [](auto c, auto a, auto b) {
+  row<kAll | kCompares | halves_of("eq")>("eq", [](auto a, auto b) { return a == b; }),
+  row<kAll | kCompares | halves_of("ne")>("ne", [](auto a, auto b) { return a != b; }),
+  row<kAll | kCompares | halves_of("lt")>("lt", [](auto a, auto b) { return a < b; }),
+  row<kAll | kCompares | halves_of("le")>("le", [](auto a, auto b) { return a <= b; }),
+  row<kAll | kSelects | halves_of("where")>("where", [](auto c, auto a, auto b) {
     return convert<LaneOf<decltype(a == b)>>(c) != 0 ? a : b;
   }),
 
@@ -281,8 +267,8 @@ constexpr ElementwiseOp kRows[] = {
   row<kFloats>("exp", [](auto x) { return exp(x); }),
   row<kFloats>("log", [](auto x) { return log(x); }),
   row<kFloats>("sqrt", [](auto x) { return sqrt(x); }),
-  row<kFloats | kHalves>("tanh", [](auto x) { return tanh(x); }),
-  row<kFloats | kHalves>("sigmoid", [](auto x) { return sigmoid(x); }),
+  row<kFloats | halves_of("tanh")>("tanh", [](auto x) { return tanh(x); }),
+  row<kFloats | halves_of("sigmoid")>("sigmoid", [](auto x) { return sigmoid(x); }),
   row<kFloats>("erf", [](auto x) { return erf(x); }),
   row<kFloats>("erfc", [](auto x) { return erfc(x); }),
   row<kFloats>("erfinv", [](auto x) { return erfinv(x); }),
@@ -312,7 +298,7 @@ constexpr ElementwiseOp kRows[] = {
   row<kRare>("acosh", [](auto x) { return MINIGRAD_LIBM(acosh, x); }),
 
 #define FORMULA(name, tags, parameters, ...) \
-  row<kFloats | takes_halves(#name)>(#name, []<class V, class T = LaneOf<V>> parameters { return __VA_ARGS__; }),
+  row<kFloats | halves_of(#name)>(#name, []<class V, class T = LaneOf<V>> parameters { return __VA_ARGS__; }),
 #include "core/formulas.h"
 };
 // clang-format on

@@ -182,6 +182,20 @@ def test_a_graph_frees_its_arena_with_its_function():
     assert cuda.memory_allocated() == before
 
 
+def test_running_statistics_are_kept_for_a_failure_in_one_launch():
+    def launches(count):
+        norms = nn.Sequential(*(nn.BatchNorm1d(2) for _ in range(count))).cuda()
+
+        @minigrad.compile
+        def step(x, y):
+            with minigrad.no_grad():
+                return nn.functional.cross_entropy(norms(x[:, :2]), y % 2)
+
+        return steady(step).kernel_launches
+
+    assert launches(5) == launches(1)
+
+
 def test_plans_with_control_flow_launch_directly():
     @minigrad.compile
     def branching(x, y):
