@@ -34,6 +34,12 @@ void accumulate(Gradient& total, Gradient part) {
 
 void check_not_freed(const Node& node) {
   if (!node.freed) return;
+  if (&node.op == &spent_op) {
+    fail(
+        "backward: the tensors that a compiled step saved are gone: a backward() in it freed "
+        "them, ",
+        "which retain_graph=True prevents, or they were modified by an inplace operation");
+  }
   fail("backward: the tensors that ", name_of(node),
        " saved are gone, since an earlier backward() freed them. Pass retain_graph=True there");
 }

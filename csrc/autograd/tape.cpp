@@ -23,8 +23,6 @@ void refresh_view(const Tensor& view) {
   set_history(view, std::move(node));
 }
 
-const Op spent_op = {.name = "a compiled step"};
-
 bool expand_forget(const Inputs& in, const Attrs& attrs, Tensors&) {
   if (context().recorder) context().recorder->record(forget_op, in, attrs, {});
   set_history(in[0], {});
@@ -38,6 +36,7 @@ bool expand_forget(const Inputs& in, const Attrs& attrs, Tensors&) {
 Primitive forget_op =
     Op{.name = "detach_", .tags = kStored, .inputs = {"input"}, .expand = expand_forget};
 
+const Op spent_op = {.name = "a compiled step"};
 const Op spend_op = {.name = "spend_history",
                      .expand = [](const Inputs& in, const Attrs&, Tensors&) {
                        spend_history(in[0]);

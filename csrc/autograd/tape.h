@@ -94,7 +94,7 @@ extern Primitive forget_op;
 
 // Gives the tensor a history that is freed, and that does not say where it led.
 void spend_history(const Tensor& tensor);
-extern const Op spend_op;
+extern const Op spend_op, spent_op;  // that call in a program, and the node that it leaves
 
 // Every node that the edges lead to, inputs before their users.
 std::vector<Node*> nodes_behind(std::span<const Edge> roots);

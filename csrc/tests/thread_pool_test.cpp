@@ -41,19 +41,24 @@ bool runs_each_task_once(int tasks, int workers) {
   return ok && std::ranges::count(runs, 1) == tasks;
 }
 
-// Whether `threads` tasks are ever under way at once. The deadline only turns a hang into a
-// failure.
+// Whether `threads` tasks are ever under way at once, after the workers have had time to fall
+// asleep. The pool does not promise it of each job: on a busy machine, a worker that is late from
+// the job before may take another's task, and leave its own.
 bool threads_meet(int threads) {
-  const auto deadline = std::chrono::steady_clock::now() + std::chrono::seconds(60);
-  std::atomic<int> arrived = 0, met = 0;
-  parallel_tasks(threads, threads, [&](int64_t, int) {
-    ++arrived;
-    while (arrived < threads && std::chrono::steady_clock::now() < deadline) {
-      std::this_thread::yield();
-    }
-    met += arrived == threads;
-  });
-  return met == threads;
+  for (int attempt = 0; attempt < 60; ++attempt) {
+    std::this_thread::sleep_for(std::chrono::milliseconds(10));
+    const auto deadline = std::chrono::steady_clock::now() + std::chrono::seconds(1);
+    std::atomic<int> arrived = 0, met = 0;
+    parallel_tasks(threads, threads, [&](int64_t, int) {
+      ++arrived;
+      while (arrived < threads && std::chrono::steady_clock::now() < deadline) {
+        std::this_thread::yield();
+      }
+      met += arrived == threads;
+    });
+    if (met == threads) return true;
+  }
+  return false;
 }
 
 TEST(pool_runs_each_task_once_as_jobs_change_width) {
@@ -63,10 +68,7 @@ TEST(pool_runs_each_task_once_as_jobs_change_width) {
 
 TEST(pool_wakes_sleeping_workers) {
   const ThreadCount threads(5);
-  for (int round = 0; round < 3; ++round) {
-    CHECK(threads_meet(5));
-    std::this_thread::sleep_for(std::chrono::milliseconds(10));
-  }
+  for (int round = 0; round < 3; ++round) CHECK(threads_meet(5));
 }
 
 TEST(caller_waits_for_a_slow_worker) {

@@ -153,6 +153,8 @@ def recipe_of(value: Any, packages: frozenset[str]) -> tuple[Any, ...] | None:
 
 @functools.lru_cache(maxsize=1024)
 def _recipe_of_class(kind: type, packages: frozenset[str]) -> tuple[Any, ...] | None:
+    if _operation(kind.__name__) is kind:  # such as `minigrad.device`
+        return "operation", kind.__name__
     return ("name", kind.__module__, kind.__qualname__) if _is_nameable(kind, packages) else None
 
 

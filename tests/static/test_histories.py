@@ -171,3 +171,14 @@ def test_a_cell_with_large_weights_in_an_eager_loop():
 
     layer = nn.Linear(400, 400).double()
     assert_same(gradient(mg.compile(layer, fullgraph=True)), gradient(layer))
+
+
+def test_a_saved_tensor_that_the_function_overwrites_is_named_as_the_cause():
+    def function(x, w):
+        z = x * 1
+        return z.copy_(z @ w)
+
+    x, w = (mg.randn(4, 4, requires_grad=True) for _ in range(2))
+    for form in function, mg.compile(function):
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            form(x, w).sum().backward()

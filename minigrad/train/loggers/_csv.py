@@ -57,7 +57,7 @@ class CSVLogger(FolderLogger):
         names = {name for row in self._rows for name in row}
         header: list[str] = []
         place = os.path.join(str(self.log_dir), "metrics.csv")
-        with contextlib.suppress(FileNotFoundError), open(place, "r+b") as file:
+        with contextlib.suppress(FileNotFoundError), open(place, "r+b", opener=_appending) as file:
             if names.issubset(header := _header_if_whole(file)):
                 _append(file.raw, _encoded(header, self._rows))
         if not names.issubset(header):
@@ -110,6 +110,10 @@ def _encoded(header: list[str], rows: list[dict[str, Any]]) -> bytes:
     text = io.StringIO()
     csv.writer(text).writerows([row.get(name) for name in header] for row in rows)
     return text.getvalue().encode(errors="backslashreplace")
+
+
+def _appending(path: str, flags: int) -> int:
+    return os.open(path, flags | os.O_APPEND)
 
 
 def _append(file: Any, content: bytes) -> None:
