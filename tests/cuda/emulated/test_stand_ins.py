@@ -1,7 +1,14 @@
 """What only the stand-in for cuBLASLt can show: a library that declines, and one that is wrong."""
 
+import pytest
+
 import minigrad as mg
 from minigrad._check import check
+
+
+@pytest.fixture(autouse=True)
+def with_the_library(monkeypatch):
+    monkeypatch.setenv("MINIGRAD_CUDA_CUBLAS", "1")
 
 
 def test_our_kernel_serves_where_the_library_has_no_algorithm(monkeypatch):
