@@ -48,6 +48,13 @@ def test_bfloat16_arithmetic_is_that_of_float32_rounded_once(name):
         assert mg.equal(getattr(mg, name)(*inputs).view(mg.int16), wanted.view(mg.int16))
 
 
+def test_bfloat16_rows_of_every_length_are_done_to_their_end():
+    values = mg.linspace(1, 2, 100).bfloat16()
+    for length in range(100):
+        row = values[:length].clone()
+        assert mg.equal(row.tanh_(), values[:length].float().tanh().bfloat16())
+
+
 @pytest.mark.parametrize("dtype", HALVES)
 def test_nan_and_infinity_survive(dtype):
     low_nan = np.uint32([0x7F800001]).view(np.float32)[0]  # truncation would make it infinite

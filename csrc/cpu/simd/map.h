@@ -109,19 +109,25 @@ template <class Function, class Out, int N, class... Readers>
     }
   };
   const int64_t rest = columns & (N - 1), whole = columns - rest;
+  constexpr bool kAlternates =
+      __is_same(T, BFloat16) && (__is_same(Readers, BlockReader<T, N>) && ...);
+  // Where a second loop went on with the counter of the first, Clang 19 skipped the odd vector.
+  [[maybe_unused]] const int64_t twice = columns & -(2 * N);
   int64_t row = 0;
   do {
     (inputs.start_row(row), ...);
     T* to = reinterpret_cast<T*>(out.data + row * out.row_step);
-    int64_t column = 0;
-    if constexpr (__is_same(T, BFloat16) && (__is_same(Readers, BlockReader<T, N>) && ...)) {
-      for (; column + N < whole; column += 2 * N) {
+    if constexpr (kAlternates) {
+      for (int64_t column = 0; column < twice; column += 2 * N) {
         [&](auto... x) {
           Alternating{Function{}(x.even...), Function{}(x.odd...)}.store(to + column);
         }(inputs.read_twice(column)...);
       }
+      if (columns & N) store_pack<N>(to + twice, compute(twice, N));
+    } else {
+      for (int64_t column = 0; column < whole; column += N)
+        store_pack<N>(to + column, compute(column, N));
     }
-    for (; column < whole; column += N) store_pack<N>(to + column, compute(column, N));
     if (rest != 0) RowEnd<T, N>::store(to + whole, compute(whole, rest), rest);
   } while (++row < rows);
 }
