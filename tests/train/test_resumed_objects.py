@@ -19,7 +19,8 @@ from logging import getLogger
 import numpy as np
 import pytest
 from train.models import both_modes
-from train.test_resumed_state import Ordered, Scale, fit, numbers, resumes_exactly
+from train.ordered import Ordered, fit, numbers, resumes_exactly
+from train.test_resumed_state import Scale
 
 import minigrad
 from minigrad import nn, optim

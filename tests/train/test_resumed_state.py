@@ -1,4 +1,4 @@
-"""A resumed run has what hooks and data have kept in attributes, and its optimizers' new groups."""
+"""A resumed run has what hooks and data have kept in attributes."""
 
 import collections
 import dataclasses
@@ -10,10 +10,11 @@ import types
 
 import numpy as np
 import pytest
-from train.models import Weight, both_modes, hooks, quiet_trainer
+from train.models import both_modes, hooks
+from train.ordered import SETTINGS, SHARED_RNG, Ordered, fit, numbers, resumes_exactly
 
 import minigrad
-from minigrad import lr, nn, optim
+from minigrad import nn, optim
 from minigrad.train import Callback, ModelCheckpoint, seed_everything
 from minigrad.utils.data import (
     DataLoader,
@@ -23,49 +24,6 @@ from minigrad.utils.data import (
     WeightedRandomSampler,
     random_split,
 )
-
-SETTINGS = {}
-SHARED_RNG = np.random.default_rng()
-
-
-class Ordered(Weight):
-    """The result depends on every batch and on their order, and on `factor`."""
-
-    def __init__(self):
-        super().__init__(lambda self: optim.SGD([self.w], lr=0.1, momentum=0.5))
-        self.beta = 1.0
-
-    def factor(self):
-        return self.beta
-
-    def training_step(self, batch, batch_idx):
-        return (self.w - batch.mean()).square() * self.factor() / 8
-
-
-def numbers():
-    return DataLoader(minigrad.arange(8.0))
-
-
-def fit(kind, data=numbers, callbacks=list, start=None, **settings):
-    SETTINGS.clear()
-    SHARED_RNG.bit_generator.state = np.random.default_rng(0).bit_generator.state
-    seed_everything(0)
-    model, trainer = kind(), quiet_trainer(callbacks=callbacks(), **settings)
-    trainer.fit(model, data(), ckpt_path=start)
-    return model, trainer
-
-
-def resumes_exactly(folder, kind, stops=((3,), (11, 13), (16,), (21,)), **settings):
-    """In the first epoch, twice within the second, between two, and in the third."""
-    whole = fit(kind, max_steps=30, **settings)[0].state_dict()
-    for steps in stops:
-        start = None
-        for step in steps:
-            fit(kind, max_steps=step, start=start, **settings)[1].save_checkpoint(folder / "a")
-            start = folder / "a"
-        resumed = fit(kind, max_steps=30, start=start, **settings)[0].state_dict()
-        minigrad.testing.assert_close(resumed, whole, rtol=0, atol=0)
-
 
 # ---- Hooks ----
 
@@ -398,6 +356,19 @@ def test_a_validation_that_is_interrupted_collects_nothing_twice(tmp_path):
     assert fit(Collects, start="last", **settings)[0].outputs == list(range(8))
 
 
+def test_a_checkpoint_that_still_does_not_fit_after_the_hook_changes_no_weight(tmp_path):
+    class Wider(MakesObjects):
+        def __init__(self):
+            super().__init__()
+            self.extra = nn.Linear(1, 1)
+
+    fit(MakesObjects, max_steps=11)[1].save_checkpoint(tmp_path / "a")
+    model = Wider()
+    with pytest.raises(RuntimeError, match=r"extra\.weight"):
+        fit(lambda: model, max_steps=20, start=tmp_path / "a")
+    assert (model.w.item(), model.global_step) == (0, 0)
+
+
 # ---- Data ----
 
 
@@ -580,133 +551,6 @@ def test_checkpoints_do_not_grow_within_a_stream_that_draws(tmp_path):
     sizes = [path.stat().st_size for path in (tmp_path / "c").iterdir()]
     assert len(sizes) == 3 and max(sizes) - min(sizes) < 100
     resumes_exactly(tmp_path, kind, data=data)
-
-
-# ---- Parameter groups ----
-
-
-def thaw(model, **settings):
-    model.trainer.optimizers[0].add_param_group({"params": model.body.parameters(), **settings})
-
-
-def grow(model):
-    model.body.append(nn.Linear(1, 1))
-    model.trainer.optimizers[0].add_param_group({"params": model.body[-1].parameters()})
-
-
-def extend(model):
-    model.trainer.optimizers[0].param_groups[0]["params"].extend(model.body.parameters())
-
-
-@both_modes
-@pytest.mark.parametrize(
-    ("hook", "add"),
-    [
-        ("on_train_epoch_start", lambda m: m.current_epoch == 1 and thaw(m, lr=0.01)),
-        ("on_train_epoch_start", lambda m: m.current_epoch == 1 and extend(m)),
-        (
-            "on_train_epoch_start",
-            lambda m: m.current_epoch == 1 and thaw(m, lr=lr.StepDecay(0.1, 1, interval="epoch")),
-        ),
-        ("on_train_epoch_start", grow),
-        ("on_train_batch_end", lambda m, *_: m.global_step == 2 and thaw(m, momentum=0.1)),
-        ("on_fit_start", thaw),
-    ],
-)
-def test_groups_that_a_hook_has_added(tmp_path, hook, add, mode):
-    class FineTunes(Ordered):
-        def __init__(self):
-            super().__init__()
-            self.body = nn.Sequential(nn.Linear(1, 1))
-
-        def factor(self):
-            return self.body(minigrad.ones(1)).sigmoid().sum()
-
-    def call(self, *args):
-        add(self, *args)
-
-    resumes_exactly(
-        tmp_path, type("Adds", (FineTunes,), {hook: call}), [(11, 13), (16,)], mode=mode
-    )
-
-
-def test_the_schedule_of_an_added_group_moves_by_epoch():
-    def add(trainer, module):
-        group = {"params": [nn.Parameter(minigrad.zeros(()))], "lr": decay}
-        trainer.optimizers[0].add_param_group(group)
-
-    decay = lr.StepDecay(1.0, 1, interval="epoch")
-    fit(Ordered, callbacks=lambda: [hooks(on_train_start=add)], max_epochs=3)
-    assert decay.step_num == 3
-
-
-def test_a_checkpoint_that_still_does_not_fit_after_the_hook_changes_no_weight(tmp_path):
-    class Wider(MakesObjects):
-        def __init__(self):
-            super().__init__()
-            self.extra = nn.Linear(1, 1)
-
-    fit(MakesObjects, max_steps=11)[1].save_checkpoint(tmp_path / "a")
-    model = Wider()
-    with pytest.raises(RuntimeError, match=r"extra\.weight"):
-        fit(lambda: model, max_steps=20, start=tmp_path / "a")
-    assert (model.w.item(), model.global_step) == (0, 0)
-
-
-def as_released(path):
-    """The first release's checkpoints name no groups, and have no attributes."""
-    checkpoint = minigrad.load(path)
-    for key in "groups", "changes", "epoch_starts", "nonfinite", "saved_at", "stopped_within":
-        del checkpoint[key]
-    if place := checkpoint["data"]["pass"]:
-        del place["way_back"], place["start"]["changes"]
-    del checkpoint["data"]["draws"]
-    minigrad.save(checkpoint, path)
-    return path
-
-
-def thaw_layer(model, index):
-    model.trainer.optimizers[0].add_param_group({"params": model.body[index].parameters()})
-
-
-class Thaws(Ordered):
-    def __init__(self):
-        super().__init__()
-        self.body = nn.Sequential(nn.Linear(1, 1), nn.Linear(1, 1))
-
-    def factor(self):
-        return self.body(minigrad.ones(1)).sigmoid().sum()
-
-
-@pytest.mark.parametrize("steps", [16, 19])
-@pytest.mark.parametrize(
-    "methods",
-    [
-        {
-            "on_train_epoch_start": lambda m: (
-                0 < m.current_epoch < 3 and thaw_layer(m, -m.current_epoch)
-            )
-        },
-        {"on_train_batch_end": lambda m, *_: m.global_step == 2 and thaw(m)},
-        {"on_fit_start": thaw},
-    ],
-)
-def test_groups_that_the_checkpoint_does_not_name(tmp_path, methods, steps):
-    kind = type("Adds", (Thaws,), methods)
-    fit(kind, max_steps=steps)[1].save_checkpoint(tmp_path / "a")
-    resumed = fit(kind, max_steps=30, start=as_released(tmp_path / "a"))[0].state_dict()
-    minigrad.testing.assert_close(resumed, fit(kind, max_steps=30)[0].state_dict(), rtol=0, atol=0)
-
-
-def test_groups_that_cannot_be_told_apart_are_not_guessed(tmp_path):
-    class Adds(Thaws):
-        def on_train_batch_end(self, *_):
-            if self.global_step < 3:
-                thaw_layer(self, -self.global_step)
-
-    fit(Adds, max_steps=4)[1].save_checkpoint(tmp_path / "a")
-    with pytest.raises(ValueError, match="Add their groups in on_train_start"):
-        fit(Adds, max_steps=9, start=as_released(tmp_path / "a"))
 
 
 def test_negating_float64_values_changes_their_checksum():
