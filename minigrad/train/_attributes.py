@@ -19,7 +19,6 @@ from minigrad.train import _changes, _parts
 from minigrad.train._changes import State
 from minigrad.train._parts import (
     ARRAYS,
-    NO_PARTS,
     SCALARS,
     Graph,
     Node,
@@ -87,7 +86,7 @@ class Attributes:
         for value, owner, key in waiting:  # which grows meanwhile
             if (identity := id(value)) in graph or identity in ends:
                 continue
-            node = graph[identity] = Node(value, owner, key, NO_PARTS)
+            node = graph[identity] = Node(value, owner, key, Parts(None, {}))
             if owner is None:
                 node.is_data = key.startswith(("train", "val", "data"))
             else:

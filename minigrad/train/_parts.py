@@ -59,9 +59,6 @@ class Parts(NamedTuple):
         return sequence[key] if -len(sequence) <= key < len(sequence) else None
 
 
-NO_PARTS = Parts(None, {})
-
-
 @dataclasses.dataclass(slots=True)
 class Node:
     """An object as a walk has found it."""
