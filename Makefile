@@ -35,7 +35,7 @@ CONFIGURE := $(BIN)/cmake -S . -G Ninja --log-level=WARNING \
     -DCMAKE_MAKE_PROGRAM="$(CURDIR)/$(BIN)/ninja" -DPython_EXECUTABLE="$(CURDIR)/$(BIN)/python"
 # A file stays with one worker, so that its fixtures are made once. Each worker has a thread pool.
 PYTEST := $(BIN)/python -m pytest -n auto --maxprocesses 4 --dist loadfile
-# The C++ tests are short, so alone they are built without optimization, in half the time.
+# The C++ tests are short, so alone they are built without optimization, which is quicker.
 LEVEL = -O0
 sanitize: LEVEL = -O1
 SANITIZED = -DCMAKE_BUILD_TYPE=Sanitized \

@@ -39,7 +39,7 @@ class Progress:
 
     def moment(self, ahead: int = 0, in_validation: bool = False) -> Moment:
         fields = self.epoch, self.global_step, self.total_batches + ahead, in_validation
-        return tuple.__new__(Moment, fields)  # in half the time, as each step needs one
+        return tuple.__new__(Moment, fields)  # with no Python call, as each step needs one
 
     def next_epoch(self) -> None:
         self.epoch += 1
